@@ -1,0 +1,1 @@
+"""The compiler: passes, targets and the artifact writer."""

@@ -1,0 +1,1 @@
+"""The artifact file: the plan as data, its writer and its reader."""

@@ -1,0 +1,149 @@
+"""What an artifact holds, as plain data. docs/artifact-format.md gives the encoding."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class DimValue:
+    """The value that a call binds to the entry point's dimension of this index."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """Two expressions combined. A division by zero gives zero."""
+
+    operator: Literal["add", "mul", "floordiv", "min", "max"]
+    left: Expression
+    right: Expression
+
+
+Expression = int | DimValue | Arithmetic
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A dynamic size, bound from a required input: `shape[axis] == scale * value + offset`."""
+
+    name: str
+    minimum: int
+    maximum: int
+    example: int
+    input: int
+    axis: int
+    scale: int = 1
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output: dense and row-major. `dtype` is NumPy's or ml_dtypes' name for it."""
+
+    name: str
+    dtype: str
+    shape: tuple[Expression, ...]
+    # An input that has a default may be left out, and is then filled with it.
+    default: int | None = None
+    # The model writes to this input.
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """`size` bytes at `offset` in a memory space. `index` picks the tensor, except in the arena."""
+
+    space: Literal["input", "output", "weight", "state", "arena"]
+    index: int
+    offset: Expression
+    size: Expression
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Runs a kernel over the items `[0, work)`, in ranges of at least `grain` items."""
+
+    kernel: int
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[Expression, ...]
+    work: Expression
+    grain: Expression
+    # For each thread that takes part.
+    scratch_bytes: Expression
+    # The layer and source line, for profiles.
+    label: str
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Buffer
+    destination: Buffer
+
+
+Step = Launch | Copy
+
+
+@dataclass(frozen=True)
+class Check:
+    """What the error code `1 + index in Plan.checks` means. `where` names the op and its line."""
+
+    kind: Literal["index", "divisor"]
+    where: str
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    name: str
+    dimensions: tuple[Dimension, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    arena_bytes: Expression
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class State:
+    """A tensor that lasts from call to call. Each context starts with a copy of the weight."""
+
+    name: str
+    initial_weight: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    # As the user wrote it, such as "cpu:x86-64-v3".
+    target: str
+    # The device that runs it, such as "cpu".
+    device: str
+    # "x86_64" or "aarch64", and LLVM's names for the extensions that the code uses.
+    architecture: str
+    features: tuple[str, ...]
+    # The symbols of the kernels in the code.
+    kernels: tuple[str, ...]
+    checks: tuple[Check, ...]
+    states: tuple[State, ...]
+    entry_points: tuple[EntryPoint, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored tensor, with the names and shapes of the source model's tensors that made it."""
+
+    name: str
+    data: NDArray[Any]
+    sources: Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Contents:
+    plan: Plan
+    code: bytes
+    weights: Sequence[Weight]
+    # Named extras that running the plan does not need: "summary", "signature", "assets/<file>".
+    sections: Mapping[str, bytes]

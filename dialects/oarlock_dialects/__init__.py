@@ -1,0 +1,1 @@
+"""The `oar` dialect: its types, op builders and per-op rules."""
