@@ -1,1 +1,3 @@
-"""The artifact file: the plan as data, its writer and its reader."""
+"""The artifact file: the plan as data, and its writer. The runtime is its only reader."""
+
+FORMAT_VERSION = 1

@@ -1,0 +1,178 @@
+"""Writes an artifact: a safetensors file whose first tensor is a directory of the others."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from oarlock_compiler.artifact import FORMAT_VERSION
+from oarlock_compiler.artifact.atomic_file import replace_atomically
+from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.artifact.plan_encoding import encode_plan
+from oarlock_compiler.artifact.words import WORD_BYTES, WordWriter
+
+_MAGIC = b"OARLOCK\0"
+_ALIGNMENT = 64
+_CHUNK_BYTES = 8 << 20
+_RESERVED_PREFIX = "__oarlock__/"
+
+_SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "int8": "I8",
+    "uint16": "U16",
+    "int16": "I16",
+    "uint32": "U32",
+    "int32": "I32",
+    "uint64": "U64",
+    "int64": "I64",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+
+
+@dataclass
+class _Region:
+    kind: str
+    name: str
+    data: NDArray[Any]
+    # From the start of the directory.
+    offset: int = 0
+    checksum: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.data.nbytes
+
+    @property
+    def tensor_name(self) -> str:
+        if self.kind == "weight":
+            return self.name
+        return _RESERVED_PREFIX + (f"{self.kind}/{self.name}" if self.name else self.kind)
+
+
+def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
+    """Writes the whole file, or raises `OSError` and leaves `path` as it was."""
+    regions = _regions(contents)
+    directory_bytes = len(_directory(regions, header=b""))
+    end = directory_bytes
+    for region in regions:
+        region.offset = end + -end % _ALIGNMENT
+        end = region.end
+    header = _safetensors_header(contents, directory_bytes, regions)
+
+    with replace_atomically(path) as file:
+        file.write(header)
+        # The directory holds the checksums, so it is filled in last.
+        for region in regions:
+            file.write(bytes(len(header) + region.offset - file.tell()))
+            region.checksum = _stream(region.data, file)
+        file.seek(len(header))
+        file.write(_directory(regions, header))
+
+
+def _regions(contents: Contents) -> list[_Region]:
+    def of_bytes(kind: str, name: str, data: bytes) -> _Region:
+        return _Region(kind, name, np.frombuffer(data, np.uint8))
+
+    return [
+        of_bytes("plan", "", encode_plan(contents.plan)),
+        of_bytes("code", "", contents.code),
+        *(of_bytes("section", name, data) for name, data in contents.sections.items()),
+        *(_Region("weight", weight.name, np.asarray(weight.data)) for weight in contents.weights),
+    ]
+
+
+def _directory(regions: Sequence[_Region], header: bytes) -> bytes:
+    body = WordWriter()
+
+    def entry(region: _Region) -> None:
+        body.string(region.kind)
+        body.string(region.name)
+        body.integer(region.offset)
+        body.integer(region.data.nbytes)
+        body.bits(_word(region.checksum))
+
+    body.integer(len(header) + regions[-1].end)
+    body.bits(_word(xxhash.xxh64_intdigest(header)))
+    body.each(regions, entry)
+    checksum = xxhash.xxh64_intdigest(body.data)
+    return _MAGIC + _word(FORMAT_VERSION) + _word(len(body.data)) + _word(checksum) + body.data
+
+
+def _safetensors_header(
+    contents: Contents, directory_bytes: int, regions: Sequence[_Region]
+) -> bytes:
+    sources = {
+        weight.name: {name: [int(size) for size in shape] for name, shape in weight.sources.items()}
+        for weight in contents.weights
+    }
+    entries: dict[str, object] = {
+        "__metadata__": {
+            "format": "oarlock",
+            "format_version": str(FORMAT_VERSION),
+            "sources": json.dumps(sources, separators=(",", ":")),
+        }
+    }
+
+    def add(name: str, dtype: np.dtype[Any], shape: Sequence[int], begin: int, end: int) -> None:
+        if name in entries:
+            raise ValueError(f"two tensors are named {name!r}")
+        if dtype.name not in _SAFETENSORS_DTYPES or not dtype.isnative:
+            raise ValueError(f"the weight {name!r} has the dtype {dtype}, which cannot be stored")
+        entries[name] = {
+            "dtype": _SAFETENSORS_DTYPES[dtype.name],
+            "shape": shape,
+            "data_offsets": [begin, end],
+        }
+
+    byte = np.dtype(np.uint8)
+    add(f"{_RESERVED_PREFIX}directory", byte, [directory_bytes], 0, directory_bytes)
+    end = directory_bytes
+    for index, region in enumerate(regions):
+        # safetensors allows no gap between tensors.
+        if gap := region.offset - end:
+            add(f"{_RESERVED_PREFIX}padding/{index}", byte, [gap], end, region.offset)
+        add(region.tensor_name, region.data.dtype, region.data.shape, region.offset, region.end)
+        end = region.end
+
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(WORD_BYTES + len(text)) % _ALIGNMENT)
+    return _word(len(text)) + text
+
+
+def _stream(data: NDArray[Any], file: BinaryIO) -> int:
+    """Writes the elements in row-major order, and returns their checksum."""
+    checksum = xxhash.xxh64()
+    for chunk in _dense_chunks(data):
+        raw = chunk.reshape(-1).view(np.uint8).data
+        checksum.update(raw)
+        file.write(raw)
+    return checksum.intdigest()
+
+
+def _dense_chunks(data: NDArray[Any]) -> Iterator[NDArray[Any]]:
+    """Views of a dense array; of any other, copies small enough not to count."""
+    if data.nbytes <= _CHUNK_BYTES:
+        yield np.ascontiguousarray(data)
+    elif len(data) == 1:
+        yield from _dense_chunks(data[0])
+    else:
+        rows = max(1, _CHUNK_BYTES // (data.nbytes // len(data)))
+        for start in range(0, len(data), rows):
+            yield from _dense_chunks(data[start : start + rows])
+
+
+def _word(value: int) -> bytes:
+    return value.to_bytes(WORD_BYTES, "little")
