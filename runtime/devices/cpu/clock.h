@@ -1,0 +1,13 @@
+#ifndef OAR_CPU_CLOCK_H
+#define OAR_CPU_CLOCK_H
+
+#include <stdint.h>
+#include <time.h>
+
+static inline int64_t oar_cpu_nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+#endif

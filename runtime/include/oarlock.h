@@ -1,0 +1,191 @@
+/* Oarlock's runtime, for applications: load an artifact and run it.
+ *
+ * An artifact holds machine code, so trust it as you would a shared library.
+ *
+ * A model is immutable, and any number of threads may share it. A context holds what a call
+ * changes, and one thread uses it at a time. A struct that starts with `struct_size` may gain
+ * fields at its end in a later release; the others never change. */
+
+#ifndef OARLOCK_H
+#define OARLOCK_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OAR_API __attribute__((visibility("default")))
+
+/* Errors */
+
+typedef enum oar_status {
+  OAR_OK = 0,
+  OAR_INVALID_ARGUMENT = 1,
+  OAR_IO_ERROR = 2,
+  /* The file is not an artifact, or is truncated or damaged. */
+  OAR_INVALID_ARTIFACT = 3,
+  /* The artifact needs a newer runtime, another processor or another device. */
+  OAR_UNSUPPORTED = 4,
+  OAR_OUT_OF_MEMORY = 5,
+  /* A kernel met an index out of range, or an integer division by zero. */
+  OAR_CHECK_FAILED = 6,
+  OAR_DEVICE_ERROR = 7,
+} oar_status;
+
+/* Receives the cause of any status but OAR_OK. Every function accepts NULL in its place. */
+typedef struct oar_error {
+  char message[1024];
+} oar_error;
+
+/* Tensors */
+
+typedef enum oar_dtype {
+  /* Marks an input that is left out. */
+  OAR_DTYPE_NONE = 0,
+  OAR_BOOL = 1,
+  OAR_UINT8 = 2,
+  OAR_INT8 = 3,
+  OAR_UINT16 = 4,
+  OAR_INT16 = 5,
+  OAR_UINT32 = 6,
+  OAR_INT32 = 7,
+  OAR_UINT64 = 8,
+  OAR_INT64 = 9,
+  OAR_FLOAT16 = 10,
+  OAR_BFLOAT16 = 11,
+  OAR_FLOAT32 = 12,
+  OAR_FLOAT64 = 13,
+  OAR_FLOAT8_E4M3FN = 14,
+  OAR_FLOAT8_E5M2 = 15,
+} oar_dtype;
+
+#define OAR_MAX_RANK 16
+
+/* A view of the caller's memory. */
+typedef struct oar_tensor {
+  void *data;
+  oar_dtype dtype;
+  int32_t rank;
+  int64_t shape[OAR_MAX_RANK];
+  /* `rank` distances in bytes, of any sign; NULL means dense and row-major. */
+  const int64_t *strides;
+} oar_tensor;
+
+/* NumPy's or ml_dtypes' name for the dtype, or NULL if it is not one. */
+OAR_API const char *oar_dtype_name(oar_dtype dtype);
+
+/* The size of a dense tensor of this dtype and shape, or SIZE_MAX if there can be none. */
+OAR_API size_t oar_tensor_bytes(const oar_tensor *tensor);
+
+/* Models */
+
+typedef struct oar_model oar_model;
+
+typedef struct oar_load_options {
+  size_t struct_size;
+  /* A built-in device's name, or a plug-in's path with a slash in it. NULL follows the artifact. */
+  const char *device;
+  /* The most threads that one call uses, the caller included. 0 means one per available core. */
+  int32_t threads;
+} oar_load_options;
+
+/* Maps the file, verifies all of it and loads its code. `options` may be NULL. The file may be
+ * replaced or removed while the model lives, but not changed in place. */
+OAR_API oar_status oar_model_load(const char *path, const oar_load_options *options,
+                                  oar_model **model, oar_error *error);
+
+/* Free the model's contexts first. Whatever the model has returned ends with it. Accepts NULL. */
+OAR_API void oar_model_free(oar_model *model);
+
+/* Whether calls change state that later calls in the same context see. */
+OAR_API bool oar_model_has_state(const oar_model *model);
+
+/* The bytes of an optional section, or NULL if the artifact has none of this name. */
+OAR_API const void *oar_model_section(const oar_model *model, const char *name, size_t *size);
+
+/* Entry points */
+
+typedef struct oar_entry_point oar_entry_point;
+
+typedef struct oar_tensor_info {
+  size_t struct_size;
+  const char *name;
+  oar_dtype dtype;
+  int32_t rank;
+  /* -1 for a size that changes from call to call. */
+  int64_t shape[OAR_MAX_RANK];
+  /* For each such size, its name or its formula; NULL for the others. */
+  const char *dynamic_sizes[OAR_MAX_RANK];
+  /* The shape that the model was compiled with. */
+  int64_t example_shape[OAR_MAX_RANK];
+  /* The input has a default, and may be left out. */
+  bool optional;
+  /* The model writes to the input. */
+  bool written;
+} oar_tensor_info;
+
+/* NULL for `name` gives the first entry point, the plain call. An unknown name gives NULL. */
+OAR_API const oar_entry_point *oar_model_entry_point(const oar_model *model, const char *name);
+
+OAR_API size_t oar_input_count(const oar_entry_point *entry_point);
+OAR_API size_t oar_output_count(const oar_entry_point *entry_point);
+
+/* NULL when `index` is out of range. */
+OAR_API const oar_tensor_info *oar_input_info(const oar_entry_point *entry_point, size_t index);
+OAR_API const oar_tensor_info *oar_output_info(const oar_entry_point *entry_point, size_t index);
+
+/* Calls */
+
+typedef struct oar_context oar_context;
+
+OAR_API oar_status oar_context_create(const oar_model *model, oar_context **context,
+                                      oar_error *error);
+
+/* Accepts NULL. */
+OAR_API void oar_context_free(oar_context *context);
+
+/* The first field of each optional request that a call carries. An unknown type is refused. */
+typedef struct oar_extension {
+  size_t struct_size;
+  uint32_t type;
+  const struct oar_extension *next;
+} oar_extension;
+
+#define OAR_EXTENSION_PROFILE 1
+
+/* Once the call has succeeded, `report` receives each launch that had work to do, in order. */
+typedef struct oar_profile {
+  oar_extension extension;
+  void (*report)(void *user_data, const char *kernel, const char *label, double seconds);
+  void *user_data;
+} oar_profile;
+
+typedef struct oar_call {
+  size_t struct_size;
+  const oar_extension *extensions;
+  /* NULL means the plain call. */
+  const oar_entry_point *entry_point;
+  /* All inputs, in the entry point's order, with any strides and alignment. */
+  const oar_tensor *inputs;
+  size_t input_count;
+  /* All outputs, in order: dense, and aligned to their elements. */
+  oar_tensor *outputs;
+  size_t output_count;
+} oar_call;
+
+/* Checks the inputs' dtypes and shapes, and sets each output's dtype, rank, shape and strides.
+ * It neither reads nor sets any `data`. */
+OAR_API oar_status oar_infer_outputs(oar_context *context, const oar_call *call, oar_error *error);
+
+/* Runs the call to its end. After a failure the outputs hold nothing of use, and the context can
+ * run again. A call like an earlier one in its context allocates nothing. */
+OAR_API oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

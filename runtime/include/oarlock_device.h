@@ -1,0 +1,162 @@
+/* Oarlock's device ABI, for plug-ins.
+ *
+ * A plug-in is a shared library that exports `oar_device_plugin`. The built-in devices fill in the
+ * same table. A struct that starts with `struct_size` gains fields only at its end, with a new
+ * minor version; read no field past the size that you are given.
+ *
+ * Threads: functions that take a device may be called from several threads at once. One thread
+ * uses a queue at a time.
+ *
+ * Ownership: whatever a function is given is borrowed until it returns, unless it says otherwise.
+ * The runtime releases all that it has created, each object before its device. */
+
+#ifndef OARLOCK_DEVICE_H
+#define OARLOCK_DEVICE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OAR_DEVICE_ABI_MAJOR 1
+#define OAR_DEVICE_ABI_MINOR 0
+
+typedef enum oar_device_status {
+  OAR_DEVICE_OK = 0,
+  /* The hardware cannot run this program. */
+  OAR_DEVICE_UNSUPPORTED = 1,
+  OAR_DEVICE_OUT_OF_MEMORY = 2,
+  OAR_DEVICE_FAILED = 3,
+} oar_device_status;
+
+/* A function that fails writes the cause here. Never NULL. */
+typedef struct oar_device_error {
+  char message[512];
+} oar_device_error;
+
+/* Each plug-in defines these for itself. */
+typedef struct oar_device oar_device;
+typedef struct oar_device_program oar_device_program;
+typedef struct oar_device_queue oar_device_queue;
+
+typedef struct oar_device_options {
+  size_t struct_size;
+  /* The most host threads that one queue may use; 0 leaves it to the device. */
+  int32_t threads;
+} oar_device_options;
+
+typedef struct oar_device_code {
+  size_t struct_size;
+  /* What the code needs of the hardware. Check it before touching the code. */
+  const char *architecture;
+  const char *const *features;
+  size_t feature_count;
+  const void *data;
+  size_t size;
+  /* A launch picks its kernel by an index into these. */
+  const char *const *symbols;
+  size_t symbol_count;
+} oar_device_code;
+
+/* `size` bytes at `offset` in an allocation. The runtime has checked that they lie inside it. */
+typedef struct oar_device_buffer {
+  void *memory;
+  size_t offset;
+  size_t size;
+} oar_device_buffer;
+
+typedef struct oar_device_launch {
+  size_t struct_size;
+  const oar_device_program *program;
+  size_t kernel;
+  const oar_device_buffer *buffers;
+  size_t buffer_count;
+  const int64_t *scalars;
+  size_t scalar_count;
+  /* The items [0, work), to be run in ranges of at least `grain`. Both are positive. */
+  int64_t work;
+  int64_t grain;
+  /* For each thread that takes part. */
+  size_t scratch_bytes;
+} oar_device_launch;
+
+/* The first failed check that a kernel has reported. `code` is 0 when there is none. */
+typedef struct oar_device_fault {
+  int64_t code;
+  int64_t value;
+  int64_t bound;
+} oar_device_fault;
+
+/* The first field of each optional ability. The runtime skips the types that it does not know. */
+typedef struct oar_device_extension {
+  size_t struct_size;
+  uint32_t type;
+  const struct oar_device_extension *next;
+} oar_device_extension;
+
+#define OAR_DEVICE_EXTENSION_TIMING 1
+
+typedef struct oar_device_timing {
+  oar_device_extension extension;
+  /* As `launch`, and stores the kernel's duration by the time `synchronize` returns. */
+  oar_device_status (*timed_launch)(oar_device_queue *queue, const oar_device_launch *launch,
+                                    double *seconds, oar_device_error *error);
+} oar_device_timing;
+
+/* Any host address serves as a `memory`, so weights, inputs and outputs are used in place. */
+#define OAR_DEVICE_USES_HOST_MEMORY 1u
+
+/* Every function is required. */
+typedef struct oar_device_api {
+  size_t struct_size;
+  uint32_t abi_major;
+  uint32_t abi_minor;
+  const oar_device_extension *extensions;
+  /* The device runs the artifacts that ask for this name. */
+  const char *name;
+  uint64_t flags;
+
+  oar_device_status (*open)(const oar_device_options *options, oar_device **device,
+                            oar_device_error *error);
+  void (*close)(oar_device *device);
+
+  oar_device_status (*load_program)(oar_device *device, const oar_device_code *code,
+                                    oar_device_program **program, oar_device_error *error);
+  void (*unload_program)(oar_device *device, oar_device_program *program);
+
+  /* `size` is positive. The memory is aligned to 64 bytes or more, and its contents undefined. */
+  oar_device_status (*allocate)(oar_device *device, size_t size, void **memory,
+                                oar_device_error *error);
+  void (*deallocate)(oar_device *device, void *memory);
+
+  oar_device_status (*create_queue)(oar_device *device, oar_device_queue **queue,
+                                    oar_device_error *error);
+  void (*destroy_queue)(oar_device_queue *queue);
+
+  /* These four take effect in the order of their calls, by the time `synchronize` returns. The
+   * memory that they name, the host's too, stays valid until then. No transfer is empty, and the
+   * two sides of a copy have one size and may overlap. */
+  oar_device_status (*launch)(oar_device_queue *queue, const oar_device_launch *launch,
+                              oar_device_error *error);
+  oar_device_status (*copy)(oar_device_queue *queue, const oar_device_buffer *source,
+                            const oar_device_buffer *destination, oar_device_error *error);
+  oar_device_status (*upload)(oar_device_queue *queue, const void *source,
+                              const oar_device_buffer *destination, oar_device_error *error);
+  oar_device_status (*download)(oar_device_queue *queue, const oar_device_buffer *source,
+                                void *destination, oar_device_error *error);
+
+  /* Waits for the queue, then reports its fault and clears it. Ends every call, failed or not. */
+  oar_device_status (*synchronize)(oar_device_queue *queue, oar_device_fault *fault,
+                                   oar_device_error *error);
+} oar_device_api;
+
+/* The one symbol that a plug-in exports. The table lasts as long as the library. */
+__attribute__((visibility("default"))) const oar_device_api *oar_device_plugin(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,194 @@
+// oarlock_runtime._native: the C API over flat lists of arrays. _native.pyi has its types.
+
+#include <cstring>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+
+#include "input_view.h"
+#include "oarlock.h"
+#include "output_allocator.h"
+#include "refusal.h"
+
+extern "C" {
+#include "plan.h"
+}
+
+namespace nb = nanobind;
+
+namespace oarlock {
+namespace {
+
+// Paths, and messages cut short, need not be UTF-8.
+nb::object decode(const char *text) {
+  PyObject *decoded = PyUnicode_DecodeUTF8(text, std::strlen(text), "replace");
+  if (!decoded)
+    throw nb::python_error();
+  return nb::steal(decoded);
+}
+
+// `function` takes an oar_error and returns a status.
+template <typename Function> void call_without_gil(Function function) {
+  oar_error error;
+  nb::gil_scoped_release released;
+  if (function(&error) != OAR_OK)
+    throw Refusal(error.message);
+}
+
+nb::tuple describe(const oar_tensor_info &info) {
+  nb::list shape, example_shape;
+  for (int32_t axis = 0; axis < info.rank; ++axis) {
+    const char *dynamic = info.dynamic_sizes[axis];
+    shape.append(dynamic ? decode(dynamic) : nb::int_(info.shape[axis]));
+    example_shape.append(info.example_shape[axis]);
+  }
+  return nb::make_tuple(decode(info.name), oar_dtype_name(info.dtype), nb::tuple(shape),
+                        info.optional, nb::tuple(example_shape));
+}
+
+struct Model {
+  Model(const nb::bytes &path, const std::optional<nb::bytes> &device, int32_t threads) {
+    oar_load_options options{sizeof options, device ? device->c_str() : nullptr, threads};
+    const char *file = path.c_str();
+    oar_model *loaded;
+    call_without_gil(
+        [&](oar_error *error) { return oar_model_load(file, &options, &loaded, error); });
+    model.reset(loaded);
+    entry_point = oar_model_entry_point(loaded, nullptr);
+
+    nb::module_::import_("ml_dtypes"); // Teaches NumPy the narrow floats' names.
+    nb::object dtype = nb::module_::import_("numpy").attr("dtype");
+    for (size_t i = 0; const oar_tensor_info *info = oar_input_info(entry_point, i); ++i) {
+      inputs.append(describe(*info));
+      input_dtypes.push_back(dtype(oar_dtype_name(info->dtype)));
+    }
+    for (size_t i = 0; const oar_tensor_info *info = oar_output_info(entry_point, i); ++i) {
+      outputs.append(describe(*info));
+      output_dtypes.push_back(dtype(oar_dtype_name(info->dtype)));
+    }
+  }
+
+  std::optional<nb::bytes> section(const char *name) const {
+    size_t size;
+    const void *data = oar_model_section(model.get(), name, &size);
+    return data ? std::optional(nb::bytes(data, size)) : std::nullopt;
+  }
+
+  std::unique_ptr<oar_model, decltype(&oar_model_free)> model{nullptr, oar_model_free};
+  const oar_entry_point *entry_point;
+  nb::list inputs, outputs;
+  std::vector<nb::object> input_dtypes, output_dtypes;
+};
+
+struct Timing {
+  const char *kernel;
+  const char *label;
+  double seconds;
+};
+
+class Context {
+public:
+  explicit Context(const Model &model)
+      : model_(model), inputs_(model.input_dtypes.size()), outputs_(model.output_dtypes.size()) {
+    oar_context *created;
+    call_without_gil(
+        [&](oar_error *error) { return oar_context_create(model.model.get(), &created, error); });
+    context_.reset(created);
+  }
+
+  nb::list run(const nb::list &arrays) { return run_with(arrays, nullptr); }
+
+  nb::list profile(const nb::list &arrays) {
+    std::vector<Timing> timings;
+    auto report = [](void *list, const char *kernel, const char *label, double seconds) noexcept {
+      static_cast<std::vector<Timing> *>(list)->push_back({kernel, label, seconds});
+    };
+    oar_profile request{{sizeof request, OAR_EXTENSION_PROFILE, nullptr}, report, &timings};
+    run_with(arrays, &request.extension);
+    nb::list rows;
+    for (const Timing &timing : timings)
+      rows.append(nb::make_tuple(decode(timing.kernel), decode(timing.label), timing.seconds));
+    return rows;
+  }
+
+private:
+  nb::list run_with(const nb::list &arrays, const oar_extension *extensions) {
+    if (arrays.size() != inputs_.size())
+      throw nb::value_error("the list must have an entry for each input");
+    std::vector<InputView> views(inputs_.size());
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      nb::object array = arrays[i];
+      const oar_tensor_info &info = *oar_input_info(model_.entry_point, i);
+      inputs_[i] =
+          array.is_none() ? oar_tensor{} : views[i].open(array, info, model_.input_dtypes[i]);
+    }
+    oar_call call{sizeof call,    extensions,      model_.entry_point, inputs_.data(),
+                  inputs_.size(), outputs_.data(), outputs_.size()};
+    if (oar_error error; oar_infer_outputs(context_.get(), &call, &error) != OAR_OK)
+      throw Refusal(error.message);
+    nb::list results = allocator_.allocate(outputs_, model_.output_dtypes);
+    call_without_gil([&](oar_error *error) { return oar_run(context_.get(), &call, error); });
+    return results;
+  }
+
+  const Model &model_;
+  std::unique_ptr<oar_context, decltype(&oar_context_free)> context_{nullptr, oar_context_free};
+  std::vector<oar_tensor> inputs_, outputs_;
+  OutputAllocator allocator_;
+};
+
+nb::dict read_sections(const nb::bytes &path) {
+  oar_plan plan{};
+  std::unique_ptr<oar_plan, decltype(&oar_plan_close)> closer(&plan, oar_plan_close);
+  if (oar_error error; oar_plan_open(path.c_str(), &plan, &error) != OAR_OK)
+    throw Refusal("cannot read " + std::string(path.c_str()) + ": " + error.message);
+  nb::dict sections;
+  for (size_t i = 0; i < plan.artifact.section_count; ++i) {
+    const oar_region &section = plan.artifact.sections[i];
+    sections[decode(section.name)] = nb::bytes(section.data, section.size);
+  }
+  return sections;
+}
+
+void translate_refusal(const std::exception_ptr &thrown, void *error_type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Refusal &refusal) {
+    PyErr_SetObject(static_cast<PyObject *>(error_type), decode(refusal.what()).ptr());
+  }
+}
+
+} // namespace
+} // namespace oarlock
+
+NB_MODULE(_native, module) {
+  using namespace oarlock;
+
+  PyObject *error_type = PyErr_NewExceptionWithDoc(
+      "oarlock_runtime.Error", "Oarlock's refusal of a model, an artifact or an input.", nullptr,
+      nullptr);
+  module.attr("Error") = nb::handle(error_type);
+  nb::register_exception_translator(translate_refusal, error_type);
+
+  nb::class_<Model>(module, "Model")
+      .def(nb::init<const nb::bytes &, const std::optional<nb::bytes> &, int32_t>(),
+           nb::arg("path"), nb::arg("device").none(), nb::arg("threads"))
+      .def_ro("inputs", &Model::inputs)
+      .def_ro("outputs", &Model::outputs)
+      .def_prop_ro("has_state",
+                   [](const Model &self) { return oar_model_has_state(self.model.get()); })
+      .def("section", &Model::section);
+
+  nb::class_<Context>(module, "Context")
+      .def(nb::init<const Model &>(), nb::keep_alive<1, 2>())
+      .def("run", &Context::run)
+      .def("profile", &Context::profile);
+
+  module.def("read_sections", &read_sections);
+  // A daemon thread that is inside a call at exit still holds its objects.
+  nb::set_leak_warnings(false);
+}

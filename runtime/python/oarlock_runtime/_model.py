@@ -1,0 +1,91 @@
+"""A loaded artifact."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from oarlock_runtime import _native
+from oarlock_runtime._arrays import as_native_input
+from oarlock_runtime._contexts import ContextPool, SharedContext
+from oarlock_runtime._native import Error
+from oarlock_runtime._paths import encode_path
+from oarlock_runtime._signature import Signature
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_MAX_THREADS = 1024
+
+
+class TensorInfo(NamedTuple):
+    """An input or output. A size that changes from call to call is its name or its formula."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    # The input has a default, and may be left out.
+    optional: bool
+
+
+class Model:
+    """What `load` returns. Call it as the source model is called, from any number of threads."""
+
+    def __init__(self, native: _native.Model) -> None:
+        self._native = native
+        self._input_names = [tensor.name for tensor in self.inputs]
+        self._output_names = [tensor.name for tensor in self.outputs]
+        self._signature = Signature(
+            native.section("signature"), self._input_names, self._output_names
+        )
+        self._contexts = SharedContext(native) if native.has_state else ContextPool(native)
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(*description[:4]) for description in self._native.inputs)
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(*description[:4]) for description in self._native.outputs)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        """Takes NumPy arrays or DLPack tensors, and returns new NumPy arrays."""
+        inputs = self._signature.flatten(args, kwargs)
+        return self._signature.build_result(self._contexts.call(_native.Context.run, inputs))
+
+    def _run(self, inputs: Mapping[str, object]) -> dict[str, NDArray[Any]]:
+        """A call with flat inputs and outputs, by name."""
+        for name in inputs:
+            if name not in self._input_names:
+                known = ", ".join(self._input_names) or "none"
+                raise Error(f"the model has no input '{name}'; its inputs are: {known}")
+        flat = [as_native_input(name, inputs.get(name)) for name in self._input_names]
+        outputs = self._contexts.call(_native.Context.run, flat)
+        return dict(zip(self._output_names, outputs, strict=True))
+
+    def _profile(self, /, *args: object, **kwargs: object) -> list[tuple[str, str, float]]:
+        """Runs a call, and returns each launch's kernel, label and seconds."""
+        return self._contexts.call(_native.Context.profile, self._signature.flatten(args, kwargs))
+
+    def _example_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape that each input had at compile time."""
+        return {name: example for name, _, _, _, example in self._native.inputs}
+
+
+def load(
+    path: str | os.PathLike[str], device: str | None = None, threads: int | None = None
+) -> Model:
+    """Loads an artifact. It holds machine code, so trust it as you would a shared library.
+
+    `device` follows the artifact's target unless given. `threads` is the most that one call uses,
+    by default one for each available core.
+    """
+    if threads is not None and not (
+        isinstance(threads, int | np.integer) and 1 <= threads <= _MAX_THREADS
+    ):
+        raise Error(f"threads must be an integer from 1 to {_MAX_THREADS}, not {threads!r}")
+    encoded_device = None if device is None else encode_path(device, "device")
+    return Model(_native.Model(encode_path(path, "path"), encoded_device, int(threads or 0)))

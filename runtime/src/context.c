@@ -1,0 +1,93 @@
+#include "context.h"
+
+#include <stdlib.h>
+
+#include "error.h"
+
+/* calloc may return NULL for nothing, which would look like a failure. */
+static void *zeroed(size_t count, size_t item_size) { return calloc(count + 1, item_size); }
+
+static oar_status create_frame(const oar_entry_point *entry, oar_frame *frame, oar_error *error) {
+  size_t most_buffers = 0, most_scalars = 0;
+  for (size_t i = 0; i < entry->step_count; ++i) {
+    const oar_step *step = &entry->steps[i];
+    most_buffers = step->buffer_count > most_buffers ? step->buffer_count : most_buffers;
+    most_scalars = step->scalar_count > most_scalars ? step->scalar_count : most_scalars;
+  }
+  frame->entry = entry;
+  frame->binding.dimensions = zeroed(entry->dimension_count, sizeof(int64_t));
+  frame->binding.values = zeroed(entry->expression_count, sizeof(int64_t));
+  frame->buffers = zeroed(most_buffers, sizeof *frame->buffers);
+  frame->scalars = zeroed(most_scalars, sizeof *frame->scalars);
+  frame->seconds = zeroed(entry->step_count, sizeof *frame->seconds);
+  if (!frame->binding.dimensions || !frame->binding.values || !frame->buffers || !frame->scalars ||
+      !frame->seconds)
+    return oar_fail_to_allocate(error);
+  return oar_arguments_create(entry, &frame->arguments, error);
+}
+
+static void destroy_frame(const oar_driver *driver, oar_frame *frame) {
+  oar_arguments_destroy(driver, &frame->arguments);
+  free(frame->binding.dimensions);
+  free(frame->binding.values);
+  free(frame->buffers);
+  free(frame->scalars);
+  free(frame->seconds);
+}
+
+static oar_status initialize(oar_context *context, oar_error *error) {
+  const oar_plan *plan = &context->model->plan;
+  const oar_driver *driver = &context->model->driver;
+  context->states = zeroed(plan->state_count, sizeof *context->states);
+  context->frames = zeroed(plan->entry_point_count, sizeof *context->frames);
+  if (!context->states || !context->frames)
+    return oar_fail_to_allocate(error);
+  for (size_t i = 0; i < plan->entry_point_count; ++i)
+    OAR_TRY(create_frame(&plan->entry_points[i], &context->frames[i], error));
+
+  oar_device_queue *queue;
+  oar_device_error cause;
+  OAR_TRY(
+      oar_device_outcome(driver->api->create_queue(driver->device, &queue, &cause), &cause, error));
+  context->queue = queue;
+  oar_status status = OAR_OK;
+  for (size_t i = 0; i < plan->state_count && status == OAR_OK; ++i) {
+    const oar_region *initial = &plan->artifact.weights[plan->states[i].initial_weight];
+    status = oar_upload(driver, queue, initial->data, initial->size, &context->states[i], error);
+  }
+  return oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error);
+}
+
+oar_status oar_context_create(const oar_model *model, oar_context **context, oar_error *error) {
+  if (context)
+    *context = NULL;
+  if (!model || !context)
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "the model or the place for the context is NULL");
+  oar_context *created = calloc(1, sizeof *created);
+  if (!created)
+    return oar_fail_to_allocate(error);
+  created->model = model;
+  oar_status status = initialize(created, error);
+  if (status == OAR_OK)
+    *context = created;
+  else
+    oar_context_free(created);
+  return status;
+}
+
+void oar_context_free(oar_context *context) {
+  if (!context)
+    return;
+  const oar_plan *plan = &context->model->plan;
+  const oar_driver *driver = &context->model->driver;
+  if (context->queue)
+    driver->api->destroy_queue(context->queue);
+  for (size_t i = 0; context->frames && i < plan->entry_point_count; ++i)
+    destroy_frame(driver, &context->frames[i]);
+  for (size_t i = 0; context->states && i < plan->state_count; ++i)
+    oar_release_on_device(driver, &context->states[i]);
+  oar_release_on_device(driver, &context->arena);
+  free(context->frames);
+  free(context->states);
+  free(context);
+}

@@ -1,0 +1,28 @@
+#ifndef OAR_CONTEXT_H
+#define OAR_CONTEXT_H
+
+#include "arguments.h"
+#include "binding.h"
+#include "model.h"
+
+/* What a context keeps for one entry point. */
+typedef struct oar_frame {
+  const oar_entry_point *entry;
+  oar_binding binding;
+  oar_arguments arguments;
+  /* Room for the operands of any one step. */
+  oar_device_buffer *buffers;
+  int64_t *scalars;
+  /* Each step's duration, in a profiled call. */
+  double *seconds;
+} oar_frame;
+
+struct oar_context {
+  const oar_model *model;
+  oar_device_queue *queue;
+  oar_block arena;
+  oar_block *states;
+  oar_frame *frames;
+};
+
+#endif

@@ -1,0 +1,52 @@
+/* The runtime's side of the device ABI: an open device, and memory on it. */
+
+#ifndef OAR_DRIVER_H
+#define OAR_DRIVER_H
+
+#include "oarlock.h"
+#include "oarlock_device.h"
+
+typedef struct oar_driver {
+  /* NULL for a built-in device. */
+  void *library;
+  const oar_device_api *api;
+  /* NULL when the device cannot time launches. */
+  const oar_device_timing *timing;
+  bool uses_host_memory;
+  bool is_open;
+  oar_device *device;
+} oar_driver;
+
+/* Opens the device that `choice` names, which must be the one called `needed`. `driver` starts
+ * zeroed, and must be closed whatever the status. */
+oar_status oar_driver_open(const char *choice, const char *needed, int32_t threads,
+                           oar_driver *driver, oar_error *error);
+
+void oar_driver_close(oar_driver *driver);
+
+/* Turns the outcome of a device's function into the application's. */
+oar_status oar_device_outcome(oar_device_status status, const oar_device_error *cause,
+                              oar_error *error);
+
+/* Memory that only grows, and loses its contents when it does. */
+typedef struct oar_block {
+  void *memory;
+  size_t capacity;
+} oar_block;
+
+oar_status oar_reserve_on_host(oar_block *block, size_t size, oar_error *error);
+void oar_release_on_host(oar_block *block);
+
+oar_status oar_reserve_on_device(const oar_driver *driver, oar_block *block, size_t size,
+                                 oar_error *error);
+void oar_release_on_device(const oar_driver *driver, oar_block *block);
+
+/* Reserves the block and queues a copy into it. `source` must last until the queue is finished. */
+oar_status oar_upload(const oar_driver *driver, oar_device_queue *queue, const void *source,
+                      size_t size, oar_block *block, oar_error *error);
+
+/* Synchronizes, and returns the earlier of `status` and any failure in doing so. */
+oar_status oar_finish_queue(const oar_driver *driver, oar_device_queue *queue, oar_status status,
+                            oar_device_fault *fault, oar_error *error);
+
+#endif

@@ -1,0 +1,234 @@
+#include "plan.h"
+
+#include <string.h>
+
+#include "binding.h"
+#include "dtype.h"
+#include "error.h"
+#include "expression.h"
+
+static const char *const OPERATORS[] = {"constant", "dimension", "add", "mul",
+                                        "floordiv", "min",       "max"};
+static const char *const SPACES[] = {"input", "output", "weight", "state", "arena"};
+static const char *const STEP_KINDS[] = {"launch", "copy"};
+static const char *const CHECK_KINDS[] = {"index", "divisor"};
+
+static const char **read_strings(oar_reader *reader, size_t *count) {
+  const char **strings = oar_read_list(reader, sizeof *strings, count);
+  for (size_t i = 0; i < *count; ++i)
+    strings[i] = oar_read_string(reader);
+  return strings;
+}
+
+static bool read_flag(oar_reader *reader) {
+  return oar_read_index(reader, 2, "a flag is neither 0 nor 1");
+}
+
+static oar_expression_id read_expression_id(oar_reader *reader, const oar_entry_point *entry) {
+  return oar_read_index(reader, entry->expression_count, "a size names no expression");
+}
+
+static void read_dimension(oar_reader *reader, oar_dimension *dimension) {
+  dimension->name = oar_read_string(reader);
+  dimension->minimum = oar_read_integer(reader);
+  dimension->maximum = oar_read_integer(reader);
+  dimension->example = oar_read_integer(reader);
+  dimension->input = (size_t)oar_read_integer(reader);
+  dimension->axis = (size_t)oar_read_integer(reader);
+  dimension->scale = oar_read_integer(reader);
+  dimension->offset = oar_read_integer(reader);
+  oar_require(reader, dimension->scale > 0, "a dimension's scale is not positive");
+  oar_require(reader,
+              dimension->minimum <= dimension->example && dimension->example <= dimension->maximum,
+              "a dimension's example is outside its range");
+}
+
+static bool has_source(const oar_dimension *dimension, const oar_entry_point *entry) {
+  if (dimension->input >= entry->input_count)
+    return false;
+  const oar_tensor_info *input = &entry->inputs[dimension->input].info;
+  return !input->optional && dimension->axis < (size_t)input->rank;
+}
+
+static void read_expression(oar_reader *reader, const oar_entry_point *entry, size_t row) {
+  oar_expression *expression = &entry->expressions[row];
+  expression->kind = oar_read_choice(reader, "operator", OPERATORS, OAR_COUNT(OPERATORS));
+  expression->left = oar_read_integer(reader);
+  expression->right = oar_read_integer(reader);
+  size_t left = (size_t)expression->left, right = (size_t)expression->right;
+  if (expression->kind == OAR_DIMENSION)
+    oar_require(reader, left < entry->dimension_count, "an expression names no dimension");
+  else if (expression->kind != OAR_CONSTANT)
+    oar_require(reader, left < row && right < row, "an expression comes before its operands");
+}
+
+static void read_tensor(oar_reader *reader, const oar_entry_point *entry, oar_tensor_spec *tensor) {
+  oar_tensor_info *info = &tensor->info;
+  info->struct_size = sizeof *info;
+  info->name = oar_read_string(reader);
+  const char *dtype = oar_read_string(reader);
+  info->dtype = oar_dtype_named(dtype);
+  if (info->dtype == OAR_DTYPE_NONE)
+    oar_refuse(reader, "dtype", dtype);
+  info->rank =
+      (int32_t)oar_read_index(reader, OAR_MAX_RANK + 1, "an input or output has too many axes");
+  for (int32_t axis = 0; axis < info->rank; ++axis)
+    tensor->shape[axis] = read_expression_id(reader, entry);
+  info->written = read_flag(reader);
+  info->optional = read_flag(reader);
+  tensor->default_element = oar_read_integer(reader);
+}
+
+static oar_tensor_spec *read_tensors(oar_reader *reader, const oar_entry_point *entry,
+                                     size_t *count) {
+  oar_tensor_spec *tensors = oar_read_list(reader, sizeof *tensors, count);
+  for (size_t i = 0; i < *count && reader->status == OAR_OK; ++i)
+    read_tensor(reader, entry, &tensors[i]);
+  return tensors;
+}
+
+static oar_buffer read_buffer(oar_reader *reader, const oar_plan *plan,
+                              const oar_entry_point *entry) {
+  const size_t tensor_counts[OAR_SPACE_COUNT] = {[OAR_INPUT] = entry->input_count,
+                                                 [OAR_OUTPUT] = entry->output_count,
+                                                 [OAR_WEIGHT] = plan->artifact.weight_count,
+                                                 [OAR_STATE] = plan->state_count,
+                                                 [OAR_ARENA] = 1};
+  oar_buffer buffer;
+  buffer.space = oar_read_choice(reader, "memory space", SPACES, OAR_COUNT(SPACES));
+  buffer.index = oar_read_index(reader, tensor_counts[buffer.space], "a buffer names no tensor");
+  buffer.offset = read_expression_id(reader, entry);
+  buffer.size = read_expression_id(reader, entry);
+  return buffer;
+}
+
+static void read_launch(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                        oar_step *step) {
+  step->kernel = oar_read_index(reader, plan->kernel_count, "a launch names no kernel");
+  step->buffers = oar_read_list(reader, sizeof *step->buffers, &step->buffer_count);
+  for (size_t i = 0; i < step->buffer_count; ++i)
+    step->buffers[i] = read_buffer(reader, plan, entry);
+  step->scalars = oar_read_list(reader, sizeof *step->scalars, &step->scalar_count);
+  for (size_t i = 0; i < step->scalar_count; ++i)
+    step->scalars[i] = read_expression_id(reader, entry);
+  step->work = read_expression_id(reader, entry);
+  step->grain = read_expression_id(reader, entry);
+  step->scratch_bytes = read_expression_id(reader, entry);
+  step->label = oar_read_string(reader);
+}
+
+static void read_copy(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                      oar_step *step) {
+  oar_buffer source = read_buffer(reader, plan, entry);
+  oar_buffer destination = read_buffer(reader, plan, entry);
+  step->buffers = oar_reader_allocate(reader, 2, sizeof *step->buffers);
+  if (reader->status != OAR_OK)
+    return;
+  step->buffers[step->buffer_count++] = source;
+  step->buffers[step->buffer_count++] = destination;
+  bool writable = destination.space == OAR_INPUT ? entry->inputs[destination.index].info.written
+                                                 : destination.space != OAR_WEIGHT;
+  oar_require(reader, writable, "a copy writes to read-only memory");
+}
+
+static void read_step(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                      oar_step *step) {
+  step->kind = oar_read_choice(reader, "kind of step", STEP_KINDS, OAR_COUNT(STEP_KINDS));
+  static const char *const PLACEMENT[] = {"several devices", "several queues", "events"};
+  for (size_t i = 0; i < OAR_COUNT(PLACEMENT); ++i)
+    if (oar_read_integer(reader) != 0)
+      oar_refuse(reader, "ability", PLACEMENT[i]);
+  if (step->kind == OAR_LAUNCH)
+    read_launch(reader, plan, entry, step);
+  else
+    read_copy(reader, plan, entry, step);
+}
+
+static void describe_shape(oar_reader *reader, const oar_entry_point *entry,
+                           const int64_t *example_values, oar_tensor_spec *tensor) {
+  for (int32_t axis = 0; axis < tensor->info.rank; ++axis) {
+    oar_expression_id size = tensor->shape[axis];
+    tensor->info.shape[axis] = tensor->info.example_shape[axis] = example_values[size];
+    if (entry->expressions[size].kind == OAR_CONSTANT)
+      continue;
+    char text[256];
+    oar_print_expression(entry, size, text, sizeof text);
+    char *kept = oar_reader_allocate(reader, strlen(text) + 1, 1);
+    tensor->info.dynamic_sizes[axis] = kept ? strcpy(kept, text) : NULL;
+    tensor->info.shape[axis] = -1;
+  }
+}
+
+/* Each call checks its own sizes. Trying the example's here refuses most bad plans at load. */
+static void try_example(oar_reader *reader, const oar_plan *plan, oar_entry_point *entry) {
+  int64_t *dimensions = oar_reader_allocate(reader, entry->dimension_count, sizeof *dimensions);
+  int64_t *values = oar_reader_allocate(reader, entry->expression_count, sizeof *values);
+  if (reader->status != OAR_OK)
+    return;
+  for (size_t i = 0; i < entry->dimension_count; ++i)
+    dimensions[i] = entry->dimensions[i].example;
+  oar_require(reader, oar_evaluate_expressions(entry, dimensions, values),
+              "a size overflows for the example inputs");
+  if (reader->status == OAR_OK)
+    reader->status = oar_check_sizes(plan, entry, values, reader->error);
+  for (size_t i = 0; i < entry->input_count; ++i)
+    describe_shape(reader, entry, values, &entry->inputs[i]);
+  for (size_t i = 0; i < entry->output_count; ++i)
+    describe_shape(reader, entry, values, &entry->outputs[i]);
+}
+
+static void read_entry_point(oar_reader *reader, const oar_plan *plan, oar_entry_point *entry) {
+  entry->name = oar_read_string(reader);
+  entry->dimensions = oar_read_list(reader, sizeof *entry->dimensions, &entry->dimension_count);
+  for (size_t i = 0; i < entry->dimension_count; ++i)
+    read_dimension(reader, &entry->dimensions[i]);
+  entry->expressions = oar_read_list(reader, sizeof *entry->expressions, &entry->expression_count);
+  for (size_t i = 0; i < entry->expression_count; ++i)
+    read_expression(reader, entry, i);
+  entry->inputs = read_tensors(reader, entry, &entry->input_count);
+  entry->outputs = read_tensors(reader, entry, &entry->output_count);
+  for (size_t i = 0; i < entry->dimension_count; ++i)
+    oar_require(reader, has_source(&entry->dimensions[i], entry),
+                "a dimension is not an axis of a required input");
+  entry->arena_bytes = read_expression_id(reader, entry);
+  entry->steps = oar_read_list(reader, sizeof *entry->steps, &entry->step_count);
+  for (size_t i = 0; i < entry->step_count; ++i)
+    read_step(reader, plan, entry, &entry->steps[i]);
+  try_example(reader, plan, entry);
+}
+
+static void read_plan(oar_reader *reader, oar_plan *plan) {
+  plan->target = oar_read_string(reader);
+  plan->device = oar_read_string(reader);
+  plan->architecture = oar_read_string(reader);
+  plan->features = read_strings(reader, &plan->feature_count);
+  plan->kernels = read_strings(reader, &plan->kernel_count);
+  plan->checks = oar_read_list(reader, sizeof *plan->checks, &plan->check_count);
+  for (size_t i = 0; i < plan->check_count; ++i) {
+    plan->checks[i].kind = oar_read_choice(reader, "check", CHECK_KINDS, OAR_COUNT(CHECK_KINDS));
+    plan->checks[i].where = oar_read_string(reader);
+  }
+  plan->states = oar_read_list(reader, sizeof *plan->states, &plan->state_count);
+  for (size_t i = 0; i < plan->state_count; ++i) {
+    plan->states[i].name = oar_read_string(reader);
+    plan->states[i].initial_weight =
+        oar_read_index(reader, plan->artifact.weight_count, "a state names no weight");
+  }
+  plan->entry_points = oar_read_list(reader, sizeof *plan->entry_points, &plan->entry_point_count);
+  for (size_t i = 0; i < plan->entry_point_count; ++i)
+    read_entry_point(reader, plan, &plan->entry_points[i]);
+  oar_require(reader, plan->entry_point_count > 0, "it has no entry point");
+  oar_require(reader, reader->left == 0, "bytes follow its plan");
+}
+
+oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
+  OAR_TRY(oar_artifact_open(path, &plan->artifact, error));
+  oar_reader reader = {.next = plan->artifact.plan.data,
+                       .left = plan->artifact.plan.size,
+                       .allocations = &plan->artifact.allocations,
+                       .error = error};
+  read_plan(&reader, plan);
+  return reader.status;
+}
+
+void oar_plan_close(oar_plan *plan) { oar_artifact_close(&plan->artifact); }

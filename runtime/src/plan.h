@@ -1,0 +1,130 @@
+/* The decoded plan. It mirrors the compiler's artifact/plan.py, and every index in it is valid. */
+
+#ifndef OAR_PLAN_H
+#define OAR_PLAN_H
+
+#include "artifact.h"
+
+/* A row of the entry point's expression table. */
+typedef size_t oar_expression_id;
+
+typedef enum oar_operator {
+  OAR_CONSTANT,
+  OAR_DIMENSION,
+  OAR_ADD,
+  OAR_MUL,
+  OAR_FLOORDIV,
+  OAR_MIN,
+  OAR_MAX,
+} oar_operator;
+
+/* `left` is a constant's value or a dimension's index; otherwise both name earlier rows. */
+typedef struct oar_expression {
+  oar_operator kind;
+  int64_t left;
+  int64_t right;
+} oar_expression;
+
+/* Bound from an input: shape[axis] == scale * value + offset. */
+typedef struct oar_dimension {
+  const char *name;
+  int64_t minimum;
+  int64_t maximum;
+  int64_t example;
+  size_t input;
+  size_t axis;
+  int64_t scale;
+  int64_t offset;
+} oar_dimension;
+
+typedef struct oar_tensor_spec {
+  oar_tensor_info info;
+  oar_expression_id shape[OAR_MAX_RANK];
+  /* Starts with the bytes of the element that fills an input left out. */
+  int64_t default_element;
+} oar_tensor_spec;
+
+typedef enum oar_space {
+  OAR_INPUT,
+  OAR_OUTPUT,
+  OAR_WEIGHT,
+  OAR_STATE,
+  OAR_ARENA,
+  OAR_SPACE_COUNT,
+} oar_space;
+
+typedef struct oar_buffer {
+  oar_space space;
+  size_t index;
+  oar_expression_id offset;
+  oar_expression_id size;
+} oar_buffer;
+
+typedef enum oar_step_kind { OAR_LAUNCH, OAR_COPY } oar_step_kind;
+
+typedef struct oar_step {
+  oar_step_kind kind;
+  /* A copy has two: its source and its destination. */
+  oar_buffer *buffers;
+  size_t buffer_count;
+  /* The rest is a launch's. */
+  size_t kernel;
+  oar_expression_id *scalars;
+  size_t scalar_count;
+  oar_expression_id work;
+  oar_expression_id grain;
+  oar_expression_id scratch_bytes;
+  const char *label;
+} oar_step;
+
+struct oar_entry_point {
+  const char *name;
+  oar_dimension *dimensions;
+  size_t dimension_count;
+  oar_expression *expressions;
+  size_t expression_count;
+  oar_tensor_spec *inputs;
+  size_t input_count;
+  oar_tensor_spec *outputs;
+  size_t output_count;
+  oar_expression_id arena_bytes;
+  oar_step *steps;
+  size_t step_count;
+};
+
+typedef enum oar_check_kind { OAR_CHECK_INDEX, OAR_CHECK_DIVISOR } oar_check_kind;
+
+typedef struct oar_check {
+  oar_check_kind kind;
+  const char *where;
+} oar_check;
+
+typedef struct oar_state {
+  const char *name;
+  size_t initial_weight;
+} oar_state;
+
+typedef struct oar_plan {
+  oar_artifact artifact;
+  const char *target;
+  const char *device;
+  const char *architecture;
+  const char **features;
+  size_t feature_count;
+  const char **kernels;
+  size_t kernel_count;
+  oar_check *checks;
+  size_t check_count;
+  oar_state *states;
+  size_t state_count;
+  oar_entry_point *entry_points;
+  size_t entry_point_count;
+} oar_plan;
+
+/* Opens an artifact for any device and validates it, leaving its code alone. `plan` starts zeroed,
+ * and must be closed whatever the status. */
+oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error);
+
+void oar_plan_close(oar_plan *plan);
+
+#endif
