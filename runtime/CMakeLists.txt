@@ -53,6 +53,21 @@ target_include_directories(oarlock_runtime INTERFACE
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 set_target_properties(oarlock_runtime PROPERTIES OUTPUT_NAME oarlock EXPORT_NAME runtime)
 
+add_executable(oar-run
+  tools/atomic_file.c
+  tools/npy.c
+  tools/npz.c
+  tools/oar_run.c
+  tools/summary.c
+  tools/zip.c
+)
+target_link_libraries(oar-run PRIVATE oarlock_objects)
+
+if(OARLOCK_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
 if(SKBUILD)
   add_subdirectory(python/native)
   # In a wheel, the Python package is also the prefix that C programs build against.
@@ -66,6 +81,7 @@ endif()
 install(TARGETS oarlock_runtime EXPORT oarlock
   LIBRARY DESTINATION ${prefix}lib
   INCLUDES DESTINATION ${prefix}include)
+install(TARGETS oar-run RUNTIME DESTINATION ${programs})
 install(FILES include/oarlock.h include/oarlock_device.h DESTINATION ${prefix}include)
 install(EXPORT oarlock NAMESPACE oarlock:: FILE oarlock-config.cmake
   DESTINATION ${prefix}lib/cmake/oarlock)

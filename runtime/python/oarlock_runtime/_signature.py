@@ -146,8 +146,10 @@ def _parse(tree: Any, where: str, indices: Mapping[str, int]) -> _Tree:
         return _Dict(
             where, {key: _parse(item, f"{where}[{key!r}]", indices) for key, item in content}
         )
+    if kind not in ("tuple", "list"):
+        raise ValueError(f"unknown kind of tree {kind!r}")
     items = [_parse(item, f"{where}[{index}]", indices) for index, item in enumerate(content)]
-    return _Sequence(where, {"tuple": tuple, "list": list}[kind], items)
+    return _Sequence(where, tuple if kind == "tuple" else list, items)
 
 
 def _is_same(value: object, frozen: object) -> bool:

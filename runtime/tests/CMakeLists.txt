@@ -1,0 +1,32 @@
+# Declaring the type makes a relative path from the command line absolute, as FindPython needs.
+if(DEFINED CACHE{Python_EXECUTABLE})
+  set(Python_EXECUTABLE "" CACHE FILEPATH "The Python that writes the test artifacts")
+endif()
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+
+get_filename_component(root ${PROJECT_SOURCE_DIR} DIRECTORY)
+add_test(NAME write_artifacts COMMAND Python::Interpreter ${root}/tests/runtime/hand_built.py .)
+set_tests_properties(write_artifacts PROPERTIES
+  FIXTURES_SETUP artifacts
+  ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${root}/compiler)
+
+foreach(name api cores damage layout npz plugin pool)
+  add_executable(test_${name} test_${name}.c)
+  target_link_libraries(test_${name} PRIVATE oarlock_objects)
+  add_test(NAME ${name} COMMAND test_${name})
+  set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED artifacts TIMEOUT 300)
+endforeach()
+
+target_link_options(test_api PRIVATE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=posix_memalign,--wrap=mmap)
+target_sources(test_npz PRIVATE ../tools/atomic_file.c ../tools/npy.c ../tools/npz.c ../tools/zip.c)
+target_include_directories(test_npz PRIVATE ../tools)
+
+# A working plug-in, and three with one fault each.
+foreach(variant working newer_major short_table no_symbol)
+  add_library(${variant} MODULE remote_device.c ../devices/cpu/processor.c ../devices/cpu/program.c)
+  target_include_directories(${variant} PRIVATE ../include ../devices)
+  string(TOUPPER ${variant} macro)
+  target_compile_definitions(${variant} PRIVATE ${macro})
+  set_target_properties(${variant} PROPERTIES PREFIX "")
+endforeach()
