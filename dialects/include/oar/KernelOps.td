@@ -1,0 +1,65 @@
+// Launches, and what a kernel's linalg ops use to reach memory and sizes.
+include "mlir/IR/SymbolInterfaces.td"
+include "oar/Base.td"
+
+def LaunchOp : OarOp<"launch", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a kernel, whose operands and result are in row-major memory";
+  let description = [{
+    `checks` says, for each `oar.check` of the kernel, which op of the model it guards. After memory
+    planning, `offset` is the result's place in the arena, in bytes.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$kernel, Variadic<AnyOarTensor>:$inputs,
+                       OptionalAttr<DictArrayAttr>:$checks, OptionalAttr<OneSize>:$offset);
+  let results = (outs AnyOarTensor:$result);
+  let assemblyFormat = [{
+    $kernel `(` $inputs `)` (`at` custom<Sizes>($offset)^)? attr-dict `:`
+    functional-type($inputs, $result)
+  }];
+}
+
+def LoadOp : OarOp<"load", [Pure]> {
+  let summary = "A kernel's operand, seen through its absorbed views";
+  let description = [{
+    Element (`_i0`, `_i1`, ...) of the result is the source's element number `offset` in row-major
+    order. Where any of `guards` is negative it is zero, and memory is not touched.
+
+    ```mlir
+    %shifted = oar.load %row at [_i0 - 1] where [_i0 - 1] : tensor<8xf32> -> tensor<9xf32>
+    ```
+  }];
+  let arguments = (ins AnyOarTensor:$source, OneSize:$offset, SizesAttr:$guards);
+  let results = (outs AnyOarTensor:$result);
+  let assemblyFormat = [{
+    $source `at` custom<Sizes>($offset) `where` custom<Sizes>($guards) attr-dict `:` type($source)
+    `->` type($result)
+  }];
+}
+
+def ReadOp : OarOp<"read", [Pure]> {
+  let summary = "One element of a kernel's operand, at an offset that depends on data";
+  let description = [{
+    Like `oar.load`, but inside a `linalg.generic`: `_i0`, `_i1`, ... are its loops, and `_v0`,
+    `_v1`, ... are `values`.
+  }];
+  let arguments = (ins AnyOarTensor:$source, Variadic<I64>:$values, OneSize:$offset,
+                       SizesAttr:$guards);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = [{
+    $source `(` $values `)` `at` custom<Sizes>($offset) `where` custom<Sizes>($guards) attr-dict `:`
+    type($source) `->` type($result)
+  }];
+}
+
+def EvaluateOp : OarOp<"evaluate", [NoMemoryEffect]> {
+  let summary = "The value of a size, with the variables of `oar.read`";
+  let arguments = (ins Variadic<I64>:$values, OneSize:$size);
+  let results = (outs I64:$result);
+  let assemblyFormat = "`(` $values `)` custom<Sizes>($size) attr-dict";
+}
+
+def CheckOp : OarOp<"check", [MemoryEffects<[MemWrite]>]> {
+  let summary = "Fails the call if `failed` is true, reporting `value` and `bound`";
+  let description = "The kernel runs on. `number` indexes the launch's `checks`.";
+  let arguments = (ins I1:$failed, I64:$value, I64:$bound, I64Attr:$number);
+  let assemblyFormat = "$number `fails_if` $failed `,` $value `,` $bound attr-dict";
+}

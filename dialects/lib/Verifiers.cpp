@@ -1,0 +1,378 @@
+// The constraints that ODS cannot state. Each message names the rule and the value received.
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+#include "oar/Ops.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace oar;
+
+namespace {
+
+Shape shape(Value value) { return shapeOf(value.getType()); }
+int64_t rank(Value value) { return cast<ShapedType>(value.getType()).getRank(); }
+std::string text(const Shape &sizes) { return "[" + joinSizes(sizes) + "]"; }
+std::string text(ArrayRef<int64_t> values) { return text(Shape(values.begin(), values.end())); }
+
+bool isNegative(const Size &size) { return size.constant().value_or(0) < 0; }
+
+Size elementCount(const Shape &sizes) {
+  Size count = 1;
+  for (const Size &size : sizes)
+    count = count * size;
+  return count;
+}
+
+Size windowCount(const Size &length, const Size &window, int64_t stride, int64_t dilation) {
+  return Size::floorDiv(length - (window - 1) * dilation - 1, stride) + 1;
+}
+
+// Checks one op. The first broken rule is reported, and each method returns whether it held.
+struct Rules {
+  Operation *op;
+
+  template <typename... Parts> bool require(bool holds, Parts &&...message) const {
+    if (!holds)
+      (op->emitOpError() << ... << std::forward<Parts>(message));
+    return holds;
+  }
+
+  bool hasShape(StringRef what, Value value, const Shape &expected) const {
+    return shape(value) == expected || require(false, "needs ", what, " of shape ", text(expected),
+                                               ", but got ", text(shape(value)));
+  }
+
+  bool gives(const Shape &expected) const {
+    return hasShape("a result", op->getResult(0), expected);
+  }
+
+  bool keepsElementType(ValueRange values) const {
+    Type expected = getElementTypeOrSelf(op->getResult(0));
+    return llvm::all_of(values, [&](Value value) {
+      return require(getElementTypeOrSelf(value) == expected, "needs elements of type ", expected,
+                     " like its result, but got ", getElementTypeOrSelf(value));
+    });
+  }
+
+  bool fillsWith(Attribute scalar) const {
+    Type expected = getElementTypeOrSelf(op->getResult(0)),
+         type = cast<TypedAttr>(scalar).getType();
+    return require(type == expected, "needs a value of type ", expected, ", but got ", type);
+  }
+
+  bool hasCount(StringRef what, size_t count, size_t expected) const {
+    return require(count == expected, "needs ", expected, " ", what, ", but got ", count);
+  }
+
+  bool allAtLeast(StringRef what, ArrayRef<int64_t> values, size_t count, int64_t least) const {
+    return hasCount(what, values.size(), count) &&
+           require(llvm::all_of(values, [&](int64_t value) { return value >= least; }), "needs ",
+                   what, " of at least ", least, ", but got ", text(values));
+  }
+
+  bool isAxis(int64_t axis, int64_t rank) const {
+    return require(axis >= 0 && axis < rank, "has axis ", axis, ", which rank ", rank, " lacks");
+  }
+
+  bool areAscendingAxes(ArrayRef<int64_t> axes, int64_t rank) const {
+    return llvm::all_of(axes, [&](int64_t axis) { return isAxis(axis, rank); }) &&
+           require(std::adjacent_find(axes.begin(), axes.end(), std::greater_equal<>()) ==
+                       axes.end(),
+                   "needs ascending axes, but got ", text(axes));
+  }
+
+  bool combines(StringRef kind) const {
+    return require(!getElementTypeOrSelf(op->getResult(0)).isInteger(1) ||
+                       (kind != "sum" && kind != "prod"),
+                   "cannot take the ", kind, " of bools");
+  }
+
+  bool isStatic() const {
+    return require(cast<ShapedType>(op->getResult(0).getType()).hasStaticShape(),
+                   "needs a static shape, but got ", text(shape(op->getResult(0))));
+  }
+
+  // `positions` has one element for each place that is read from or written to `indexed`.
+  bool indexes(Value indexed, Value positions, ValueRange indices, ArrayRef<int64_t> axes) const {
+    if (!hasCount("axes", axes.size(), rank(indexed)) ||
+        !hasCount("indices", indices.size(), llvm::count(axes, -1)))
+      return false;
+    Shape available = shape(indexed), used = shape(positions);
+    for (auto [size, axis] : llvm::zip(available, axes))
+      if (axis != -1 && !(isAxis(axis, used.size()) &&
+                          require(size == used[axis], "ties an axis of size ", size.text(),
+                                  " to one of size ", used[axis].text())))
+        return false;
+    return llvm::all_of(indices, [&](Value index) { return hasShape("indices", index, used); });
+  }
+};
+
+} // namespace
+
+LogicalResult DimOp::verify() {
+  Rules rules{*this};
+  int64_t minimum = getMinimum(), maximum = getMaximum(), example = getExample();
+  auto isWordCharacter = [](char c) { return llvm::isAlnum(c) || c == '_'; };
+  return success(rules.require(!getName().empty() && llvm::isAlpha(getName()[0]) &&
+                                   llvm::all_of(getName(), isWordCharacter),
+                               "needs a letter, then letters, digits or '_', but got '", getName(),
+                               "'") &&
+                 rules.require(0 <= minimum && minimum <= example && example <= maximum,
+                               "needs 0 <= minimum <= example <= maximum, but got ", minimum, ", ",
+                               example, " and ", maximum));
+}
+
+LogicalResult WeightOp::verify() { return success(Rules{*this}.isStatic()); }
+LogicalResult StateOp::verify() { return success(Rules{*this}.isStatic()); }
+LogicalResult FullOp::verify() { return success(Rules{*this}.fillsWith(getValue())); }
+LogicalResult IotaOp::verify() { return success(Rules{*this}.isAxis(getAxis(), rank(*this))); }
+
+LogicalResult UpdateOp::verify() {
+  Rules rules{*this};
+  auto overwritesTarget = [&](OpOperand &use) {
+    return isa<UpdateOp>(use.getOwner()) && use.getOperandNumber() == 0;
+  };
+  return success(
+      rules.require(isa<BlockArgument>(getTarget()) || getTarget().getDefiningOp<StateOp>(),
+                    "can only overwrite an input or a state") &&
+      rules.require(llvm::count_if(getTarget().getUses(), overwritesTarget) == 1,
+                    "overwrites a target that another update overwrites too"));
+}
+
+LogicalResult CastOp::verify() { return success(Rules{*this}.gives(shape(getInput()))); }
+
+LogicalResult ReshapeOp::verify() {
+  Rules rules{*this};
+  Size before = elementCount(shape(getInput())), after = elementCount(shape(getResult()));
+  return success(rules.keepsElementType(getInput()) &&
+                 rules.require(before.isValid() && before == after,
+                               "changes the element count from ", before.text(), " to ",
+                               after.text()));
+}
+
+LogicalResult TransposeOp::verify() {
+  Rules rules{*this};
+  Shape input = shape(getInput()), expected;
+  SmallVector<int64_t> sorted(getPermutation());
+  llvm::sort(sorted);
+  if (!rules.require(llvm::equal(sorted, llvm::seq<int64_t>(input.size())),
+                     "needs a permutation of ", input.size(), " axes, but got ",
+                     text(getPermutation())))
+    return failure();
+  for (int64_t axis : getPermutation())
+    expected.push_back(input[axis]);
+  return success(rules.keepsElementType(getInput()) && rules.gives(expected));
+}
+
+LogicalResult BroadcastOp::verify() {
+  Rules rules{*this};
+  Shape result = shape(getResult()), expected;
+  if (!rules.areAscendingAxes(getAxes(), result.size()))
+    return failure();
+  for (int64_t axis : getAxes())
+    expected.push_back(result[axis]);
+  return success(rules.keepsElementType(getInput()) &&
+                 rules.hasShape("an input", getInput(), expected));
+}
+
+LogicalResult SliceOp::verify() {
+  Rules rules{*this};
+  Shape input = shape(getInput()), result = shape(getResult());
+  const Shape &starts = getStarts().getSizes();
+  if (!rules.keepsElementType(getInput()) ||
+      !rules.hasCount("starts", starts.size(), input.size()) ||
+      !rules.hasCount("steps", getSteps().size(), input.size()) ||
+      !rules.hasCount("result axes", result.size(), input.size()))
+    return failure();
+  for (auto [length, count, start, step] : llvm::zip(input, result, starts, getSteps())) {
+    if (!rules.require(step != 0, "has a step of 0"))
+      return failure();
+    // What depends on the ranges of dimensions is left to the check-sizes pass.
+    for (const Size &position : {start, start + (count - 1) * step})
+      if (!rules.require(count == 0 || !count.constant() ||
+                             (position.isValid() && !isNegative(position) &&
+                              !isNegative(length - 1 - position)),
+                         "reads position ", position.text(), " of an axis of size ", length.text()))
+        return failure();
+  }
+  return success();
+}
+
+LogicalResult PadOp::verify() {
+  Rules rules{*this};
+  Shape input = shape(getInput()), expected;
+  const Shape &lows = getLow().getSizes(), &highs = getHigh().getSizes();
+  if (!rules.keepsElementType(getInput()) || !rules.fillsWith(getValue()) ||
+      !rules.hasCount("low sizes", lows.size(), input.size()) ||
+      !rules.hasCount("high sizes", highs.size(), input.size()) ||
+      !rules.allAtLeast("interior sizes", getInterior(), input.size(), 0))
+    return failure();
+  for (auto [length, low, high, interior] : llvm::zip(input, lows, highs, getInterior())) {
+    if (!rules.require(!isNegative(low) && !isNegative(high), "has negative padding"))
+      return failure();
+    expected.push_back(low + length + (length == 0 ? 0 : (length - 1) * interior) + high);
+  }
+  return success(rules.gives(expected));
+}
+
+LogicalResult WindowsOp::verify() {
+  Rules rules{*this};
+  Shape expected = shape(getInput());
+  size_t count = getAxes().size();
+  if (!rules.keepsElementType(getInput()) || !rules.areAscendingAxes(getAxes(), expected.size()) ||
+      !rules.allAtLeast("window sizes", getWindow(), count, 1) ||
+      !rules.allAtLeast("strides", getStrides(), count, 1) ||
+      !rules.allAtLeast("dilations", getDilations(), count, 1))
+    return failure();
+  for (auto [axis, window, stride, dilation] :
+       llvm::zip(getAxes(), getWindow(), getStrides(), getDilations())) {
+    expected[axis] = windowCount(expected[axis], window, stride, dilation);
+    expected.push_back(window);
+  }
+  return success(rules.gives(expected));
+}
+
+LogicalResult ConcatOp::verify() {
+  Rules rules{*this};
+  Shape expected = shape(getResult());
+  int64_t axis = getAxis();
+  if (!rules.require(!getInputs().empty(), "needs at least one input") ||
+      !rules.isAxis(axis, expected.size()) || !rules.keepsElementType(getInputs()))
+    return failure();
+  Size total = 0;
+  for (Value input : getInputs()) {
+    if (rank(input) == rank(getResult()))
+      expected[axis] = shape(input)[axis];
+    if (!rules.hasShape("an input", input, expected))
+      return failure();
+    total = total + expected[axis];
+  }
+  expected[axis] = total;
+  return success(rules.gives(expected));
+}
+
+LogicalResult GatherOp::verify() {
+  Rules rules{*this};
+  return success(rules.keepsElementType(getSource()) &&
+                 rules.indexes(getSource(), getResult(), getIndices(), getAxes()));
+}
+
+LogicalResult ScatterOp::verify() {
+  Rules rules{*this};
+  return success(rules.keepsElementType(getUpdates()) && rules.combines(getKind()) &&
+                 rules.indexes(getBase(), getUpdates(), getIndices(), getAxes()));
+}
+
+LogicalResult ReduceOp::verify() {
+  Rules rules{*this};
+  Shape expected = shape(getInput());
+  if (!rules.areAscendingAxes(getAxes(), expected.size()))
+    return failure();
+  for (int64_t axis : llvm::reverse(getAxes()))
+    expected.erase(expected.begin() + axis);
+  return success(rules.keepsElementType(getInput()) && rules.combines(getKind()) &&
+                 rules.gives(expected));
+}
+
+LogicalResult ScanOp::verify() {
+  Rules rules{*this};
+  return success(rules.isAxis(getAxis(), rank(getInput())) && rules.combines(getKind()));
+}
+
+LogicalResult ArgsortOp::verify() {
+  Rules rules{*this};
+  return success(rules.isAxis(getAxis(), rank(getInput())) && rules.gives(shape(getInput())));
+}
+
+LogicalResult MatmulOp::verify() {
+  Rules rules{*this};
+  Shape lhs = shape(getLhs()), rhs = shape(getRhs());
+  if (!rules.require(lhs.size() >= 2 && rhs.size() >= 2, "needs matrices, but got ", text(lhs),
+                     " and ", text(rhs)))
+    return failure();
+  Shape expected(lhs.begin(), rhs.size() == 2 ? lhs.begin() : lhs.end() - 2);
+  expected.insert(expected.end(), {lhs.back(), rhs.back()});
+  lhs.back() = rhs.back();
+  return success(rules.keepsElementType(getOperands()) &&
+                 rules.hasShape("a right operand", getRhs(), expected) && rules.gives(lhs));
+}
+
+LogicalResult ConvOp::verify() {
+  Rules rules{*this};
+  Shape input = shape(getInput()), filter = shape(getFilter());
+  int64_t groups = getGroups();
+  if (!rules.require(input.size() >= 3 && filter.size() == input.size(),
+                     "needs an input and a filter of one rank, 3 or more, but got ", text(input),
+                     " and ", text(filter)))
+    return failure();
+  size_t spatial = input.size() - 2;
+  if (!rules.keepsElementType(getOperands()) ||
+      !rules.allAtLeast("strides", getStrides(), spatial, 1) ||
+      !rules.allAtLeast("dilations", getDilations(), spatial, 1) ||
+      !rules.allAtLeast("low sizes", getLow(), spatial, 0) ||
+      !rules.allAtLeast("high sizes", getHigh(), spatial, 0) ||
+      !rules.require(getFilter().getType().hasStaticShape(),
+                     "needs a filter of static shape, but got ", text(filter)) ||
+      !rules.require(input.back() == filter[spatial] * groups, "needs ",
+                     (filter[spatial] * groups).text(), " input channels, but got ",
+                     input.back().text()) ||
+      !rules.require(*filter.back().constant() % groups == 0, "cannot split ", filter.back().text(),
+                     " features into ", groups, " groups"))
+    return failure();
+  Shape expected{input[0]};
+  for (size_t i = 0; i < spatial; ++i)
+    expected.push_back(windowCount(input[i + 1] + getLow()[i] + getHigh()[i], filter[i],
+                                   getStrides()[i], getDilations()[i]));
+  expected.push_back(filter.back());
+  return success(rules.gives(expected));
+}
+
+LogicalResult SoftmaxOp::verify() { return success(Rules{*this}.isAxis(getAxis(), rank(*this))); }
+
+LogicalResult LayerNormOp::verify() {
+  return success(Rules{*this}.areAscendingAxes(getAxes(), rank(*this)));
+}
+
+LogicalResult RmsNormOp::verify() {
+  return success(Rules{*this}.areAscendingAxes(getAxes(), rank(*this)));
+}
+
+LogicalResult RotaryOp::verify() {
+  Shape input = shape(getInput());
+  return success(
+      Rules{*this}.require(!input.empty() && input.back().constant().value_or(1) % 2 == 0,
+                           "needs a last axis of static, even size, but got ", text(input)));
+}
+
+LogicalResult AttentionOp::verify() {
+  Rules rules{*this};
+  Shape query = shape(getQuery()), key = shape(getKey()), value = shape(getValue());
+  if (!rules.require(query.size() >= 2 && key.size() >= 2 && value.size() >= 2,
+                     "needs operands of rank 2 or more"))
+    return failure();
+  auto batchOf = [&](const Size &rows, const Size &columns) {
+    Shape sizes(query.begin(), query.end() - 2);
+    sizes.insert(sizes.end(), {rows, columns});
+    return sizes;
+  };
+  Size queries = query.end()[-2], keys = key.end()[-2];
+  Value mask = getMask();
+  return success(rules.keepsElementType({getQuery(), getKey(), getValue()}) &&
+                 rules.hasShape("keys", getKey(), batchOf(keys, query.back())) &&
+                 rules.hasShape("values", getValue(), batchOf(keys, value.back())) &&
+                 rules.gives(batchOf(queries, value.back())) &&
+                 (!mask || (rules.hasShape("a mask", mask, batchOf(queries, keys)) &&
+                            rules.require(getElementTypeOrSelf(mask).isInteger(1) ||
+                                              isa<FloatType>(getElementTypeOrSelf(mask)),
+                                          "needs a mask of bools or floats"))));
+}
+
+LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
+  Rules rules{*this};
+  auto kernel = symbols.lookupNearestSymbolFrom<FunctionOpInterface>(*this, getKernelAttr());
+  Type type = FunctionType::get(getContext(), getInputs().getTypes(), getType());
+  return success(rules.require(bool(kernel), "names no function: ", getKernelAttr()) &&
+                 rules.require(kernel.getFunctionType() == type, "has type ", type,
+                               ", but its kernel has type ", kernel.getFunctionType()));
+}

@@ -1,0 +1,129 @@
+"""Runs graph IR in NumPy, by the ops' references. It is the oracle for every pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects.context import CONTEXT
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.program import Program, finish_function, new_function, returned
+from oarlock_dialects.rules import RULES, InvalidValueError
+
+
+@dataclass
+class Interpreter:
+    """A call writes to the inputs that the program updates, and keeps its state for the next."""
+
+    program: Program
+    state: dict[str, Array] = field(default_factory=dict)
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        main = self.program.main()
+        return self.run(main, inputs, _bind_dimensions(main, inputs))
+
+    def run(
+        self, function: ir.Operation, inputs: Sequence[Array], dimensions: Mapping[str, int]
+    ) -> list[Array]:
+        block = operations.body(function)
+        given = dict(zip(block.arguments, inputs, strict=True))
+        values = dict(given)
+        updates = []
+        for op, dying in _with_last_uses(operations.ops_in(block)):
+            operands = [values[operand] for operand in op.operands]
+            if op.name == "func.return":
+                break
+            if op.name == "oar.update":
+                updates.append((op.operands[0], operands[1].copy()))
+            else:
+                values[op.result] = self._evaluate(op, operands, dimensions)
+            for value in dying:
+                del values[value]
+        results = [values[value] for value in returned(function)]
+        results = [result.copy() for result in results] if updates else results
+        for target, new in updates:
+            if state := operations.producer(target):
+                self.state[attribute(state, "name")] = new
+            else:
+                given[target][...] = new
+        return results
+
+    def _evaluate(
+        self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+    ) -> Array:
+        if op.name == "oar.state" and attribute(op, "name") in self.state:
+            return self.state[attribute(op, "name")]
+        if op.name in ("oar.weight", "oar.state"):
+            return stored_value(self.program, op)
+        if op.name == "oar.launch":
+            kernel = self.program.functions()[attribute(op, "kernel")]
+            return self.run(kernel, operands, dimensions)[0]
+        if op.name not in RULES:
+            raise CompileError(f"{operations.where(op)} cannot be interpreted")
+        reference = RULES[op.name].reference
+        if reference is None:
+            return self._evaluate_decomposition(op, operands, dimensions)
+        try:
+            with np.errstate(all="ignore"):
+                result = np.asarray(reference(op, operands, dimensions))
+        except InvalidValueError as error:
+            raise CompileError(f"{error} in {operations.where(op)}") from None
+        shape, dtype = tensors.describe_type(op.result.type)
+        expected = tuple(sizes.evaluate(size, dimensions) for size in shape)
+        assert (result.shape, result.dtype) == (expected, dtype), f"the reference of {op} is wrong"
+        return result
+
+    def _evaluate_decomposition(
+        self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+    ) -> Array:
+        decompose = RULES[op.name].decompose
+        assert decompose is not None
+        with CONTEXT, op.location:
+            scratch = ir.Module.create()
+            with ir.InsertionPoint(scratch.body):
+                function = new_function("decomposition")
+            block = operations.body(function)
+            arguments = [block.add_argument(value.type, op.location) for value in op.operands]
+            with ir.InsertionPoint(block):
+                copy = operations.rebuild(op, arguments, tensors.shape(op.result)).owner.operation
+                result = decompose(copy)
+            copy.erase()
+            finish_function(function, [result])
+        return self.run(function, operands, dimensions)[0]
+
+
+def stored_value(program: Program, op: ir.Operation) -> Array:
+    """The data that an `oar.weight` or `oar.state` names, checked against its type."""
+    name = attribute(op, "name")
+    if name not in program.weights:
+        raise CompileError(f"the weight {name!r} is missing")
+    data = program.weights[name]
+    shape, dtype = tensors.describe_type(op.result.type)
+    if (data.shape, data.dtype) != (shape, dtype):
+        raise CompileError(
+            f"the weight {name!r} is {data.dtype} {sizes.format_shape(data.shape)}, "
+            f"but the program needs {dtype} {sizes.format_shape(shape)}"
+        )
+    return data
+
+
+def _with_last_uses(ops: Sequence[ir.Operation]) -> Iterator[tuple[ir.Operation, list[ir.Value]]]:
+    last = {operand: position for position, op in enumerate(ops) for operand in op.operands}
+    for position, op in enumerate(ops):
+        yield op, [operand for operand in set(op.operands) if last[operand] == position]
+
+
+def _bind_dimensions(function: ir.Operation, inputs: Sequence[Array]) -> dict[str, int]:
+    bound: dict[str, int] = {}
+    for argument, data in zip(operations.body(function).arguments, inputs, strict=True):
+        for size, extent in zip(tensors.shape(argument), data.shape, strict=True):
+            if linear := sizes.as_linear(size):
+                name, scale, offset = linear
+                bound.setdefault(name, (extent - offset) // scale)
+    return bound

@@ -1,0 +1,48 @@
+"""A builder for each op of the graph. Importing it also fills `rules.RULES`.
+
+Builders are as strict as the ops: axes count from 0, and nothing is broadcast or promoted. They
+append at the current insertion point and location, and raise `CompileError` if the op is invalid.
+"""
+
+from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
+from oarlock_dialects.ops.contractions import conv, matmul
+from oarlock_dialects.ops.fused import attention, layer_norm, rms_norm, rotary, softmax
+from oarlock_dialects.ops.indexing import gather, scatter
+from oarlock_dialects.ops.piecewise import concat, pad
+from oarlock_dialects.ops.reductions import argsort, reduce, scan
+from oarlock_dialects.ops.sources import full, full_like, iota, size, splat_value, update, weight
+from oarlock_dialects.ops.views import broadcast, materialize, reshape, slice, transpose, windows
+
+__all__ = [
+    "argsort",
+    "attention",
+    "broadcast",
+    "cast",
+    "compare",
+    "concat",
+    "conv",
+    "elementwise",
+    "full",
+    "full_like",
+    "gather",
+    "iota",
+    "layer_norm",
+    "materialize",
+    "matmul",
+    "pad",
+    "reduce",
+    "reshape",
+    "rms_norm",
+    "rotary",
+    "scan",
+    "scatter",
+    "select",
+    "size",
+    "slice",
+    "softmax",
+    "splat_value",
+    "transpose",
+    "update",
+    "weight",
+    "windows",
+]

@@ -1,0 +1,305 @@
+"""Ops that work on each element alone. Most are one declaration."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import dtypes, operations, scalars
+from oarlock_dialects.dtypes import Array, DType, Number
+from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.ops.sources import full_like, splat_value
+from oarlock_dialects.ops.views import transpose
+from oarlock_dialects.rules import Index, InvalidValueError, Kind, Loops, Read, Rules, define
+from oarlock_dialects.scalars import apply, by_type, constant
+from oarlock_dialects.tensors import dtype, shape
+
+# From the operands' dtype and the operands, with narrow floats already widened.
+ScalarBody = Callable[..., ir.Value]
+Simplify = Callable[[ir.Operation], ir.Value | None]
+
+
+def elementwise(name: str, *operands: ir.Value) -> ir.Value:
+    """An op of ElementwiseOps.td whose operands and result have one type, such as "add"."""
+    return build(name, operands, shape(operands[0]), dtype(operands[0]))
+
+
+def _same_position(op: ir.Operation, index: Index, _: Loops) -> list[Read]:
+    return [Read(index)] * len(op.operands)
+
+
+def _permuted(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]) -> ir.Value:
+    return transpose(operations.rebuild(op, values, shape(values[0])), order)
+
+
+def _widen(op: ir.Operation, values: Sequence[ir.Value]) -> tuple[DType, list[ir.Value]]:
+    narrow = dtype(op.operands[0])
+    wide = dtypes.widened(narrow)
+    return wide, [scalars.convert(value, narrow, wide) for value in values]
+
+
+def _arithmetic(
+    name: str,
+    reference: Callable[..., Array],
+    body: ScalarBody | str,
+    simplify: Simplify | None = None,
+    divides: bool = False,
+) -> None:
+    """`body` may be the name of the upstream op that serves every dtype."""
+
+    def evaluate(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+        wide = dtypes.widened(operands[0].dtype)
+        if check(op) and not operands[1].all():
+            raise InvalidValueError("integer division by zero")
+        result = np.asarray(reference(*(operand.astype(wide, copy=False) for operand in operands)))
+        return dtypes.convert(result.astype(wide, copy=False), operands[0].dtype)
+
+    def scalar(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
+        wide, values = _widen(op, values)
+        result = apply(body, *values) if isinstance(body, str) else body(wide, *values)
+        return scalars.convert(result, wide, dtype(op.result))
+
+    def check(op: ir.Operation) -> str | None:
+        unsafe = divides and not dtypes.is_float(dtype(op.result))
+        return "divisor" if unsafe and not splat_value(op.operands[1]) else None
+
+    define(
+        name,
+        Rules(
+            Kind.ELEMENTWISE,
+            evaluate,
+            _same_position,
+            scalar,
+            simplify=simplify,
+            permuted=_permuted,
+            check=check,
+        ),
+    )
+
+
+def _typed(floating: str, signed: str, unsigned: str | None = None) -> ScalarBody:
+    return lambda kind, *values: apply(by_type(kind, floating, signed, unsigned), *values)
+
+
+def _identity(neutral: Number, commutes: bool = True) -> Simplify:
+    """Drops an operand that changes nothing. Adding 0.0 does: it turns -0.0 into 0.0."""
+
+    def simplify(op: ir.Operation) -> ir.Value | None:
+        left, right = op.operands
+        wanted = repr(dtypes.convert_number(neutral, dtype(op.result)))
+        if repr(splat_value(right)) == wanted:
+            return left
+        return right if commutes and repr(splat_value(left)) == wanted else None
+
+    return simplify
+
+
+def _negate(kind: DType, value: ir.Value) -> ir.Value:
+    if dtypes.is_float(kind):
+        return apply("arith.negf", value)
+    return apply("arith.subi", constant(0, kind), value)
+
+
+def _absolute(kind: DType, value: ir.Value) -> ir.Value:
+    return value if kind.kind == "u" else apply(by_type(kind, "math.absf", "math.absi"), value)
+
+
+def _erf(values: Array) -> Array:
+    return np.fromiter(map(math.erf, values.flat), np.float64, values.size).reshape(values.shape)
+
+
+_arithmetic("neg", np.negative, _negate)
+_arithmetic("abs", np.abs, _absolute)
+_arithmetic("not", np.invert, lambda kind, value: apply("arith.xori", value, constant(-1, kind)))
+_arithmetic("floor", np.floor, "math.floor")
+_arithmetic("round", np.rint, "math.roundeven")
+_arithmetic("sqrt", np.sqrt, "math.sqrt")
+_arithmetic("exp", np.exp, "math.exp")
+_arithmetic("expm1", np.expm1, "math.expm1")
+_arithmetic("log", np.log, "math.log")
+_arithmetic("log1p", np.log1p, "math.log1p")
+_arithmetic("sin", np.sin, "math.sin")
+_arithmetic("cos", np.cos, "math.cos")
+_arithmetic("tanh", np.tanh, "math.tanh")
+_arithmetic("erf", _erf, "math.erf")
+
+_arithmetic("add", np.add, _typed("arith.addf", "arith.addi"), _identity(-0.0))
+_arithmetic("sub", np.subtract, _typed("arith.subf", "arith.subi"), _identity(0.0, commutes=False))
+_arithmetic("mul", np.multiply, _typed("arith.mulf", "arith.muli"), _identity(1))
+_arithmetic("atan2", np.arctan2, "math.atan2")
+_arithmetic("copysign", np.copysign, "math.copysign")
+_arithmetic("max", np.maximum, _typed("arith.maximumf", "arith.maxsi", "arith.maxui"))
+_arithmetic("min", np.minimum, _typed("arith.minimumf", "arith.minsi", "arith.minui"))
+_arithmetic("and", np.bitwise_and, "arith.andi", _identity(-1))
+_arithmetic("or", np.bitwise_or, "arith.ori", _identity(0))
+_arithmetic("xor", np.bitwise_xor, "arith.xori", _identity(0))
+
+
+def _divide(left: Array, right: Array) -> Array:
+    if dtypes.is_float(left.dtype):
+        return np.asarray(left / right)
+    return np.asarray((left - np.fmod(left, right)) // right)
+
+
+def _division(floating: str, signed: str, unsigned: str) -> ScalarBody:
+    def body(kind: DType, left: ir.Value, right: ir.Value) -> ir.Value:
+        if dtypes.is_signed_integer(kind):
+            # The lowest value over -1 traps on x86, so both signs are flipped first.
+            flips = scalars.compare("eq", right, constant(-1, kind), kind)
+            left = scalars.select(flips, _negate(kind, left), left)
+            right = scalars.select(flips, constant(1, kind), right)
+        return apply(by_type(kind, floating, signed, unsigned), left, right)
+
+    return body
+
+
+_arithmetic(
+    "div",
+    _divide,
+    _division("arith.divf", "arith.divsi", "arith.divui"),
+    _identity(1, commutes=False),
+    divides=True,
+)
+_arithmetic("rem", np.fmod, _division("arith.remf", "arith.remsi", "arith.remui"), divides=True)
+
+
+def _power(base: Array, exponent: Array) -> Array:
+    if not dtypes.is_signed_integer(base.dtype):
+        return np.asarray(np.power(base, exponent))
+    result = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, result)
+
+
+def _power_body(kind: DType, base: ir.Value, exponent: ir.Value) -> ir.Value:
+    if kind.kind == "u":
+        # math.ipowi reads the exponent as signed; b**e is (b*b)**(e/2) * b**(e%2).
+        one = constant(1, kind)
+        half = apply(
+            "math.ipowi", apply("arith.muli", base, base), apply("arith.shrui", exponent, one)
+        )
+        odd = scalars.convert(apply("arith.andi", exponent, one), kind, dtypes.BOOL)
+        return apply("arith.muli", half, scalars.select(odd, base, one))
+    return apply(by_type(kind, "math.powf", "math.ipowi"), base, exponent)
+
+
+def _simplify_power(op: ir.Operation) -> ir.Value | None:
+    """The exponents that PyTorch also computes by multiplication and roots."""
+    base, exponent = op.operands[0], splat_value(op.operands[1])
+    if exponent in (0, 1):
+        return base if exponent else full_like(base, 1)
+    if dtypes.is_narrow_float(dtype(base)):
+        return None
+    if exponent in (2, 3):
+        square = elementwise("mul", base, base)
+        return square if exponent == 2 else elementwise("mul", square, base)
+    if not dtypes.is_float(dtype(base)):
+        return None
+    if exponent == 0.5:
+        return elementwise("sqrt", base)
+    if exponent is not None and exponent in (-0.5, -1, -2):
+        positive = elementwise("pow", base, full_like(base, -exponent))
+        return elementwise("div", full_like(base, 1), positive)
+    return None
+
+
+_arithmetic("pow", _power, _power_body, _simplify_power)
+
+
+def _shift(signed: str, unsigned: str) -> ScalarBody:
+    def body(kind: DType, value: ir.Value, count: ir.Value) -> ir.Value:
+        # arith leaves a count out of range undefined. The last bit goes in a second step.
+        name = by_type(kind, "", signed, unsigned)
+        within = apply("arith.minui", count, constant(8 * kind.itemsize - 1, kind))
+        beyond = scalars.convert(scalars.compare("ne", within, count, kind), dtypes.BOOL, kind)
+        return apply(name, apply(name, value, within), beyond)
+
+    return body
+
+
+_arithmetic("shl", np.left_shift, _shift("arith.shli", "arith.shli"))
+_arithmetic("shr", np.right_shift, _shift("arith.shrsi", "arith.shrui"))
+
+
+def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
+    """`predicate` is eq, ne, lt, le, gt or ge."""
+    return build("compare", [left, right], shape(left), dtypes.BOOL, predicate=predicate)
+
+
+def _compare_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    left, right = (
+        operand.astype(dtypes.widened(operand.dtype), copy=False) for operand in operands
+    )
+    return np.asarray(getattr(left, f"__{attribute(op, 'predicate')}__")(right))
+
+
+def _compare_scalar(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
+    wide, (left, right) = _widen(op, values)
+    return scalars.compare(attribute(op, "predicate"), left, right, wide)
+
+
+define(
+    "compare",
+    Rules(
+        Kind.ELEMENTWISE, _compare_reference, _same_position, _compare_scalar, permuted=_permuted
+    ),
+)
+
+
+def select(condition: ir.Value, on_true: ir.Value, on_false: ir.Value) -> ir.Value:
+    return build("select", [condition, on_true, on_false], shape(on_true), dtype(on_true))
+
+
+def _simplify_select(op: ir.Operation) -> ir.Value | None:
+    condition = splat_value(op.operands[0])
+    return None if condition is None else op.operands[1 if condition else 2]
+
+
+define(
+    "select",
+    Rules(
+        Kind.ELEMENTWISE,
+        lambda op, operands, _: np.where(operands[0], operands[1], operands[2]),
+        _same_position,
+        lambda op, values: scalars.select(*values),
+        simplify=_simplify_select,
+        permuted=_permuted,
+    ),
+)
+
+
+def cast(value: ir.Value, new_dtype: DType) -> ir.Value:
+    return value if dtype(value) == new_dtype else build("cast", [value], shape(value), new_dtype)
+
+
+def _simplify_cast(op: ir.Operation) -> ir.Value | None:
+    source, target = op.operands[0], dtype(op.result)
+    if dtype(source) == target:
+        return source
+    earlier = producer(source, "oar.cast")
+    if earlier is None or dtype(earlier.operands[0]) != target:
+        return None
+    # Only a round trip through a type that holds every value is no rounding.
+    between = dtype(source)
+    if dtypes.is_float(target):
+        exact = between in (dtypes.F32, dtypes.F64) and between.itemsize > target.itemsize
+    else:
+        exact = target == dtypes.BOOL or (
+            between.kind in "iu" and between.itemsize >= target.itemsize
+        )
+    return earlier.operands[0] if exact else None
+
+
+define(
+    "cast",
+    Rules(
+        Kind.ELEMENTWISE,
+        lambda op, operands, _: dtypes.convert(operands[0], dtype(op.result)),
+        _same_position,
+        lambda op, values: scalars.convert(values[0], dtype(op.operands[0]), dtype(op.result)),
+        simplify=_simplify_cast,
+        permuted=_permuted,
+    ),
+)

@@ -1,0 +1,202 @@
+"""Sums of products: matmul and convolution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import dtypes, scalars, tensors
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.ops.arithmetic import cast, elementwise
+from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.reductions import combine, reduce
+from oarlock_dialects.ops.sources import fill_value, full_like
+from oarlock_dialects.ops.views import (
+    broadcast,
+    reshape,
+    sliding_windows,
+    transpose,
+    window_count,
+    windows,
+)
+from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.sizes import Size, format_shape
+from oarlock_dialects.tensors import dtype, shape
+
+
+def _multiply_add(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
+    narrow = dtype(op.result)
+    wide = dtypes.widened(narrow)
+    left, right = (scalars.convert(value, narrow, wide) for value in values[1:])
+    return combine("sum", wide, values[0], combine("prod", wide, left, right))
+
+
+def _sum_of_products(left: ir.Value, right: ir.Value, axes: Sequence[int]) -> ir.Value:
+    wide = dtypes.widened(dtype(left))
+    products = elementwise("mul", cast(left, wide), cast(right, wide))
+    return cast(reduce("sum", products, axes), dtype(left))
+
+
+def _zeros_if_empty(op: ir.Operation) -> ir.Value | None:
+    return full_like(op.result, 0) if tensors.element_count(op.operands[1]) == 0 else None
+
+
+def _widened(operands: Sequence[Array]) -> list[Array]:
+    return [operand.astype(dtypes.widened(operand.dtype), copy=False) for operand in operands]
+
+
+def matmul(left: ir.Value, right: ir.Value) -> ir.Value:
+    """`[batch..., m, k]` times `[batch..., k, n]` or `[k, n]`."""
+    return build("matmul", [left, right], [*shape(left)[:-1], *shape(right)[-1:]], dtype(left))
+
+
+def _matmul_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
+    step = loops.reduce_over(shape(op.operands[0])[-1])
+    batch = index[:-2] if tensors.rank(op.operands[1]) > 2 else ()
+    return [Read((*index[:-1], step)), Read((*batch, step, index[-1]))]
+
+
+def _simplify_matmul(op: ir.Operation) -> ir.Value | None:
+    repeated, rank = producer(op.operands[1], "oar.broadcast"), tensors.rank(op.operands[1])
+    if repeated and rank > 2 and attribute(repeated, "axes") == (rank - 2, rank - 1):
+        return matmul(op.operands[0], repeated.operands[0])
+    return _zeros_if_empty(op)
+
+
+def _decompose_matmul(op: ir.Operation) -> ir.Value:
+    left, right = op.operands
+    domain = [*shape(left), shape(right)[-1]]
+    depth = len(domain) - 2
+    batch = range(tensors.rank(right) - 2)
+    left = broadcast(left, domain, range(depth + 1))
+    return _sum_of_products(left, broadcast(right, domain, [*batch, depth, depth + 1]), [depth])
+
+
+define(
+    "matmul",
+    Rules(
+        Kind.CONTRACTION,
+        lambda op, operands, _: dtypes.convert(np.matmul(*_widened(operands)), operands[0].dtype),
+        _matmul_reads,
+        _multiply_add,
+        simplify=_simplify_matmul,
+        decompose=_decompose_matmul,
+    ),
+)
+
+
+def conv(
+    image: ir.Value,
+    kernel: ir.Value,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    low: Sequence[int],
+    high: Sequence[int],
+    groups: int = 1,
+) -> ir.Value:
+    """`[batch, space..., channels]` with a kernel of `[window..., channels / groups, features]`."""
+    space = shape(image)[1:-1]
+    if not len(space) == len(strides) == len(dilations) == len(low) == len(high):
+        raise CompileError(f"the geometry does not suit an image of {format_shape(shape(image))}")
+    counts = [
+        window_count(length + low[axis] + high[axis], window, strides[axis], dilations[axis])
+        for axis, (length, window) in enumerate(zip(space, shape(kernel), strict=False))
+    ]
+    lists = {"strides": strides, "dilations": dilations, "low": low, "high": high}
+    attributes = {name: tuple(values) for name, values in lists.items()}
+    result = [shape(image)[0], *counts, shape(kernel)[-1]]
+    return build("conv", [image, kernel], result, dtype(image), groups=groups, **attributes)
+
+
+def conv_like(
+    op: ir.Operation, image: ir.Value, kernel: ir.Value, padding: Sequence[Sequence[int]] = ()
+) -> ir.Value:
+    """A convolution with the geometry of another, but for its (low, high) padding if given."""
+    low, high = padding or (attribute(op, "low"), attribute(op, "high"))
+    strides, dilations = attribute(op, "strides"), attribute(op, "dilations")
+    return conv(image, kernel, strides, dilations, low, high, attribute(op, "groups"))
+
+
+def padded_image(op: ir.Operation) -> ir.Value:
+    """A convolution's input with its zeros made explicit."""
+    return pad(op.operands[0], [0, *attribute(op, "low"), 0], [0, *attribute(op, "high"), 0])
+
+
+def _conv_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    image, kernel = _widened(operands)
+    *window, depth, features = kernel.shape
+    groups, taps = attribute(op, "groups"), math.prod(window)
+    padding = zip(attribute(op, "low"), attribute(op, "high"), strict=True)
+    image = np.pad(image, [(0, 0), *padding, (0, 0)])
+    geometry = (window, attribute(op, "strides"), attribute(op, "dilations"))
+    patches = sliding_windows(image, list(zip(range(1, len(window) + 1), *geometry, strict=True)))
+    outer = patches.shape[: image.ndim - 1]
+    rows = patches.reshape(math.prod(outer), groups, depth * taps).transpose(1, 0, 2)
+    columns = kernel.reshape(taps, depth, groups, features // groups).transpose(2, 1, 0, 3)
+    result = rows @ columns.reshape(groups, depth * taps, features // groups)
+    return dtypes.convert(result.transpose(1, 0, 2).reshape(*outer, features), operands[0].dtype)
+
+
+def _conv_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
+    *window, depth, features = shape(op.operands[1])
+    taps = [loops.reduce_over(size) for size in window]
+    channel = loops.reduce_over(depth)
+    group = loops.ranges.apply("floordiv", index[-1], features // attribute(op, "groups"))
+    space: list[Size] = []
+    guards: list[Size] = []
+    for axis, length in enumerate(shape(op.operands[0])[1:-1]):
+        stride, dilation, low, high = (
+            attribute(op, name)[axis] for name in ("strides", "dilations", "low", "high")
+        )
+        space.append(index[axis + 1] * stride + taps[axis] * dilation - low)
+        guards += [space[-1]] * (low > 0) + [length - 1 - space[-1]] * (high > 0)
+    image = Read((index[0], *space, group * depth + channel), tuple(guards))
+    return [image, Read((*taps, channel, index[-1]))]
+
+
+def _simplify_conv(op: ir.Operation) -> ir.Value | None:
+    """Explicit zeros around the image join the convolution's own padding."""
+    padding = producer(op.operands[0], "oar.pad")
+    if padding is None or fill_value(padding) != 0 or any(attribute(padding, "interior")):
+        return _zeros_if_empty(op)
+    merged = []
+    for side in ("low", "high"):
+        batch, *space, channels = attribute(padding, side)
+        if batch != 0 or channels != 0 or not all(isinstance(size, int) for size in space):
+            return _zeros_if_empty(op)
+        merged.append([a + b for a, b in zip(space, attribute(op, side), strict=True)])
+    return conv_like(op, padding.operands[0], op.operands[1], merged)
+
+
+def _decompose_conv(op: ir.Operation) -> ir.Value:
+    *window, depth, features = op.operands[1].type.shape
+    groups, outer = attribute(op, "groups"), shape(op.result)[:-1]
+    first, count = len(outer), len(window)
+    geometry = (window, attribute(op, "strides"), attribute(op, "dilations"))
+    patches = windows(padded_image(op), range(1, first), *geometry)
+    patches = reshape(patches, [*outer, groups, depth, *window])
+    taps = range(first + 2, first + 2 + count)
+    patches = transpose(patches, [*range(first), *taps, first + 1, first])
+    domain = [*outer, *window, depth, groups, features // groups]
+    patches = broadcast(patches, domain, range(len(domain) - 1))
+    kernel = broadcast(reshape(op.operands[1], domain[first:]), domain, range(first, len(domain)))
+    result = _sum_of_products(patches, kernel, range(first, first + count + 1))
+    return reshape(result, shape(op.result))
+
+
+define(
+    "conv",
+    Rules(
+        Kind.CONTRACTION,
+        _conv_reference,
+        _conv_reads,
+        _multiply_add,
+        simplify=_simplify_conv,
+        decompose=_decompose_conv,
+    ),
+)

@@ -1,0 +1,119 @@
+"""Ops that combine or order the elements along axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import dtypes, scalars, tensors
+from oarlock_dialects.dtypes import Array, DType, Number
+from oarlock_dialects.operations import attribute, build
+from oarlock_dialects.ops.sources import full_like
+from oarlock_dialects.ops.views import inverse, reshape, transpose
+from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.tensors import dtype, shape
+
+UFUNCS: Mapping[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
+_UPSTREAM_OPS = {
+    "sum": ("arith.addf", "arith.addi"),
+    "prod": ("arith.mulf", "arith.muli"),
+    "max": ("arith.maximumf", "arith.maxsi", "arith.maxui"),
+    "min": ("arith.minimumf", "arith.minsi", "arith.minui"),
+}
+
+
+def identity(kind: str, element: DType) -> Number:
+    lowest, highest = dtypes.value_range(element)
+    return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind]
+
+
+def combine(kind: str, element: DType, running: ir.Value, value: ir.Value) -> ir.Value:
+    return scalars.apply(scalars.by_type(element, *_UPSTREAM_OPS[kind]), running, value)
+
+
+def _accumulated(values: Array) -> Array:
+    """References accumulate floats in f64, so that the order does not show."""
+    return values.astype(np.float64) if dtypes.is_float(values.dtype) else values
+
+
+def reduce(kind: str, value: ir.Value, axes: Sequence[int]) -> ir.Value:
+    """`kind` is sum, prod, max or min. The axes are dropped."""
+    result = [size for axis, size in enumerate(shape(value)) if axis not in axes]
+    return build("reduce", [value], result, dtype(value), kind=kind, axes=tuple(sorted(axes)))
+
+
+def _reduce_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    kind, values = attribute(op, "kind"), _accumulated(operands[0])
+    initial = identity(kind, values.dtype)
+    result = UFUNCS[kind].reduce(values, attribute(op, "axes"), values.dtype, initial=initial)
+    return dtypes.convert(np.asarray(result), dtype(op.result))
+
+
+def _reduce_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
+    axes, kept = attribute(op, "axes"), iter(index)
+    source = enumerate(shape(op.operands[0]))
+    return [Read(tuple(loops.reduce_over(n) if axis in axes else next(kept) for axis, n in source))]
+
+
+def _simplify_reduce(op: ir.Operation) -> ir.Value | None:
+    source = op.operands[0]
+    if tensors.element_count(source) == 0:
+        return full_like(op.result, identity(attribute(op, "kind"), dtype(source)))
+    if all(shape(source)[axis] == 1 for axis in attribute(op, "axes")):
+        return reshape(source, shape(op.result))
+    return None
+
+
+def _permuted_reduce(
+    op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]
+) -> ir.Value:
+    axes = [order[axis] for axis in attribute(op, "axes")]
+    kept = [axis for axis in order if axis not in axes]
+    return transpose(reduce(attribute(op, "kind"), values[0], axes), inverse(inverse(kept)))
+
+
+define(
+    "reduce",
+    Rules(
+        Kind.REDUCTION,
+        _reduce_reference,
+        _reduce_reads,
+        simplify=_simplify_reduce,
+        permuted=_permuted_reduce,
+    ),
+)
+
+
+def scan(kind: str, value: ir.Value, axis: int) -> ir.Value:
+    return build("scan", [value], shape(value), dtype(value), kind=kind, axis=axis)
+
+
+def _scan_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    values = _accumulated(operands[0])
+    result = UFUNCS[attribute(op, "kind")].accumulate(values, attribute(op, "axis"), values.dtype)
+    return dtypes.convert(result, dtype(op.result))
+
+
+define("scan", Rules(Kind.SEQUENTIAL, _scan_reference))
+
+
+def argsort(value: ir.Value, axis: int, descending: bool = False) -> ir.Value:
+    return build("argsort", [value], shape(value), dtypes.I64, axis=axis, descending=descending)
+
+
+def _argsort_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    values, axis = _accumulated(operands[0]), attribute(op, "axis")
+    if not attribute(op, "descending"):
+        return np.argsort(values, axis, kind="stable")
+    backward = np.argsort(np.flip(values, axis), axis, kind="stable")
+    return np.asarray(values.shape[axis] - 1 - np.flip(backward, axis))
+
+
+define("argsort", Rules(Kind.SEQUENTIAL, _argsort_reference))

@@ -1,0 +1,312 @@
+"""Ops whose every element is an element of their one operand."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import sizes, tensors
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.ops.sources import result_shape
+from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.sizes import Size
+from oarlock_dialects.tensors import dtype, shape
+
+
+def inverse(permutation: Sequence[int]) -> list[int]:
+    return sorted(range(len(permutation)), key=permutation.__getitem__)
+
+
+def in_source_order(values: Sequence[Size], permutation: Sequence[int]) -> list[Size]:
+    """A value for each axis of a transpose's result, reordered for the axes of its input."""
+    return [values[axis] for axis in inverse(permutation)]
+
+
+def reshape(value: ir.Value, new_shape: Sequence[Size]) -> ir.Value:
+    if tuple(new_shape) == shape(value):
+        return value
+    return build("reshape", [value], new_shape, dtype(value))
+
+
+def _axis_groups(op: ir.Operation) -> list[tuple[range, range]]:
+    """A reshape's source and result axes, in the smallest runs that hold the same elements."""
+    source, result = shape(op.operands[0]), shape(op.result)
+    groups = []
+    source_start = start = 0
+    for source_end in range(1, len(source) + 1):
+        wanted = sizes.product(source[source_start:source_end])
+        ends = range(start, len(result) + 1)
+        end = next((end for end in ends if sizes.product(result[start:end]) == wanted), None)
+        if source_end == len(source):
+            end = len(result)
+        if end is not None:
+            groups.append((range(source_start, source_end), range(start, end)))
+            source_start, start = source_end, end
+    return groups
+
+
+def _reshape_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
+    source, result = shape(op.operands[0]), shape(op.result)
+    position: list[Size] = []
+    for before, after in _axis_groups(op):
+        offset = sizes.flatten_index([index[a] for a in after], [result[a] for a in after])
+        position += loops.ranges.unflatten(offset, [source[axis] for axis in before])
+    return [Read(tuple(position))]
+
+
+def long_axes(value: ir.Value) -> list[int]:
+    """The axes whose size is not 1."""
+    return [axis for axis, size in enumerate(shape(value)) if size != 1]
+
+
+def changes_only_unit_axes(op: ir.Operation) -> bool:
+    before, after = ([n for n in shape(v) if n != 1] for v in (op.operands[0], op.result))
+    return before == after
+
+
+def _simplify_reshape(op: ir.Operation) -> ir.Value | None:
+    source, result = op.operands[0], shape(op.result)
+    if shape(source) == result:
+        return source
+    if earlier := producer(source, "oar.reshape"):
+        return reshape(earlier.operands[0], result)
+    earlier = producer(source, "oar.broadcast")
+    if earlier and changes_only_unit_axes(op):
+        moved = dict(zip(long_axes(source), long_axes(op.result), strict=True))
+        axes = [moved.get(axis, 0) for axis in attribute(earlier, "axes")]
+        return broadcast(earlier.operands[0], result, axes)
+    return None
+
+
+def _permuted_reshape(
+    op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]
+) -> ir.Value | None:
+    """Possible when the axes that are merged are neighbours in memory too."""
+    stored = long_axes(values[0])
+    placed = []
+    for before, after in _axis_groups(op):
+        run = [stored.index(order[axis]) for axis in before if order[axis] in stored] or [-1]
+        if run != list(range(run[0], run[0] + len(run))):
+            return None
+        placed.append((run[0], list(after)))
+    axes = [axis for _, after in sorted(placed) for axis in after]
+    return transpose(reshape(values[0], [shape(op.result)[axis] for axis in axes]), inverse(axes))
+
+
+define(
+    "reshape",
+    Rules(
+        Kind.VIEW,
+        lambda op, operands, dimensions: operands[0].reshape(result_shape(op, dimensions)),
+        _reshape_reads,
+        simplify=_simplify_reshape,
+        permuted=_permuted_reshape,
+    ),
+)
+
+
+def transpose(value: ir.Value, permutation: Sequence[int]) -> ir.Value:
+    source = shape(value)
+    if sorted(permutation) != list(range(len(source))):
+        raise CompileError(f"{list(permutation)} is not a permutation of {len(source)} axes")
+    if list(permutation) == sorted(permutation):
+        return value
+    result = [source[axis] for axis in permutation]
+    return build("transpose", [value], result, dtype(value), permutation=tuple(permutation))
+
+
+def _simplify_transpose(op: ir.Operation) -> ir.Value | None:
+    source, permutation = op.operands[0], attribute(op, "permutation")
+    if list(permutation) == sorted(permutation):
+        return source
+    if earlier := producer(source, "oar.transpose"):
+        first = attribute(earlier, "permutation")
+        return transpose(earlier.operands[0], [first[axis] for axis in permutation])
+    if earlier := producer(source, "oar.broadcast"):
+        targets = [permutation.index(axis) for axis in attribute(earlier, "axes")]
+        small = transpose(earlier.operands[0], inverse(targets))
+        return broadcast(small, shape(op.result), sorted(targets))
+    return None
+
+
+define(
+    "transpose",
+    Rules(
+        Kind.VIEW,
+        lambda op, operands, _: operands[0].transpose(attribute(op, "permutation")),
+        lambda op, index, _: [Read(tuple(in_source_order(index, attribute(op, "permutation"))))],
+        simplify=_simplify_transpose,
+    ),
+)
+
+
+def broadcast(value: ir.Value, new_shape: Sequence[Size], axes: Sequence[int]) -> ir.Value:
+    """Input axis `i` becomes `axes[i]`. Axes of size 1 may be stretched."""
+    source = shape(value)
+    if source == tuple(new_shape):
+        return value
+    kept = [(axis, size) for axis, size in zip(axes, source, strict=True) if size != 1]
+    value = reshape(value, [size for _, size in kept])
+    return build("broadcast", [value], new_shape, dtype(value), axes=tuple(a for a, _ in kept))
+
+
+def _broadcast_reference(
+    op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+) -> Array:
+    result, axes = result_shape(op, dimensions), attribute(op, "axes")
+    aligned = [size if axis in axes else 1 for axis, size in enumerate(result)]
+    return np.broadcast_to(operands[0].reshape(aligned), result)
+
+
+def _simplify_broadcast(op: ir.Operation) -> ir.Value | None:
+    source, result, axes = op.operands[0], shape(op.result), attribute(op, "axes")
+    if shape(source) == result:
+        return source
+    if earlier := producer(source, "oar.broadcast"):
+        return broadcast(earlier.operands[0], result, [axes[a] for a in attribute(earlier, "axes")])
+    return None
+
+
+define(
+    "broadcast",
+    Rules(
+        Kind.VIEW,
+        _broadcast_reference,
+        lambda op, index, _: [Read(tuple(index[axis] for axis in attribute(op, "axes")))],
+        simplify=_simplify_broadcast,
+    ),
+)
+
+
+def slice(
+    value: ir.Value,
+    starts: Sequence[Size],
+    counts: Sequence[Size],
+    steps: Sequence[int] | None = None,
+) -> ir.Value:
+    """Nothing is clamped: every position that is read must exist."""
+    steps = tuple(steps or [1] * len(starts))
+    return build(
+        "slice", [value], counts, dtype(value), starts=tensors.sizes_attribute(starts), steps=steps
+    )
+
+
+def _slice_reference(
+    op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+) -> Array:
+    starts = [sizes.evaluate(start, dimensions) for start in attribute(op, "starts")]
+    steps = attribute(op, "steps")
+    tails = tuple(builtins.slice(a, None, step) for a, step in zip(starts, steps, strict=True))
+    heads = tuple(builtins.slice(count) for count in result_shape(op, dimensions))
+    return np.asarray(operands[0][tails])[heads]
+
+
+def _slice_reads(op: ir.Operation, index: Index, _: Loops) -> list[Read]:
+    axes = zip(attribute(op, "starts"), attribute(op, "steps"), index, strict=True)
+    return [Read(tuple(start + step * position for start, step, position in axes))]
+
+
+def _simplify_slice(op: ir.Operation) -> ir.Value | None:
+    whole = op.operands[0].type == op.result.type and set(attribute(op, "steps")) <= {1}
+    return op.operands[0] if whole and set(attribute(op, "starts")) <= {0} else None
+
+
+def _permuted_slice(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]) -> ir.Value:
+    starts = in_source_order(attribute(op, "starts"), order)
+    steps = [attribute(op, "steps")[axis] for axis in inverse(order)]
+    counts = in_source_order(shape(op.result), order)
+    return transpose(slice(values[0], starts, counts, steps), order)
+
+
+define(
+    "slice",
+    Rules(
+        Kind.VIEW,
+        _slice_reference,
+        _slice_reads,
+        simplify=_simplify_slice,
+        permuted=_permuted_slice,
+    ),
+)
+
+
+def window_count(length: Size, window: Size, stride: int, dilation: int) -> Size:
+    return (length - (window - 1) * dilation - 1) // stride + 1
+
+
+def windows(
+    value: ir.Value,
+    axes: Sequence[int],
+    window: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> ir.Value:
+    result = list(shape(value))
+    for axis, *geometry in zip(axes, window, strides, dilations, strict=True):
+        result[axis] = window_count(result[axis], *geometry)
+    lists = {"axes": axes, "window": window, "strides": strides, "dilations": dilations}
+    attributes = {name: tuple(values) for name, values in lists.items()}
+    return build("windows", [value], [*result, *window], dtype(value), **attributes)
+
+
+def _window_axes(op: ir.Operation) -> list[tuple[int, int, int, int]]:
+    names = ("axes", "window", "strides", "dilations")
+    return list(zip(*(attribute(op, name) for name in names), strict=True))
+
+
+def sliding_windows(data: Array, axes: Sequence[tuple[int, int, int, int]]) -> Array:
+    """Each entry of `axes` is an axis, its window size, its stride and its dilation."""
+    for axis, window, stride, dilation in axes:
+        data = np.lib.stride_tricks.sliding_window_view(data, (window - 1) * dilation + 1, axis)
+        data = data[(*[builtins.slice(None)] * axis, builtins.slice(None, None, stride))]
+        data = data[..., ::dilation]
+    return data
+
+
+def _windows_reads(op: ir.Operation, index: Index, _: Loops) -> list[Read]:
+    rank = tensors.rank(op.operands[0])
+    position = list(index[:rank])
+    for (axis, _size, stride, dilation), tap in zip(_window_axes(op), index[rank:], strict=True):
+        position[axis] = position[axis] * stride + tap * dilation
+    return [Read(tuple(position))]
+
+
+def _permuted_windows(
+    op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]
+) -> ir.Value:
+    moved = [(order[axis], *geometry) for axis, *geometry in _window_axes(op)]
+    if not moved:
+        return transpose(values[0], order)
+    taps = [len(order) + sorted(moved).index(entry) for entry in moved]
+    return transpose(windows(values[0], *zip(*sorted(moved), strict=True)), [*order, *taps])
+
+
+define(
+    "windows",
+    Rules(
+        Kind.VIEW,
+        lambda op, operands, _: sliding_windows(operands[0], _window_axes(op)),
+        _windows_reads,
+        permuted=_permuted_windows,
+    ),
+)
+
+
+def materialize(value: ir.Value) -> ir.Value:
+    return build("materialize", [value], shape(value), dtype(value))
+
+
+define(
+    "materialize",
+    Rules(
+        Kind.BARRIER,
+        lambda op, operands, _: operands[0].copy(),
+        lambda op, index, _: [Read(index)],
+        lambda op, values: values[0],
+    ),
+)

@@ -1,0 +1,180 @@
+"""A program: a module of `oar` ops, and the weights that it names."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from mlir import ir
+
+from oarlock_dialects import operations, ops, sizes, tensors
+from oarlock_dialects.context import CONTEXT
+from oarlock_dialects.dtypes import Array, DType
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.ranges import Dimension, Ranges
+from oarlock_dialects.sizes import Size, Symbolic
+
+# The function that a plain call runs.
+MAIN = "forward"
+
+
+@dataclass
+class Program:
+    module: ir.Module
+    weights: Mapping[str, Array] = field(default_factory=dict)
+
+    @staticmethod
+    def parse(text: str) -> Program:
+        """Verified IR. The caller finds the weights, by `weights_origin`."""
+        try:
+            return Program(ir.Module.parse(text, CONTEXT))
+        except ir.MLIRError as error:
+            raise CompileError(operations.diagnostic_text(error)) from None
+
+    @staticmethod
+    def parse_file(path: str) -> Program:
+        try:
+            return Program(ir.Module.parseFile(path, CONTEXT))
+        except ir.MLIRError as error:
+            raise CompileError(operations.diagnostic_text(error)) from None
+
+    def text(self, locations: bool = True) -> str:
+        return str(self.module.operation.get_asm(enable_debug_info=locations))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return attribute(self.module.operation, name, default)
+
+    def set(self, name: str, value: object) -> None:
+        self.module.operation.attributes[name] = operations.to_attribute(value)
+
+    @property
+    def weights_origin(self) -> str | None:
+        """A safetensors file, or the model that was imported. A relative path starts at the IR."""
+        origin: str | None = self.get("oar.weights")
+        return origin
+
+    def ranges(self) -> Ranges:
+        fields = ("name", "minimum", "maximum", "example")
+        declared = (op for op in operations.ops_in(self.module.body) if op.name == "oar.dim")
+        return Ranges(Dimension(*(attribute(op, name) for name in fields)) for op in declared)
+
+    def functions(self) -> dict[str, ir.Operation]:
+        top = operations.ops_in(self.module.body)
+        return {attribute(op, "sym_name"): op for op in top if op.name == "func.func"}
+
+    def main(self) -> ir.Operation:
+        function = self.functions().get(MAIN)
+        if function is None or len(function.regions[0].blocks) != 1:
+            raise CompileError(f"the module needs a function @{MAIN} with a body of one block")
+        return function
+
+
+def input_attributes(function: ir.Operation) -> list[dict[str, Any]]:
+    """Each input's `oar.name`, and its `oar.default` if it may be left out."""
+    count = len(operations.body(function).arguments)
+    return _named(attribute(function, "arg_attrs", [{}] * count), "input")
+
+
+def output_names(function: ir.Operation) -> list[str]:
+    given = attribute(function, "res_attrs", [{}] * len(returned(function)))
+    return [entry["oar.name"] for entry in _named(given, "output")]
+
+
+def _named(entries: Sequence[Mapping[str, Any]], prefix: str) -> list[dict[str, Any]]:
+    return [{"oar.name": f"{prefix}{i}", **entry} for i, entry in enumerate(entries)]
+
+
+def returned(function: ir.Operation) -> list[ir.Value]:
+    block_ops = operations.body(function).operations
+    return list(block_ops[len(block_ops) - 1].operands)
+
+
+def new_function(name: str, private: bool = False) -> ir.Operation:
+    """A function with an empty block. Add arguments and ops to it, then call `finish_function`."""
+    attributes = {
+        "sym_name": name,
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get([], [])),
+        "sym_visibility": "private" if private else None,
+    }
+    function = ir.Operation.create(
+        "func.func", attributes=operations.to_attributes(attributes), regions=1
+    ).operation
+    function.regions[0].blocks.append()
+    return function
+
+
+def finish_function(function: ir.Operation, results: Sequence[ir.Value]) -> None:
+    block = operations.body(function)
+    ir.Operation.create("func.return", operands=list(results), ip=ir.InsertionPoint(block))
+    signature = ir.FunctionType.get([a.type for a in block.arguments], [r.type for r in results])
+    function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+class ProgramBuilder:
+    """Inside `with ProgramBuilder() as builder`, the functions of `ops` append to `@forward`."""
+
+    def __init__(self) -> None:
+        self.ranges = Ranges()
+        self._weights: dict[str, Array] = {}
+        self._inputs: list[dict[str, object]] = []
+        self._scopes = contextlib.ExitStack()
+        with CONTEXT, ir.Location.unknown():
+            self._module = ir.Module.create()
+            with ir.InsertionPoint(self._module.body):
+                self._main = new_function(MAIN)
+
+    def __enter__(self) -> Self:
+        self._scopes.enter_context(CONTEXT)
+        self._scopes.enter_context(ir.Location.unknown())
+        self._scopes.enter_context(ir.InsertionPoint(operations.body(self._main)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scopes.close()
+
+    def dimension(self, name: str, minimum: int, maximum: int, example: int) -> Symbolic:
+        """Some input must have a size that is linear in it alone, such as `n` or `2*n + 1`."""
+        bounds = {"minimum": minimum, "maximum": maximum, "example": example}
+        with ir.InsertionPoint(self._main):
+            operations.create("oar.dim", [], [], name=name, **bounds)
+        self.ranges.dimensions[name] = Dimension(name, minimum, maximum, example)
+        return sizes.dimension(name)
+
+    def input(
+        self, name: str, shape: Sequence[Size], dtype: DType, default: int | None = None
+    ) -> ir.Value:
+        """An input with a default may be left out of a call, and is then filled with it."""
+        self._inputs.append({"oar.name": name, "oar.default": default})
+        kind = tensors.tensor_type(tuple(shape), dtype)
+        return operations.body(self._main).add_argument(kind, ir.Location.current)
+
+    def weight(self, name: str, data: Array) -> ir.Value:
+        """The data is not copied. Tied weights should share one name."""
+        self._weights[name] = data
+        return ops.weight(name, data.shape, data.dtype)
+
+    def constant(self, data: Array) -> ir.Value:
+        """A tensor that has no name in the source model."""
+        if data.size <= 1:
+            return ops.full(data.shape, data.item() if data.size else 0, data.dtype)
+        return self.weight(f"constant#{len(self._weights)}", data)
+
+    def state(self, name: str, initial: Array) -> ir.Value:
+        self._weights[name] = initial
+        return operations.build("state", [], initial.shape, initial.dtype, name=name)
+
+    def finish(self, outputs: Mapping[str, ir.Value], signature: object = None) -> Program:
+        """`signature` says how Python nests the inputs and outputs: docs/artifact-format.md."""
+        finish_function(self._main, list(outputs.values()))
+        self._main.attributes["arg_attrs"] = operations.to_attribute(self._inputs)
+        self._main.attributes["res_attrs"] = operations.to_attribute(
+            [{"oar.name": name} for name in outputs]
+        )
+        program = Program(self._module, self._weights)
+        if signature is not None:
+            program.set("oar.signature", json.dumps(signature))
+        return program
