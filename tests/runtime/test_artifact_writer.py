@@ -58,7 +58,7 @@ def test_equal_contents_give_equal_files(save):
     assert save(hand_built.affine()).read_bytes() == save(hand_built.affine()).read_bytes()
 
 
-@pytest.mark.parametrize(("layout", "limit"), [(np.asarray, 1 << 20), (np.transpose, 20 << 20)])
+@pytest.mark.parametrize(("layout", "limit"), [(np.asarray, 4 << 20), (np.transpose, 24 << 20)])
 def test_weights_are_not_copied(save, layout, limit):
     contents = with_weights(large=layout(np.zeros((3000, 4000), np.float32)))
     tracemalloc.start()
@@ -97,7 +97,7 @@ def assert_untouched(path):
 
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_an_interrupted_write_keeps_the_old_file(old_file, monkeypatch, has_unnamed_files):
-    def interrupt(data, file):
+    def interrupt(data, pages):
         raise KeyboardInterrupt
 
     if not has_unnamed_files:

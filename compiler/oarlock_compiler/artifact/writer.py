@@ -21,9 +21,10 @@ from oarlock_compiler.artifact.words import WORD_BYTES, WordWriter
 _MAGIC = b"OARLOCK\0"
 _ALIGNMENT = 64
 _CHUNK_BYTES = 8 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _RESERVED_PREFIX = "__oarlock__/"
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "bool": "BOOL",
     "uint8": "U8",
     "int8": "I8",
@@ -62,6 +63,29 @@ class _Region:
         return _RESERVED_PREFIX + (f"{self.kind}/{self.name}" if self.name else self.kind)
 
 
+class _PageWriter:
+    """Writes whole huge pages, so that Linux caches the file in them and a model maps them."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.position = 0
+        self._file = file
+        self._page = memoryview(bytearray(_HUGE_PAGE_BYTES))
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            start = self.position % _HUGE_PAGE_BYTES
+            count = min(len(rest), _HUGE_PAGE_BYTES - start)
+            self._page[start : start + count] = rest[:count]
+            self.position += count
+            rest = rest[count:]
+            if start + count == _HUGE_PAGE_BYTES:
+                self._file.write(self._page)
+
+    def finish(self) -> None:
+        self._file.write(self._page[: self.position % _HUGE_PAGE_BYTES])
+
+
 def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
     """Writes the whole file, or raises `OSError` and leaves `path` as it was."""
     regions = _regions(contents)
@@ -73,11 +97,13 @@ def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
     header = _safetensors_header(contents, directory_bytes, regions)
 
     with replace_atomically(path) as file:
-        file.write(header)
+        pages = _PageWriter(file)
+        pages.write(header)
         # The directory holds the checksums, so it is filled in last.
         for region in regions:
-            file.write(bytes(len(header) + region.offset - file.tell()))
-            region.checksum = _stream(region.data, file)
+            pages.write(bytes(len(header) + region.offset - pages.position))
+            region.checksum = _stream(region.data, pages)
+        pages.finish()
         file.seek(len(header))
         file.write(_directory(regions, header))
 
@@ -129,10 +155,10 @@ def _safetensors_header(
     def add(name: str, dtype: np.dtype[Any], shape: Sequence[int], begin: int, end: int) -> None:
         if name in entries:
             raise ValueError(f"two tensors are named {name!r}")
-        if dtype.name not in _SAFETENSORS_DTYPES or not dtype.isnative:
+        if dtype.name not in SAFETENSORS_DTYPES or not dtype.isnative:
             raise ValueError(f"the weight {name!r} has the dtype {dtype}, which cannot be stored")
         entries[name] = {
-            "dtype": _SAFETENSORS_DTYPES[dtype.name],
+            "dtype": SAFETENSORS_DTYPES[dtype.name],
             "shape": shape,
             "data_offsets": [begin, end],
         }
@@ -152,13 +178,13 @@ def _safetensors_header(
     return _word(len(text)) + text
 
 
-def _stream(data: NDArray[Any], file: BinaryIO) -> int:
+def _stream(data: NDArray[Any], pages: _PageWriter) -> int:
     """Writes the elements in row-major order, and returns their checksum."""
     checksum = xxhash.xxh64()
     for chunk in _dense_chunks(data):
         raw = chunk.reshape(-1).view(np.uint8).data
         checksum.update(raw)
-        file.write(raw)
+        pages.write(raw)
     return checksum.intdigest()
 
 
