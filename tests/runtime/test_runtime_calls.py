@@ -58,6 +58,7 @@ def test_profile_lists_the_launches_that_had_work(load):
     assert [row[:2] for row in timings] == [("add", "add layer")] * 2 + [("scale", "scale layer")]
     assert all(0 < seconds < 10 for _, _, seconds in timings)
     assert model._profile(rows(0)) == []
+    assert len(model._profile_run({"x": rows(1)})) == 3
 
 
 @pytest.mark.parametrize("name", DTYPES)

@@ -58,17 +58,23 @@ class Model:
 
     def _run(self, inputs: Mapping[str, object]) -> dict[str, NDArray[Any]]:
         """A call with flat inputs and outputs, by name."""
-        for name in inputs:
-            if name not in self._input_names:
-                known = ", ".join(self._input_names) or "none"
-                raise Error(f"the model has no input '{name}'; its inputs are: {known}")
-        flat = [as_native_input(name, inputs.get(name)) for name in self._input_names]
-        outputs = self._contexts.call(_native.Context.run, flat)
+        outputs = self._contexts.call(_native.Context.run, self._in_order(inputs))
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _profile(self, /, *args: object, **kwargs: object) -> list[tuple[str, str, float]]:
         """Runs a call, and returns each launch's kernel, label and seconds."""
         return self._contexts.call(_native.Context.profile, self._signature.flatten(args, kwargs))
+
+    def _profile_run(self, inputs: Mapping[str, object]) -> list[tuple[str, str, float]]:
+        """As `_profile`, with flat inputs by name."""
+        return self._contexts.call(_native.Context.profile, self._in_order(inputs))
+
+    def _in_order(self, inputs: Mapping[str, object]) -> list[object]:
+        for name in inputs:
+            if name not in self._input_names:
+                known = ", ".join(self._input_names) or "none"
+                raise Error(f"the model has no input '{name}'; its inputs are: {known}")
+        return [as_native_input(name, inputs.get(name)) for name in self._input_names]
 
     def _example_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape that each input had at compile time."""
