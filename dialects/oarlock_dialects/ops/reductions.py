@@ -34,8 +34,13 @@ def identity(kind: str, element: DType) -> Number:
     return {"sum": 0, "prod": 1, "max": lowest, "min": highest}[kind]
 
 
+def combiner(kind: str, element: DType) -> str:
+    """The name of the upstream op that takes one step of a reduction."""
+    return scalars.by_type(element, *_UPSTREAM_OPS[kind])
+
+
 def combine(kind: str, element: DType, running: ir.Value, value: ir.Value) -> ir.Value:
-    return scalars.apply(scalars.by_type(element, *_UPSTREAM_OPS[kind]), running, value)
+    return scalars.apply(combiner(kind, element), running, value)
 
 
 def _accumulated(values: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Passes that serve every target, by the stage that they lead to."""

@@ -1,0 +1,51 @@
+"""What a pass is."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+from oarlock_dialects import operations
+from oarlock_dialects.context import CONTEXT
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.program import Program
+
+# Every pass that has been imported, by its flag in `oarlock opt`.
+PASSES: dict[str, type[Pass]] = {}
+
+
+@dataclass(frozen=True)
+class Pass(ABC):
+    """Fields are the pass's options. Its docstring says what IR it takes and leaves."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            PASSES[cls.name] = cls
+
+    def __str__(self) -> str:
+        return self.name
+
+    @abstractmethod
+    def run(self, program: Program) -> None: ...
+
+    def apply(self, program: Program) -> None:
+        """Runs the pass and verifies what it leaves."""
+        try:
+            with CONTEXT, ir.Location.unknown():
+                self.run(program)
+            program.module.operation.verify()
+        except ir.MLIRError as error:
+            raise CompileError(f"in {self}: {operations.diagnostic_text(error)}") from None
+        except OverflowError as error:
+            raise CompileError(f"in {self}: {error}") from None
+
+
+def run_upstream(pipeline: str, module: ir.Operation) -> None:
+    """Runs MLIR's own passes, given as in `--pass-pipeline`, on a `builtin.module`."""
+    PassManager.parse(f"builtin.module({pipeline})", CONTEXT).run(module)

@@ -1,0 +1,1 @@
+"""Passes that take graph IR and leave graph IR."""

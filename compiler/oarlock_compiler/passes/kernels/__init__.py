@@ -1,0 +1,1 @@
+"""Passes that turn the graph into launches of linalg kernels."""

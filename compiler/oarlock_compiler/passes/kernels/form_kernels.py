@@ -1,0 +1,115 @@
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.kernels.fusion import find_groups
+from oarlock_compiler.passes.rewriting import clean_up
+from oarlock_dialects import operations, ops, tensors
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.program import Program, finish_function, new_function
+from oarlock_dialects.rules import RULES, Kind, kind_of
+
+# The kinds of op that a kernel is named after, the most telling first.
+_NAMING_ORDER = (
+    Kind.CONTRACTION,
+    Kind.SEQUENTIAL,
+    Kind.REDUCTION,
+    Kind.GATHER,
+    Kind.ELEMENTWISE,
+    Kind.PIECEWISE,
+    Kind.VIEW,
+    Kind.GENERATED,
+    Kind.BARRIER,
+)
+
+
+@dataclass(frozen=True)
+class FormKernels(Pass):
+    """Turns a graph of primitives into launches of private functions, one for each fused group.
+
+    Groups that are equal in all but their operands share a function.
+    """
+
+    name = "form-kernels"
+
+    def run(self, program: Program) -> None:
+        main = program.main()
+        for op in operations.ops_in(operations.body(main)):
+            if kind_of(op) == Kind.FUSED:
+                raise CompileError(f"{operations.where(op)} must be decomposed first")
+            if op.name == "oar.update":
+                _snapshot_stored_value(op)
+
+        kernels: dict[Hashable, str] = {}
+        for group in find_groups(main, program.ranges()):
+            members = group.ops[::-1]
+            inputs, structure = _describe(members)
+            principal = min(group.ops, key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
+            if structure not in kernels:
+                kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
+                with ir.InsertionPoint(main), principal.location:
+                    _outline(kernels[structure], members, inputs)
+            _launch(kernels[structure], members, inputs, principal.location)
+        clean_up(program)
+
+
+def launched_kernels(program: Program) -> dict[str, ir.Operation]:
+    functions = program.functions()
+    body = operations.ops_in(operations.body(program.main()))
+    names = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
+    return {name: functions[name] for name in names}
+
+
+def _snapshot_stored_value(update: ir.Operation) -> None:
+    """Another update may overwrite an input or a state before this one has read it."""
+    if kind_of(operations.producer(update.operands[1])) in (None, Kind.STORED):
+        with ir.InsertionPoint(update), update.location:
+            update.operands[1] = ops.materialize(update.operands[1])
+
+
+def _describe(members: Sequence[ir.Operation]) -> tuple[list[ir.Value], Hashable]:
+    """A group's operands, and a key that equal groups share."""
+    numbers: dict[ir.Value, int] = {}
+    inputs = []
+    structure = []
+    for op in members:
+        for operand in op.operands:
+            if operand not in numbers:
+                numbers[operand] = len(numbers)
+                inputs.append(operand)
+        operands = tuple((numbers[operand], operand.type) for operand in op.operands)
+        attributes = tuple(operations.attributes_of(op).items())
+        structure.append((op.name, operands, attributes, op.result.type))
+        numbers[op.result] = len(numbers)
+    return inputs, tuple(structure)
+
+
+def _outline(name: str, members: Sequence[ir.Operation], inputs: Sequence[ir.Value]) -> None:
+    function = new_function(name, private=True)
+    block = operations.body(function)
+    copies = {value: block.add_argument(value.type, function.location) for value in inputs}
+    for op in members:
+        with ir.InsertionPoint(block), op.location:
+            operands = [copies[operand] for operand in op.operands]
+            copies[op.result] = operations.rebuild(op, operands, tensors.shape(op.result))
+    finish_function(function, [copies[members[-1].result]])
+
+
+def _launch(
+    kernel: str, members: Sequence[ir.Operation], inputs: Sequence[ir.Value], location: ir.Location
+) -> None:
+    root = members[-1]
+    checks = [
+        {"kind": kind, "where": operations.where(op)}
+        for op in members
+        if (kind := RULES[op.name].check(op))
+    ]
+    attributes = {"kernel": ir.FlatSymbolRefAttr.get(kernel), "checks": checks or None}
+    with ir.InsertionPoint(root), location:
+        launch = operations.create("oar.launch", inputs, [root.result.type], **attributes)
+    root.result.replace_all_uses_with(launch.result)

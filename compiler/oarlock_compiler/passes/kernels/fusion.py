@@ -1,0 +1,189 @@
+"""Decides which ops share a kernel.
+
+A kernel computes one value, its root, and any producers that it can compute on the way at no extra
+cost. Walking from the last op to the first, each op knows every position at which its users will
+read it, as an expression over their kernels' loops. It joins them or becomes a root itself.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from mlir import ir
+
+from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
+from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
+from oarlock_dialects.sizes import Size
+
+# Limits that keep a kernel's source, and the time to compile it, small.
+_MOST_OPS = 128
+_MOST_READS_OF_A_VIEW = 8
+_MOST_NESTED_RESHAPES = 6
+
+
+@dataclass(eq=False)
+class Group:
+    loops: KernelLoops
+    # The root first, and each op before its operands.
+    ops: list[ir.Operation] = field(default_factory=list)
+    # The outer loops, inside which all of the group's reductions run.
+    reduction_scope: tuple[str, ...] | None = None
+    has_contraction: bool = False
+
+
+@dataclass(frozen=True)
+class _Access:
+    """One place where a kernel needs a value. With no index, it needs the value in memory."""
+
+    index: Index | None
+    # The loops around that place.
+    scope: tuple[str, ...] = ()
+    guarded: bool = False
+    reshapes: int = 0
+
+
+def find_groups(function: ir.Operation, ranges: Ranges) -> list[Group]:
+    """The kernels of a function of primitives, in an order in which they can run."""
+    return _Fusion(function, ranges).groups[::-1]
+
+
+class _Fusion:
+    def __init__(self, function: ir.Operation, ranges: Ranges) -> None:
+        self.groups: list[Group] = []
+        self._ranges = ranges
+        self._accesses: dict[ir.Value, dict[Group, set[_Access]]] = defaultdict(dict)
+        body = operations.ops_in(operations.body(function))
+        self._epilogues = _find_epilogues(body)
+        results = {operand for op in body if op.name not in RULES for operand in op.operands}
+        for op in reversed(body):
+            if kind_of(op) in (None, Kind.STORED):
+                continue
+            accesses = self._accesses.pop(op.result, {})
+            if op.result in results or (accesses and not self._can_join(op, accesses)):
+                group = Group(KernelLoops(ranges, tensors.shape(op.result)))
+                self.groups.append(group)
+                accesses = {group: {_Access(group.loops.index, group.loops.parallel)}}
+            for group, places in accesses.items():
+                self._join(op, group, places)
+
+    def _can_join(self, op: ir.Operation, accesses: dict[Group, set[_Access]]) -> bool:
+        kind = kind_of(op)
+        everywhere = [place for places in accesses.values() for place in places]
+        if kind in (Kind.VIEW, Kind.PIECEWISE) and (
+            any(len(places) > _MOST_READS_OF_A_VIEW for places in accesses.values())
+            or any(place.reshapes > _MOST_NESTED_RESHAPES for place in everywhere)
+            or any(len(group.ops) > 2 * _MOST_OPS for group in accesses)
+        ):
+            return False
+        if kind == Kind.VIEW:
+            return True
+        if kind in (Kind.SEQUENTIAL, Kind.BARRIER) or any(p.index is None for p in everywhere):
+            return False
+        if kind == Kind.GENERATED:
+            return True
+        if len(accesses) > 1:
+            return False
+
+        ((group, places),) = accesses.items()
+        if len(group.ops) >= _MOST_OPS or not self._is_computed_once(op, group, places):
+            return False
+        if kind == Kind.REDUCTION:
+            return len(places) == 1 and _can_take_reduction(group, everywhere[0])
+        if op.result in self._epilogues:
+            return len(places) == 1 and _can_take_contraction(group, everywhere[0], op.result)
+        return True
+
+    def _is_computed_once(self, op: ir.Operation, group: Group, places: set[_Access]) -> bool:
+        """At most once for each element, in each pass that the kernel makes over its data."""
+        count = self._typical(tensors.element_count(op.result))
+        evaluations: dict[tuple[str, ...], int] = defaultdict(int)
+        for place in places:
+            evaluations[place.scope] += self._typical(
+                sizes.product(group.loops.extents(place.scope))
+            )
+        # An op that can fail is computed whole, so that no bad value goes unreported.
+        fewest = count if RULES[op.name].check(op) else 0
+        return all(fewest <= evaluated <= count for evaluated in evaluations.values())
+
+    def _typical(self, size: Size) -> int:
+        # An example of 1 would hide a broadcast along that dimension.
+        values = {
+            d.name: max(d.example, min(d.maximum, 8)) for d in self._ranges.dimensions.values()
+        }
+        return sizes.evaluate(size, values)
+
+    def _join(self, op: ir.Operation, group: Group, places: set[_Access]) -> None:
+        group.ops.append(op)
+        kind = kind_of(op)
+        group.has_contraction |= kind == Kind.CONTRACTION
+        for place in places:
+            if kind == Kind.REDUCTION:
+                group.reduction_scope = place.scope
+            for operand, access in zip(
+                op.operands, _operand_accesses(op, group, place), strict=True
+            ):
+                self._accesses[operand].setdefault(group, set()).add(access)
+
+
+def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_Access]:
+    kind, count = kind_of(op), len(op.operands)
+    reshapes = place.reshapes + (op.name == "oar.reshape")
+    if place.index is None or kind in (Kind.CONTRACTION, Kind.SEQUENTIAL, Kind.GENERATED):
+        return [_Access(None, reshapes=reshapes)] * count
+    if kind == Kind.GATHER:
+        return [_Access(None)] + [place] * (count - 1)
+    if kind == Kind.ELEMENTWISE:
+        return [place] * count
+    reads = reads_of(op, place.index, group.loops)
+    scope = place.scope + group.loops.take_reductions()
+    return [
+        _Access(
+            read.index,
+            enclosing(scope, read.index + read.guards),
+            place.guarded or bool(read.guards),
+            0 if kind == Kind.REDUCTION else reshapes,
+        )
+        for read in reads
+    ]
+
+
+def _can_take_reduction(group: Group, place: _Access) -> bool:
+    parallel = group.loops.parallel
+    if place.guarded or group.has_contraction or place.scope != parallel[: len(place.scope)]:
+        return False
+    # With no loop around it, a reduction would leave all of the kernel to one thread.
+    return group.reduction_scope in (None, place.scope) and bool(place.scope or not parallel)
+
+
+def _can_take_contraction(group: Group, place: _Access, value: ir.Value) -> bool:
+    """The kernel's innermost loop must run over the contraction's columns."""
+    loops = group.loops
+    if place.guarded or group.has_contraction or group.reduction_scope is not None:
+        return False
+    if not place.index or not loops.parallel or place.scope != loops.parallel:
+        return False
+    column = loops.parallel[-1]
+    return (
+        place.index[-1] == sizes.dimension(column)
+        and loops.extents([column]) == [tensors.shape(value)[-1]]
+        and column not in sizes.names_in(place.index[:-1])
+    )
+
+
+def _find_epilogues(body: list[ir.Operation]) -> set[ir.Value]:
+    """Contractions, and the elementwise ops that alone use them.
+
+    These stay with the contraction, and do not join a later kernel that could not take it too.
+    """
+    epilogues: set[ir.Value] = set()
+    for op in body:
+        kind = kind_of(op)
+        follows = kind == Kind.ELEMENTWISE and any(
+            operand in epilogues and len(operations.users(operand)) == 1 for operand in op.operands
+        )
+        if follows or kind == Kind.CONTRACTION:
+            epilogues.add(op.result)
+    return epilogues

@@ -1,0 +1,64 @@
+"""The loops of one kernel, as variables in the algebra of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from oarlock_dialects import sizes
+from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.sizes import Size
+
+
+def loop_name(position: int) -> str:
+    """What the sizes of `oar.load`, `oar.read` and `oar.evaluate` call a loop or an axis."""
+    return f"_i{position}"
+
+
+def value_name(position: int) -> str:
+    """What they call an operand."""
+    return f"_v{position}"
+
+
+def rename(size: Size, old: Iterable[str], new: Iterable[str]) -> Size:
+    return sizes.substitute(size, dict(zip(old, map(sizes.dimension, new), strict=False)))
+
+
+class KernelLoops:
+    """A loop for each axis of the kernel's result, and more for its reductions.
+
+    An extent of 1 needs no loop.
+    """
+
+    def __init__(self, ranges: Ranges, shape: Sequence[Size]) -> None:
+        self.ranges = ranges.with_loops({})
+        self._reductions: list[str] = []
+        self.index = tuple(self.reduce_over(size) for size in shape)
+        # The loops over the result, outermost first.
+        self.parallel = self.take_reductions()
+
+    def variable(self, extent: Size) -> str:
+        """A new name for a value in [0, extent)."""
+        name = f"_{len(self.ranges.extents)}"
+        self.ranges.extents[name] = extent
+        return name
+
+    def reduce_over(self, extent: Size) -> Size:
+        if extent == 1:
+            return 0
+        self._reductions.append(self.variable(extent))
+        return sizes.dimension(self._reductions[-1])
+
+    def take_reductions(self) -> tuple[str, ...]:
+        """The loops that `reduce_over` has made since the last call."""
+        taken, self._reductions = tuple(self._reductions), []
+        return taken
+
+    def extents(self, names: Iterable[str]) -> list[Size]:
+        return [self.ranges.extents[name] for name in names]
+
+
+def enclosing(scope: Sequence[str], index: Iterable[Size]) -> tuple[str, ...]:
+    """The loops up to the innermost that an index uses. Its value stays fixed inside the others."""
+    used = sizes.names_in(index)
+    depth = max((depth + 1 for depth, name in enumerate(scope) if name in used), default=0)
+    return tuple(scope[:depth])

@@ -1,0 +1,1 @@
+"""Passes that place the launches' results in memory."""

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects.program import Program, returned
+from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.sizes import Atom, Size
+
+ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class PlanMemory(Pass):
+    """Gives each launch whose result is not an output an offset in one arena.
+
+    Results share memory when their lives do not overlap. The order of the blocks is chosen at the
+    example sizes, largest first; the offsets are sizes that keep that order for every call. The
+    function's `oar.arena` is the arena's size.
+    """
+
+    name = "plan-memory"
+
+    def run(self, program: Program) -> None:
+        main, ranges = program.main(), program.ranges()
+        blocks = _find_blocks(main, ranges)
+        _place_at_example_sizes(blocks)
+        for block in sorted(blocks, key=lambda block: block.example_offset):
+            below = (other for other in block.rivals if other.example_offset < block.example_offset)
+            block.offset = _upper_bound({other.offset + other.size for other in below}, ranges)
+            block.launch.attributes["offset"] = tensors.sizes_attribute([block.offset])
+        arena = _upper_bound({block.offset + block.size for block in blocks}, ranges)
+        main.attributes["oar.arena"] = tensors.sizes_attribute([arena])
+
+
+class _Block:
+    def __init__(self, launch: ir.Operation, ranges: Ranges) -> None:
+        self.launch = launch
+        size = tensors.byte_count(launch.result)
+        self.size = sizes.ceil_div(size, ALIGNMENT) * ALIGNMENT
+        # Never empty, so that rivals always have distinct example offsets.
+        self.example_size = max(ranges.example(self.size), 1)
+        # The blocks that are alive at some same time.
+        self.rivals: list[_Block] = []
+        self.example_offset = -1
+        self.offset: Size = 0
+
+
+def _find_blocks(main: ir.Operation, ranges: Ranges) -> list[_Block]:
+    body = operations.ops_in(operations.body(main))
+    outputs = set(returned(main))
+    last_use: dict[ir.Value, int] = {}
+    for time, op in enumerate(body):
+        # Updates take effect when the call ends.
+        until = len(body) if op.name == "oar.update" else time
+        last_use.update({value: max(until, last_use.get(value, 0)) for value in op.operands})
+    blocks: list[_Block] = []
+    alive: list[_Block] = []
+    for time, op in enumerate(body):
+        if op.name == "oar.launch" and op.result not in outputs:
+            alive = [other for other in alive if last_use.get(other.launch.result, 0) >= time]
+            block = _Block(op, ranges)
+            for other in alive:
+                other.rivals.append(block)
+                block.rivals.append(other)
+            alive.append(block)
+            blocks.append(block)
+    return blocks
+
+
+def _place_at_example_sizes(blocks: list[_Block]) -> None:
+    for block in sorted(blocks, key=lambda block: -block.example_size):
+        offset = 0
+        placed = [other for other in block.rivals if other.example_offset >= 0]
+        for other in sorted(placed, key=lambda other: other.example_offset):
+            if offset + block.example_size <= other.example_offset:
+                break
+            offset = max(offset, other.example_offset + other.example_size)
+        block.example_offset = offset
+
+
+def _upper_bound(ends: set[Size], ranges: Ranges) -> Size:
+    """At least each size. Term by term where that is sound, since nested maxima grow fast."""
+    coefficients: dict[tuple[Atom, ...], list[int]] = {}
+    for end in ends:
+        for coefficient, factors in sizes.terms(end):
+            coefficients.setdefault(factors, []).append(coefficient)
+    bound: Size = 0
+    for factors, found in coefficients.items():
+        found += [0] * (len(found) < len(ends))
+        monomial = sizes.from_term((1, factors))
+        if len(set(found)) > 1 and not ranges.at_most(0, monomial):
+            return functools.reduce(sizes.maximum, sorted(ends, key=str))
+        bound += max(found) * monomial
+    return bound

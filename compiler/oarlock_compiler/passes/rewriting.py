@@ -1,0 +1,73 @@
+"""Rewrites a graph in one forward sweep, so that a pass stays linear in the size of the graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import run_upstream
+from oarlock_dialects import operations
+from oarlock_dialects.program import Program
+from oarlock_dialects.rules import RULES
+
+# Builds and returns a value that equals the op's result, or returns None and builds nothing.
+Pattern = Callable[[ir.Operation], ir.Value | None]
+
+
+def rewrite(program: Program, *patterns: Pattern) -> None:
+    """Tries the patterns on each graph op, its operands first. New ops are tried in their turn."""
+    for function in program.functions().values():
+        for block in function.regions[0]:
+            _rewrite_block(block, patterns)
+    clean_up(program)
+
+
+def clean_up(program: Program) -> None:
+    """Erases the `oar` ops that nothing uses, and merges those that are equal."""
+    for function in program.functions().values():
+        for block in function.regions[0]:
+            for op in reversed(operations.ops_in(block)):
+                if op.name.startswith("oar.") and op.results and not operations.is_used(op.result):
+                    op.erase()
+    run_upstream("cse", program.module.operation)
+
+
+def _rewrite_block(block: ir.Block, patterns: tuple[Pattern, ...]) -> None:
+    pending = [op for op in reversed(operations.ops_in(block)) if op.name in RULES]
+    known = {op.result for op in pending}
+    while pending:
+        op = pending.pop()
+        if not operations.is_used(op.result):
+            continue
+        with ir.InsertionPoint(op), op.location:
+            results = (pattern(op) for pattern in patterns)
+            replacement = next((result for result in results if result is not None), None)
+        if replacement is None:
+            continue
+        assert replacement.type == op.result.type, f"a pattern changed the type of {op}"
+        pending += reversed(_new_producers(replacement, known))
+        op.result.replace_all_uses_with(replacement)
+        _erase_unused(op, known)
+
+
+def _new_producers(value: ir.Value, known: set[ir.Value]) -> list[ir.Operation]:
+    """The ops behind a value that a pattern has just built, operands first."""
+    op = operations.producer(value)
+    if op is None or value in known or op.name not in RULES:
+        return []
+    known.add(value)
+    return [new for operand in op.operands for new in _new_producers(operand, known)] + [op]
+
+
+def _erase_unused(op: ir.Operation, known: set[ir.Value]) -> None:
+    """Patterns count users, so dead ops must go at once."""
+    dead = [op]
+    while dead:
+        op = dead.pop()
+        operands = set(op.operands)
+        known.discard(op.result)
+        op.erase()
+        for operand in operands:
+            if operand in known and not operations.is_used(operand):
+                dead.append(operand.owner.operation)

@@ -1,0 +1,153 @@
+"""Reads the planned `@forward` into the plan that the runtime executes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+from mlir import ir
+
+from oarlock_compiler.artifact import plan
+from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.targets.base import Binary, LaunchShape
+from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.program import MAIN, Program, input_attributes, output_names, returned
+from oarlock_dialects.ranges import Dimension
+from oarlock_dialects.sizes import Size
+
+_Space = Literal["input", "output", "weight", "state", "arena"]
+
+
+def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[str]) -> plan.Plan:
+    """`weights` names the stored tensors, in the artifact's order."""
+    builder = _EntryBuilder(program, weights)
+    entry = builder.build()
+    return plan.Plan(
+        target,
+        binary.device,
+        binary.architecture,
+        binary.features,
+        tuple(builder.kernels),
+        tuple(builder.checks),
+        tuple(builder.states),
+        (entry,),
+    )
+
+
+class _EntryBuilder:
+    def __init__(self, program: Program, weights: Sequence[str]) -> None:
+        self.checks: list[plan.Check] = []
+        self.states: list[plan.State] = []
+        functions = launched_kernels(program)
+        self.kernels = {
+            name: (n, LaunchShape.of(op)) for n, (name, op) in enumerate(functions.items())
+        }
+        self._main = program.main()
+        self._weights = {name: number for number, name in enumerate(weights)}
+        self._inputs = list(operations.body(self._main).arguments)
+        self._input_attributes = input_attributes(self._main)
+        bound = (self._bind(dimension) for dimension in program.ranges().dimensions.values())
+        self._dimensions = [dimension for dimension in bound if dimension is not None]
+        self._expressions: dict[Size, plan.Expression] = {}
+        self._buffers: dict[ir.Value, plan.Buffer] = {}
+
+    def build(self) -> plan.EntryPoint:
+        outputs = returned(self._main)
+        for number, value in enumerate(self._inputs):
+            self._buffers[value] = self._buffer("input", number, value)
+        steps: list[plan.Step] = []
+        updates = []
+        for op in operations.ops_in(operations.body(self._main)):
+            if op.name == "oar.update":
+                updates.append(tuple(op.operands))
+            elif op.name != "func.return":
+                self._buffers[op.result] = self._place(op, outputs)
+                steps += [self._launch(op)] if op.name == "oar.launch" else []
+
+        # An output that is an input, a weight or another output is copied, before any is updated.
+        for number, value in enumerate(outputs):
+            if (destination := self._buffer("output", number, value)) != self._buffers[value]:
+                steps.append(plan.Copy(self._buffers[value], destination))
+        steps += [plan.Copy(self._buffers[new], self._buffers[target]) for target, new in updates]
+
+        written = {target for target, _ in updates}
+        inputs = (
+            self._spec(entry["oar.name"], value, entry.get("oar.default"), value in written)
+            for entry, value in zip(self._input_attributes, self._inputs, strict=True)
+        )
+        return plan.EntryPoint(
+            MAIN,
+            tuple(self._dimensions),
+            tuple(inputs),
+            tuple(map(self._spec, output_names(self._main), outputs)),
+            self._expression(attribute(self._main, "oar.arena")[0]),
+            tuple(steps),
+        )
+
+    def _bind(self, dim: Dimension) -> plan.Dimension | None:
+        for number, (value, entry) in enumerate(
+            zip(self._inputs, self._input_attributes, strict=True)
+        ):
+            for axis, size in enumerate(tensors.shape(value)):
+                linear = sizes.as_linear(size)
+                if linear and linear[0] == dim.name and "oar.default" not in entry:
+                    bounds = (dim.minimum, dim.maximum, dim.example)
+                    return plan.Dimension(dim.name, *bounds, number, axis, *linear[1:])
+        return None
+
+    def _expression(self, size: Size) -> plan.Expression:
+        def leaf(item: int | str) -> plan.Expression:
+            if isinstance(item, int):
+                return item
+            for number, dimension in enumerate(self._dimensions):
+                if dimension.name == item:
+                    return plan.DimValue(number)
+            raise CompileError(
+                f"no required input gives the dimension {item}: one needs a size such as "
+                f"{item} or 2*{item} + 1"
+            )
+
+        if size not in self._expressions:
+            self._expressions[size] = sizes.fold(
+                size, leaf, lambda name, a, b: plan.Arithmetic(cast(Any, name), a, b)
+            )
+        return self._expressions[size]
+
+    def _spec(
+        self, name: str, value: ir.Value, default: int | None = None, written: bool = False
+    ) -> plan.TensorSpec:
+        shape = tuple(map(self._expression, tensors.shape(value)))
+        return plan.TensorSpec(name, tensors.dtype(value).name, shape, default, written)
+
+    def _buffer(self, space: _Space, index: int, value: ir.Value, offset: Size = 0) -> plan.Buffer:
+        size = self._expression(tensors.byte_count(value))
+        return plan.Buffer(space, index, self._expression(offset), size)
+
+    def _place(self, op: ir.Operation, outputs: list[ir.Value]) -> plan.Buffer:
+        if op.name == "oar.weight":
+            return self._buffer("weight", self._weights[attribute(op, "name")], op.result)
+        if op.name == "oar.state":
+            name = attribute(op, "name")
+            self.states.append(plan.State(name, self._weights[name]))
+            return self._buffer("state", len(self.states) - 1, op.result)
+        if op.name == "oar.launch" and op.result in outputs:
+            return self._buffer("output", outputs.index(op.result), op.result)
+        if op.name != "oar.launch" or "offset" not in op.attributes:
+            raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
+        return self._buffer("arena", 0, op.result, attribute(op, "offset")[0])
+
+    def _launch(self, op: ir.Operation) -> plan.Launch:
+        number, shape = self.kernels[attribute(op, "kernel")]
+        first_code = 1 + len(self.checks)
+        self.checks += [plan.Check(c["kind"], c["where"]) for c in attribute(op, "checks", ())]
+        return plan.Launch(
+            number,
+            tuple(self._buffers[value] for value in (*op.operands, op.result)),
+            (first_code, *map(self._expression, shape.scalars)),
+            self._expression(shape.work),
+            self._expression(shape.grain),
+            self._expression(shape.scratch_bytes),
+            operations.where(op),
+        )

@@ -1,0 +1,65 @@
+"""What `oarlock inspect --json` says of a program, at any stage."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from mlir import ir
+
+from oarlock_compiler.artifact import FORMAT_VERSION
+from oarlock_compiler.stored_weights import stored_ops
+from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.program import Program, input_attributes, output_names, returned
+
+
+def count_ops(program: Program) -> dict[str, int]:
+    names = (op.name for op in operations.ops_in(operations.body(program.main())))
+    return dict(sorted(Counter(name for name in names if name != "func.return").items()))
+
+
+def summarize(program: Program) -> dict[str, Any]:
+    """A figure that the program's stage has not decided yet is None."""
+    main, ranges = program.main(), program.ranges()
+    body = operations.ops_in(operations.body(main))
+    arguments = list(operations.body(main).arguments)
+    stored = [op.result for op in stored_ops(main).values()]
+    launches = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
+    has_kernels = "oar.target" in program.module.operation.attributes or bool(launches)
+    arena = attribute(main, "oar.arena")
+    return {
+        "format_version": FORMAT_VERSION,
+        "target": program.get("oar.target"),
+        "precision": _precision(stored) or _precision(arguments + returned(main)),
+        "inputs": [
+            _describe(entry["oar.name"], value) | {"optional": "oar.default" in entry}
+            for entry, value in zip(input_attributes(main), arguments, strict=True)
+        ],
+        "outputs": list(map(_describe, output_names(main), returned(main))),
+        "dimensions": {
+            name: {"minimum": dim.minimum, "maximum": dim.maximum, "example": dim.example}
+            for name, dim in ranges.dimensions.items()
+        },
+        "ops": dict(program.get("oar.ops") or count_ops(program)),
+        "kernels": len(set(launches)) if has_kernels else None,
+        "launches": len(launches) if has_kernels else None,
+        "weight_bytes": sizes.total(map(tensors.byte_count, stored)),
+        "arena_bytes": None if arena is None else ranges.example(arena[0]),
+        "collectives": [],
+    }
+
+
+def _describe(name: str, value: ir.Value) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else str(size) for size in tensors.shape(value)]
+    return {"name": name, "dtype": tensors.dtype(value).name, "shape": shape}
+
+
+def _precision(values: list[ir.Value]) -> str | None:
+    """The float type that most of the static elements have."""
+    counts: Counter[str] = Counter()
+    for value in values:
+        if dtypes.is_float(tensors.dtype(value)):
+            count = tensors.element_count(value)
+            counts[str(value.type.element_type)] += count if isinstance(count, int) else 1
+    return counts.most_common(1)[0][0] if counts else None

@@ -1,0 +1,1 @@
+"""The CPU target: linalg to the vector dialect to LLVM."""

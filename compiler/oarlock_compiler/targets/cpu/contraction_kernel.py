@@ -1,0 +1,318 @@
+"""Matmul and convolution, as one register-tiled, cache-blocked loop nest.
+
+The right operand is read in panels one tile wide, which are either packed already or copied to
+scratch. The left operand is never copied: each row of a tile has a pointer, from which it
+broadcasts one element at a time. A convolution moves those pointers from tap to tap, and aims them
+at zeros where a tap falls in the padding.
+
+    for each work item (batch, block of rows, group of panels):
+      for each block of the sum:
+        for each panel:
+          for each tile of rows:
+            accumulate in registers; after the last block, apply the epilogue and store
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from oarlock_compiler.targets.cpu import lanes, narrow_floats
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.generics import Generic
+from oarlock_compiler.targets.cpu.lanes import Lanes, constant, minimum, select
+from oarlock_compiler.targets.cpu.memory import Pointer
+from oarlock_compiler.targets.cpu.panels import Panels
+from oarlock_compiler.targets.cpu.position import Position
+from oarlock_compiler.targets.cpu.tiling import choose_tiles
+from oarlock_compiler.targets.cpu.vectorize_body import run_body
+from oarlock_dialects import sizes
+from oarlock_dialects.sizes import Size
+
+# Multiply-adds that are worth handing to another thread.
+_TASK_PRODUCTS = 1 << 17
+_UNROLL = 4
+_CACHE_LINE = 64
+# Stands for the loop of a sum that has one term.
+_ONE_STEP = "_step"
+
+
+def build_contraction_kernel(
+    frame: Frame, product: Generic, epilogue: Generic
+) -> tuple[Size, Size]:
+    """Returns the number of work items, and how many make a task."""
+    return _ContractionKernel(frame, product, epilogue).build()
+
+
+@dataclass(frozen=True)
+class _Block:
+    """The rows of a work item, cut into full tiles and then short ones."""
+
+    first: Lanes
+    stop: Lanes
+    tiles: Lanes
+    full_tiles: Lanes
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """One panel over one range of the outermost loop of the sum."""
+
+    first: Lanes
+    stop: Lanes
+    panel: Pointer
+    column: Lanes
+    # Where the sums of its first tile are kept.
+    sums: Pointer
+
+
+class _ContractionKernel:
+    def __init__(self, frame: Frame, product: Generic, epilogue: Generic) -> None:
+        self._frame, self._product, self._epilogue = frame, product, epilogue
+        left, right = product.inputs[:2]
+        assert left is not None and right is not None
+        self._left = left
+        *others, self._column = product.parallel
+        self._batch = [loop for loop in others if loop in right.loops]
+        self._rows = [loop for loop in others if loop not in right.loops]
+        self._sum = product.reduced or [_ONE_STEP]
+        self._ranges = product.ranges.with_loops({_ONE_STEP: 1})
+        self._start = Position(frame, self._ranges)
+
+        depth = self._ranges.example(product.count(product.reduced))
+        self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth)
+        self._panel_count = sizes.ceil_div(product.extent(self._column), self._tiles.columns)
+        # The sum is blocked along its outermost loop.
+        self._inner_steps = product.count(self._sum[1:])
+        self._outer_steps = self._ranges.extents[self._sum[0]]
+        self._block_steps = self._choose_block_steps()
+        self._is_blocked = not self._ranges.at_most(self._outer_steps, self._block_steps)
+
+        kept_rows = self._tiles.block_rows * self._tiles.block_panels
+        rows = kept_rows if self._is_blocked else self._tiles.rows
+        self._sums = frame.scratch(product.dtype, rows * self._tiles.columns)
+        steps = sizes.minimum(self._outer_steps, self._block_steps) * self._inner_steps
+        self._panels = Panels(
+            self._start, right, self._column, self._sum, self._tiles.columns, steps
+        )
+
+    def _choose_block_steps(self) -> int:
+        inner = max(1, self._ranges.example(self._inner_steps))
+        if not isinstance(self._outer_steps, int):
+            return max(1, max(self._tiles.block_depth, 512) // inner)
+        steps = -(-self._tiles.block_depth // inner)
+        return steps if self._sum[1:] else -(-steps // _UNROLL) * _UNROLL
+
+    def build(self) -> tuple[Size, Size]:
+        tiles, start = self._tiles, self._start
+        row_count = self._product.count(self._rows)
+        blocks = sizes.ceil_div(row_count, tiles.block_rows)
+        groups = sizes.ceil_div(self._panel_count, tiles.block_panels)
+        # Whole tiles are dealt evenly to the blocks.
+        tile_count = sizes.ceil_div(row_count, tiles.rows)
+
+        def item(number: Lanes, _: list[Lanes]) -> None:
+            leading = number // start.divisor(groups)
+            group = number - leading * start.size(groups)
+            batch = leading // start.divisor(blocks)
+            block = leading - batch * start.size(blocks)
+            first, stop = (
+                index * start.size(tile_count) // start.divisor(blocks) * tiles.rows
+                for index in (block, block + 1)
+            )
+            rows = self._cut(first, minimum(stop, start.size(row_count)))
+            self._item(start.unflatten(batch, self._batch), rows, group * tiles.block_panels)
+
+        lanes.loop(self._frame.begin, self._frame.end, 1, item)
+        products = sizes.minimum(row_count, tiles.block_rows) * self._product.count(
+            self._product.reduced
+        )
+        products *= tiles.columns * tiles.block_panels
+        grain = sizes.ceil_div(_TASK_PRODUCTS, sizes.maximum(products, 1))
+        return self._product.count(self._batch) * blocks * groups, grain
+
+    def _cut(self, first: Lanes, stop: Lanes) -> _Block:
+        rows = self._tiles.rows
+        count = (stop - first + (rows - 1)) // rows
+        short = minimum((count * rows - (stop - first)) // (rows - self._tiles.short_rows), count)
+        return _Block(first, stop, count, count - short)
+
+    def _item(self, at: Position, rows: _Block, first_panel: Lanes) -> None:
+        tiles, steps = self._tiles, at.size(self._outer_steps)
+        stop_panel = minimum(first_panel + tiles.block_panels, at.size(self._panel_count))
+
+        def sum_block(first: Lanes, _: list[Lanes]) -> None:
+            stop = minimum(first + self._block_steps, steps) if self._is_blocked else steps
+
+            def panel(number: Lanes, _: list[Lanes]) -> None:
+                column = number * tiles.columns
+                kept = (number - first_panel) * (tiles.block_rows * tiles.columns)
+                sums = self._sums + kept if self._is_blocked else self._sums
+                piece = _Slice(first, stop, self._panels.get(at, column, first, stop), column, sums)
+                # What is read next: this item's next panel or block, or the next item's first.
+                is_last = (number + 1).equals(stop_panel) & (stop < steps)
+                next_column = select(is_last, first_panel, number + 1) * tiles.columns
+                next_first = select(is_last, stop, select((number + 1) < stop_panel, first, 0))
+                ahead = self._panels.packed_address(at, next_column, next_first)
+                lanes.loop(
+                    0, rows.tiles, 1, lambda tile, _: self._tile(at, rows, piece, tile, ahead)
+                )
+
+            lanes.loop(first_panel, stop_panel, 1, panel)
+
+        if self._is_blocked:
+            # An empty sum still needs its epilogue.
+            lanes.loop(0, lanes.maximum(steps, 1), self._block_steps, sum_block)
+        else:
+            sum_block(constant(0), [])
+
+    def _tile(
+        self, at: Position, rows: _Block, piece: _Slice, tile: Lanes, ahead: Pointer | None
+    ) -> None:
+        tiles = self._tiles
+        is_full = tile < rows.full_tiles
+        skipped = lanes.maximum(tile - rows.full_tiles, 0) * (tiles.rows - tiles.short_rows)
+        first = rows.first + tile * tiles.rows - skipped
+        stop = minimum(first + select(is_full, constant(tiles.rows), tiles.short_rows), rows.stop)
+        sums = piece.sums + tile * (tiles.rows * tiles.columns) if self._is_blocked else piece.sums
+
+        prefetch = None
+        if ahead is not None:
+            # Each tile fetches its share of the next slice, a little on each pass of its loop.
+            per_pass = (rows.tiles + (_UNROLL * tiles.columns - 1)) // rows.tiles
+            passes = (piece.stop - piece.first) * at.size(self._inner_steps) // _UNROLL
+            prefetch = (ahead + tile * passes * per_pass, per_pass)
+
+        def accumulate(height: int) -> None:
+            # Rows past the end repeat the last, and are not stored.
+            places = [
+                at.unflatten(minimum(first + row, stop - 1), self._rows) for row in range(height)
+            ]
+            self._accumulate(at, places, piece, sums, prefetch)
+
+        lanes.branch(
+            is_full, lambda: accumulate(tiles.rows), (), lambda: accumulate(tiles.short_rows)
+        )
+
+        def finish() -> None:
+            self._finish(at, first, stop, piece.column, sums)
+
+        if self._is_blocked:
+            lanes.branch(piece.stop.equals(at.size(self._outer_steps)), finish)
+        else:
+            finish()
+
+    def _accumulate(
+        self,
+        at: Position,
+        places: list[Position],
+        piece: _Slice,
+        sums: Pointer,
+        prefetch: tuple[Pointer, Lanes] | None,
+    ) -> None:
+        tiles = self._tiles
+        slots = [sums + n * tiles.lanes for n in range(len(places) * tiles.vectors)]
+        values = [constant(0, self._product.dtype, tiles.lanes)] * len(slots)
+        if self._is_blocked:
+            values = lanes.branch(
+                piece.first > 0, lambda: [s.load(tiles.lanes) for s in slots], values
+            )
+
+        # The last carried value counts the steps that have been taken along the panel.
+        def run(tap: Position, carried: list[Lanes], first: Lanes, stop: Lanes) -> list[Lanes]:
+            *values, taken = carried
+            rows = [place.at(tap.values) for place in places]
+            panel = piece.panel + (taken - first) * tiles.columns
+            ahead = prefetch and (prefetch[0] + taken // _UNROLL * prefetch[1], prefetch[1])
+            return [
+                *self._inner_loop(rows, panel, first, stop, values, ahead),
+                taken + stop - first,
+            ]
+
+        def taps(outer: Lanes, carried: list[Lanes]) -> list[Lanes]:
+            inner = (constant(0), at.size(self._ranges.extents[self._sum[-1]]))
+            here = at.at({self._sum[0]: outer})
+            return here.nest(self._sum[1:-1], lambda tap, values: run(tap, values, *inner), carried)
+
+        carried = [*values, constant(0)]
+        if len(self._sum) == 1:
+            carried = run(at, carried, piece.first, piece.stop)
+        else:
+            carried = lanes.loop(piece.first, piece.stop, 1, taps, carried)
+        for slot, value in zip(slots, carried, strict=False):
+            slot.store(value)
+
+    def _inner_loop(
+        self,
+        rows: list[Position],
+        panel: Pointer,
+        first: Lanes,
+        stop: Lanes,
+        sums: list[Lanes],
+        prefetch: tuple[Pointer, Lanes] | None,
+    ) -> list[Lanes]:
+        tiles, loop, left = self._tiles, self._sum[-1], self._left
+        fixed, moving = sizes.split(left.offset, loop)
+        pointers = [self._row_pointer(row, fixed, moving) for row in rows]
+
+        def step(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            line = panel + k * tiles.columns
+            right = [
+                narrow_floats.widen((line + n * tiles.lanes).load(tiles.lanes), panel.dtype)
+                for n in range(tiles.vectors)
+            ]
+            results = []
+            for row, pointer in zip(rows, pointers, strict=True):
+                element = (pointer + row.at({loop: k}).size(moving)).load()
+                element = narrow_floats.widen(element, left.dtype).spread(tiles.lanes)
+                for vector in right:
+                    results.append(lanes.multiply_add(element, vector, sums[len(results)]))
+            return results
+
+        def unrolled(number: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            if prefetch is not None:
+                (prefetch[0] + number * prefetch[1]).prefetch()
+            for offset in range(_UNROLL):
+                sums = step(first + number * _UNROLL + offset, sums)
+            return sums
+
+        passes = (stop - first) // _UNROLL
+        sums = lanes.loop(0, passes, 1, unrolled, sums)
+        if self._ranges.extents[loop] % _UNROLL != 0 or (
+            self._is_blocked and len(self._sum) == 1 and self._block_steps % _UNROLL
+        ):
+            sums = lanes.loop(first + passes * _UNROLL, stop, 1, step, sums)
+        return sums
+
+    def _row_pointer(self, row: Position, fixed: Size, moving: Size) -> Pointer:
+        left, loop = self._left, self._sum[-1]
+        pointer = self._frame.operands[left.source] + row.size(fixed)
+        inside = row.holds(left.guards)
+        if inside is None:
+            return pointer
+        channels = self._ranges.extents[loop]
+        assert moving == sizes.dimension(loop) and isinstance(channels, int), "see LayOutImages"
+        return pointer.unless(~inside, self._frame.zeros(left.dtype, channels))
+
+    def _finish(
+        self, at: Position, first: Lanes, stop: Lanes, column: Lanes, sums: Pointer
+    ) -> None:
+        epilogue, width = self._epilogue, self._tiles.columns
+
+        def store_rows(is_partial: bool) -> None:
+            def store(row: Lanes, _: list[Lanes]) -> None:
+                here = at.unflatten(row, self._rows).vector_at(
+                    self._column, column, width, is_partial
+                )
+                reduced = {self._product.op.result: (sums + (row - first) * width).load(width)}
+                here.store(
+                    self._frame.result, epilogue.result_offset(), run_body(epilogue, here, reduced)
+                )
+
+            lanes.loop(first, stop, 1, store)
+
+        columns = epilogue.extent(self._column)
+        if columns % width == 0 or self._ranges.at_most(columns, width - 1):
+            store_rows(columns % width != 0)
+        else:
+            is_whole = column + width <= at.size(columns)
+            lanes.branch(is_whole, lambda: store_rows(False), (), lambda: store_rows(True))

@@ -1,0 +1,150 @@
+"""Kernels of elementwise work and reductions.
+
+Either each row is finished by itself, with the lanes running along each reduction in turn, or the
+lanes run across the last parallel loop and every lane does the reductions of its own element.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir import ir
+
+from oarlock_compiler.targets.cpu import lanes
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.generics import Generic
+from oarlock_compiler.targets.cpu.lanes import Lanes
+from oarlock_compiler.targets.cpu.position import Position, Step
+from oarlock_compiler.targets.cpu.vectorize_body import combine_lanes, run_body
+from oarlock_dialects import dtypes, sizes
+from oarlock_dialects.sizes import Size
+
+# Elements in a work item: enough to pay for finding its position.
+_ITEM_ELEMENTS = 1 << 10
+# Elements that are worth handing to another thread.
+TASK_ELEMENTS = 1 << 13
+
+
+def build_loop_kernel(frame: Frame, generics: Sequence[Generic]) -> tuple[Size, Size]:
+    """Returns the number of work items, and how many make a task."""
+    return _LoopKernel(frame, generics).build()
+
+
+class _LoopKernel:
+    def __init__(self, frame: Frame, generics: Sequence[Generic]) -> None:
+        self._frame = frame
+        *self._reductions, self._last = generics
+        self._outer = self._reductions[0].parallel if self._reductions else self._last.parallel
+        self._inner = self._last.parallel[len(self._outer) :]
+        self._by_rows = bool(self._inner) or not self._outer or self._reduces_runs()
+
+    def _reduces_runs(self) -> bool:
+        """Whether lanes along the reductions need fewer gathers than lanes across them."""
+        along = across = 0
+        for generic in self._reductions:
+            if not generic.reduced:
+                continue
+            short = generic.ranges.at_most(generic.extent(generic.reduced[-1]), 3)
+            for access in generic.accesses():
+                along += short or sizes.slope(access.offset, generic.reduced[-1]) not in (0, 1)
+                across += sizes.slope(access.offset, self._outer[-1]) not in (0, 1)
+        narrow = self._last.ranges.at_most(self._last.extent(self._outer[-1]), 3)
+        return along < across + (narrow and bool(self._reductions))
+
+    def build(self) -> tuple[Size, Size]:
+        last, outer = self._last, self._outer
+        start = Position(self._frame, last.ranges)
+        if not outer:
+            self._finish(start, [])
+            return 1, 1
+
+        # A work item is a chunk of one loop, and all of the loops inside it.
+        cost = last.count(self._inner) + sizes.total(g.count(g.reduced) for g in self._reductions)
+        depth = len(outer) - 1
+        while depth and self._typical(cost * last.extent(outer[depth])) < _ITEM_ELEMENTS:
+            cost *= last.extent(outer[depth])
+            depth -= 1
+        chunked, extent = outer[depth], last.extent(outer[depth])
+        across = None if self._by_rows else outer[-1]
+        width = self._width(last, outer[-1])
+        unit = width if chunked == across else 1
+        chunk = max(1, _ITEM_ELEMENTS // (self._typical(cost) * unit)) * unit
+        chunks = sizes.ceil_div(extent, chunk)
+
+        def inside(position: Position, _: list[Lanes]) -> None:
+            if across is None:
+                position.nest(outer[depth + 1 :], self._finish)
+            else:
+                self._vector_nest(position, last, outer[depth + 1 :], self._finish)
+
+        def item(number: Lanes, _: list[Lanes]) -> None:
+            leading = number // start.divisor(chunks)
+            position = start.unflatten(leading, outer[:depth])
+            first = (number - leading * start.size(chunks)) * chunk
+            stop = lanes.minimum(first + chunk, start.size(extent))
+            if chunked == across:
+                position.vector_loop(chunked, width, self._finish, bounds=(first, stop))
+            else:
+                lanes.loop(first, stop, 1, lambda i, _: inside(position.at({chunked: i}), []))
+
+        lanes.loop(self._frame.begin, self._frame.end, 1, item)
+        item_cost = sizes.maximum(cost * sizes.minimum(extent, chunk), 1)
+        return last.count(outer[:depth]) * chunks, sizes.ceil_div(TASK_ELEMENTS, item_cost)
+
+    def _typical(self, size: Size) -> int:
+        return max(1, self._frame.ranges.example(size))
+
+    def _width(self, generic: Generic, loop: str) -> int:
+        """Several registers at once hide latency, where the loop is long enough to fill them."""
+        native, extent = self._frame.lanes_of(dtypes.F32), generic.extent(loop)
+        if not isinstance(extent, int):
+            return 2 * native
+        if generic.reduced and extent % (4 * native) == 0:
+            return 4 * native
+        return 2 * native if extent % (2 * native) == 0 or extent >= 8 * native else native
+
+    def _vector_nest(
+        self,
+        position: Position,
+        generic: Generic,
+        loops: Sequence[str],
+        step: Step,
+        carried: Sequence[Lanes] = (),
+    ) -> list[Lanes]:
+        """The last of the loops runs across the lanes."""
+        if not loops:
+            return position.nest([], step, carried)
+        width = self._width(generic, loops[-1])
+        return position.nest(
+            loops[:-1], lambda at, values: at.vector_loop(loops[-1], width, step, values), carried
+        )
+
+    def _finish(self, position: Position, _: list[Lanes]) -> None:
+        """Everything inside the outer loops."""
+        reduced: dict[ir.Value, Lanes] = {}
+        for generic in self._reductions:
+            reduced[generic.op.result] = self._reduce(
+                generic, position.within(generic.ranges), reduced
+            )
+
+        def store(at: Position, _: list[Lanes]) -> None:
+            result = run_body(self._last, at, reduced)
+            at.store(self._frame.result, self._last.result_offset(), result)
+
+        self._vector_nest(position, self._last, self._inner, store)
+
+    def _reduce(
+        self, generic: Generic, position: Position, reduced: dict[ir.Value, Lanes]
+    ) -> Lanes:
+        def step(at: Position, carried: list[Lanes]) -> list[Lanes]:
+            result = run_body(generic, at, reduced, carried[0])
+            return [result if at.mask is None else lanes.select(at.mask, result, carried[0])]
+
+        if not (self._by_rows and generic.reduced):
+            start = lanes.constant(generic.identity, generic.dtype, position.width)
+            return position.nest(generic.reduced, step, [start])[0]
+        start = lanes.constant(
+            generic.identity, generic.dtype, self._width(generic, generic.reduced[-1])
+        )
+        (partial,) = self._vector_nest(position, generic, generic.reduced, step, [start])
+        return combine_lanes(generic, partial)

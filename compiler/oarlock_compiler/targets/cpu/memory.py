@@ -1,0 +1,99 @@
+"""Pointers to elements. Bools are bytes in memory, and narrow floats are integers everywhere."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+from mlir.dialects import llvm
+
+from oarlock_compiler.targets.cpu import lanes
+from oarlock_compiler.targets.cpu.lanes import Lanes, Operand, lanes_type
+from oarlock_dialects import dtypes, scalars
+from oarlock_dialects.dtypes import BOOL, I32, DType
+
+# How LLVM's dialect marks an index of a getelementptr that is an operand.
+_DYNAMIC_INDEX = -(2**31)
+
+
+def held_as(dtype: DType) -> DType:
+    """The type of the registers that hold these values."""
+    if dtypes.is_narrow_float(dtype):
+        return np.dtype(f"int{8 * dtype.itemsize}")
+    return dtypes.signless(dtype)
+
+
+def pointer_type() -> ir.Type:
+    return llvm.PointerType.get()
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """Alignment is never assumed beyond that of one element."""
+
+    address: ir.Value
+    dtype: DType
+
+    @property
+    def _stored(self) -> DType:
+        return np.dtype(np.int8) if self.dtype == BOOL else held_as(self.dtype)
+
+    def __add__(self, offset: Operand) -> Pointer:
+        """A vector of offsets gives a vector of pointers, for `gather`."""
+        if not isinstance(offset, Lanes):
+            offset = lanes.constant(offset)
+        kind = pointer_type()
+        kind = ir.VectorType.get([offset.width], kind) if offset.width else kind
+        attributes = {
+            "rawConstantIndices": ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
+            "elem_type": ir.TypeAttr.get(lanes_type(self._stored)),
+        }
+        operands = [self.address, offset.value]
+        op = ir.Operation.create("llvm.getelementptr", [kind], operands, attributes)
+        return Pointer(op.result, self.dtype)
+
+    def to(self, dtype: DType) -> Pointer:
+        return Pointer(self.address, dtype)
+
+    def unless(self, condition: Lanes, other: Pointer) -> Pointer:
+        return Pointer(scalars.select(condition.value, other.address, self.address), self.dtype)
+
+    def load(self, width: int | None = None, mask: Lanes | None = None) -> Lanes:
+        """Lanes that the mask leaves out are zero, and their memory is not touched."""
+        if mask is not None:
+            return self._masked("llvm.intr.masked.load", mask)
+        kind = lanes_type(self._stored, width)
+        return self._held(llvm.load(kind, self.address, alignment=self._stored.itemsize), width)
+
+    def gather(self, offsets: Lanes, mask: Lanes | None) -> Lanes:
+        mask = lanes.constant(True, BOOL, offsets.width) if mask is None else mask
+        return (self + offsets)._masked("llvm.intr.masked.gather", mask)
+
+    def store(self, value: Lanes, mask: Lanes | None = None) -> None:
+        value = value.cast("arith.extui", self._stored) if self.dtype == BOOL else value
+        if mask is None:
+            llvm.store(value.value, self.address, alignment=self._stored.itemsize)
+        else:
+            operands = [value.value, self.address, mask.value]
+            ir.Operation.create("llvm.intr.masked.store", [], operands, self._alignment())
+
+    def prefetch(self) -> None:
+        """Into the second-level cache. Any address will do, mapped or not."""
+        for_reading, second_level, of_data = (lanes.constant(n, I32).value for n in (0, 2, 1))
+        arguments = [self.address, for_reading, second_level, of_data]
+        llvm.call_intrinsic(None, "llvm.prefetch.p0", arguments, [], ir.DenseI32ArrayAttr.get([]))
+
+    def _masked(self, name: str, mask: Lanes) -> Lanes:
+        zeros = lanes.constant(0, self._stored, mask.width).value
+        op = ir.Operation.create(
+            name, [zeros.type], [self.address, mask.value, zeros], self._alignment()
+        )
+        return self._held(op.result, mask.width)
+
+    def _alignment(self) -> dict[str, ir.Attribute]:
+        return {"alignment": ir.IntegerAttr.get(lanes_type(I32), self._stored.itemsize)}
+
+    def _held(self, value: ir.Value, width: int | None) -> Lanes:
+        stored = Lanes(value, self._stored, width)
+        return stored.compare("ne", 0) if self.dtype == BOOL else stored

@@ -1,0 +1,76 @@
+"""Gives a contraction its right operand as panels: `width` adjacent columns for each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from oarlock_compiler.targets.cpu import lanes, narrow_floats
+from oarlock_compiler.targets.cpu.generics import Access
+from oarlock_compiler.targets.cpu.lanes import Lanes
+from oarlock_compiler.targets.cpu.memory import Pointer
+from oarlock_compiler.targets.cpu.position import LANE, Position
+from oarlock_dialects import dtypes, sizes, tensors
+from oarlock_dialects.sizes import Size
+
+
+class Panels:
+    def __init__(
+        self,
+        start: Position,
+        access: Access,
+        column: str,
+        steps: Sequence[str],
+        width: int,
+        capacity: Size,
+    ) -> None:
+        """`steps` are the loops of the sum, and `capacity` the most steps that are asked at once."""
+        self._access, self._column, self._steps, self._width = access, column, steps, width
+        self._columns = start.ranges.extents[column]
+        self._copy: Pointer | None = None
+        if not self._is_packed(start.vector_at(column, lanes.constant(0), width, False)):
+            self._copy = start.frame.last_scratch(dtypes.widened(access.dtype), capacity * width)
+
+    def _is_packed(self, vector: Position) -> bool:
+        """Whether each panel, the last included, is one run of the operand's memory."""
+        offset, ranges = vector.by_lane(self._access.offset), vector.lane_ranges()
+        stride: Size = 1
+        for loop in (LANE, *reversed(self._steps)):
+            if ranges.extents[loop] != 1 and sizes.slope(offset, loop) != stride:
+                return False
+            stride *= ranges.extents[loop]
+        return ranges.at_most(offset, tensors.element_count(self._access.source) - 1)
+
+    def packed_address(self, at: Position, column: Lanes, first: Lanes) -> Pointer | None:
+        """Where a panel's step `first` of the outermost loop lies, if the operand is packed."""
+        if self._copy is not None:
+            return None
+        origin = {**dict.fromkeys(self._steps, lanes.constant(0)), self._steps[0]: first}
+        offset = at.at({**origin, self._column: column}).size(self._access.offset)
+        return at.frame.operands[self._access.source] + offset
+
+    def get(self, at: Position, column: Lanes, first: Lanes, stop: Lanes) -> Pointer:
+        """The panel that starts at a column, over a range of the outermost loop of the sum."""
+        if packed := self.packed_address(at, column, first):
+            return packed
+        assert self._copy is not None
+        copy = self._copy
+
+        def copy_steps(is_partial: bool) -> None:
+            vector = at.vector_at(self._column, column, self._width, is_partial)
+
+            def step(here: Position, carried: list[Lanes]) -> list[Lanes]:
+                line = narrow_floats.widen(here.load(self._access), self._access.dtype)
+                (copy + carried[0]).store(line.spread(self._width))
+                return [carried[0] + self._width]
+
+            def outer(index: Lanes, carried: list[Lanes]) -> list[Lanes]:
+                return vector.at({self._steps[0]: index}).nest(self._steps[1:], step, carried)
+
+            lanes.loop(first, stop, 1, outer, [lanes.constant(0)])
+
+        if self._columns % self._width == 0:
+            copy_steps(False)
+        else:
+            is_whole = column + self._width <= at.size(self._columns)
+            lanes.branch(is_whole, lambda: copy_steps(False), (), lambda: copy_steps(True))
+        return copy

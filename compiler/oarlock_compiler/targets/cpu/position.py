@@ -1,0 +1,187 @@
+"""A place in a loop nest: the loops' current values, and which loop runs across the lanes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from oarlock_compiler.targets.cpu import lanes
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.generics import Access
+from oarlock_compiler.targets.cpu.lanes import Lanes, Operand
+from oarlock_compiler.targets.cpu.memory import Pointer
+from oarlock_dialects import sizes
+from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.sizes import Size
+
+# A vector loop's variable is `width*VECTOR + LANE`.
+VECTOR, LANE = "_vector", "_lane"
+
+Step = Callable[["Position", list[Lanes]], Sequence[Lanes] | None]
+
+
+@dataclass(frozen=True)
+class Position:
+    frame: Frame
+    ranges: Ranges
+    # The loops' values, and those of data that sizes use.
+    values: Mapping[str, Lanes] = field(default_factory=dict)
+    # The loop that runs across the lanes. Its value is that of lane 0, a multiple of the width.
+    across: str | None = None
+    width: int | None = None
+    # The lanes that are inside the loop, if some may not be.
+    mask: Lanes | None = None
+
+    def at(self, values: Mapping[str, Lanes]) -> Position:
+        return dataclasses.replace(self, values={**self.values, **values})
+
+    def within(self, ranges: Ranges) -> Position:
+        return dataclasses.replace(self, ranges=ranges)
+
+    def vector_at(self, loop: str, start: Lanes, width: int, is_partial: bool) -> Position:
+        mask = None
+        if is_partial:
+            remaining = lanes.minimum(self.size(self.ranges.extents[loop]) - start, width)
+            mask = lanes.first_lanes(remaining, width)
+        return dataclasses.replace(self.at({loop: start}), across=loop, width=width, mask=mask)
+
+    def unflatten(self, item: Lanes, loops: Sequence[str]) -> Position:
+        """The position of a row-major count over some loops."""
+        values = {}
+        for loop in reversed(loops[1:]):
+            outer = item // self.divisor(self.ranges.extents[loop])
+            values[loop] = item - outer * self.size(self.ranges.extents[loop])
+            item = outer
+        return self.at({**values, loops[0]: item} if loops else {})
+
+    def nest(self, loops: Sequence[str], step: Step, carried: Sequence[Lanes] = ()) -> list[Lanes]:
+        """Plain loops over their whole extents, outermost first."""
+        if not loops:
+            return list(step(self, list(carried)) or [])
+        return lanes.loop(
+            0,
+            self.size(self.ranges.extents[loops[0]]),
+            1,
+            lambda i, values: self.at({loops[0]: i}).nest(loops[1:], step, values),
+            carried,
+        )
+
+    def vector_loop(
+        self,
+        loop: str,
+        width: int,
+        step: Step,
+        carried: Sequence[Lanes] = (),
+        bounds: tuple[Operand, Lanes] | None = None,
+    ) -> list[Lanes]:
+        """Whole vectors, then one with a mask. `bounds` is aligned, but for the extent's end."""
+        extent = self.ranges.extents[loop]
+        start, stop = bounds or (0, self.size(extent))
+        whole = stop & -width
+
+        def visit(first: Lanes, values: list[Lanes], is_partial: bool = False) -> list[Lanes]:
+            return list(step(self.vector_at(loop, first, width, is_partial), values) or [])
+
+        values = list(carried)
+        if not self.ranges.at_most(extent, width - 1):
+            values = lanes.loop(start, whole, width, visit, values)
+        if extent % width != 0:
+            values = lanes.branch(whole < stop, lambda: visit(whole, values, True), values)
+        return values
+
+    def size(self, size: Size) -> Lanes:
+        """The value of a size: a vector only if it differs from lane to lane."""
+        return self._evaluate(self.by_lane(size))
+
+    def divisor(self, size: Size) -> Lanes:
+        """Never zero, so that an empty tensor cannot trap."""
+        return self.size(size if self.ranges.at_most(1, size) else sizes.maximum(size, 1))
+
+    def by_lane(self, size: Size) -> Size:
+        """With the vector loop in terms of VECTOR and LANE, which frees most lanes of division."""
+        if self.across is None or self.across not in sizes.names(size):
+            return size
+        assert self.width is not None
+        split = sizes.dimension(VECTOR) * self.width + sizes.dimension(LANE)
+        return self.lane_ranges().simplify(sizes.substitute(size, {self.across: split}))
+
+    def lane_ranges(self) -> Ranges:
+        if self.across is None or self.width is None:
+            return self.ranges
+        count = sizes.ceil_div(self.ranges.extents[self.across], self.width)
+        return self.ranges.with_loops({VECTOR: count, LANE: self.width})
+
+    def load(self, access: Access) -> Lanes:
+        """A scalar if every lane reads one element, a vector load if they read a run, or a gather."""
+        offset = self.by_lane(access.offset)
+        varying = {LANE, *(name for name, value in self.values.items() if value.width)}
+        spread = sizes.total(
+            term
+            for term in map(sizes.from_term, sizes.terms(offset))
+            if sizes.names(term) & varying
+        )
+        pointer = self.frame.operands[access.source] + self._evaluate(offset - spread)
+        inside = self.holds(access.guards)
+        is_run = spread == sizes.dimension(LANE)
+        if inside is not None and inside.width is None and (is_run or spread == 0):
+            zeros = self.frame.zeros(access.dtype, self.width or 1)
+            pointer, inside = pointer.unless(~inside, zeros), None
+        if spread == 0 and inside is None:
+            return pointer.load()
+        mask = self.masked(inside)
+        if is_run:
+            return pointer.load(self.width, mask)
+        return pointer.gather(self._evaluate(spread).spread(self.width), mask)
+
+    def store(self, pointer: Pointer, offset: Size, value: Lanes) -> None:
+        """The offset must be a run along the vector loop."""
+        first = sizes.substitute(self.by_lane(offset), {LANE: 0})
+        (pointer + self._evaluate(first)).store(value.spread(self.width), self.mask)
+
+    def holds(self, guards: Iterable[Size]) -> Lanes | None:
+        result = None
+        for guard in guards:
+            holds = self.size(guard) >= 0
+            result = holds if result is None else result & holds
+        return result
+
+    def masked(self, condition: Lanes | None) -> Lanes | None:
+        """The lanes inside the loop in which a condition holds."""
+        if condition is None:
+            return self.mask
+        return condition.spread(self.width) if self.mask is None else condition & self.mask
+
+    def _evaluate(self, size: Size) -> Lanes:
+        result = None
+        # Scalar terms come first, so that they are summed before they are broadcast.
+        terms = [self._evaluate_term(term) for term in sizes.terms(size)]
+        for term in sorted(terms, key=lambda term: term.width or 0):
+            result = term if result is None else result + term
+        return lanes.constant(0) if result is None else result
+
+    def _evaluate_term(self, term: sizes.Term) -> Lanes:
+        coefficient, factors = term
+        result = lanes.constant(coefficient)
+        for factor in sorted(map(self._evaluate_atom, factors), key=lambda f: f.width or 0):
+            result = result * factor
+        return result
+
+    def _evaluate_atom(self, atom: sizes.Atom) -> Lanes:
+        name, operands = atom
+        if not operands:
+            if name == LANE and self.width is not None:
+                return lanes.lane_numbers(self.width)
+            if name == VECTOR and self.across is not None and self.width is not None:
+                return self.values[self.across] // self.width
+            return self.values[name] if name in self.values else self.frame.dimension(name)
+        left = self._evaluate(operands[0])
+        if name != "floordiv":
+            choose = lanes.minimum if name == "min" else lanes.maximum
+            return choose(left, self._evaluate(operands[1]))
+        divisor = self.divisor(operands[1])
+        if self.lane_ranges().at_most(0, operands[0]):
+            return left // divisor
+        # floor(x / d) is ~(~x / d) when x is negative.
+        sign = left >> 63
+        return lanes.apply("arith.xori", lanes.apply("arith.xori", left, sign) // divisor, sign)

@@ -1,0 +1,183 @@
+"""Scan, sort and scatter, whose elements depend on each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from mlir import ir
+
+from oarlock_compiler.passes.kernels.loops import loop_name
+from oarlock_compiler.targets.cpu import lanes
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.generics import Access
+from oarlock_compiler.targets.cpu.lanes import Lanes, constant, select
+from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS
+from oarlock_compiler.targets.cpu.memory import Pointer
+from oarlock_compiler.targets.cpu.narrow_floats import narrow, widen
+from oarlock_compiler.targets.cpu.position import Position
+from oarlock_compiler.targets.cpu.vector_math import EXPANSIONS
+from oarlock_dialects import dtypes, sizes, tensors
+from oarlock_dialects.dtypes import BOOL, F32, F64, DType
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops import reductions
+from oarlock_dialects.sizes import Size
+
+
+class _Operand:
+    """An `oar.load`, with a loop for each of its axes."""
+
+    def __init__(self, frame: Frame, value: ir.Value) -> None:
+        self.shape, self.dtype = tensors.describe_type(value.type)
+        self.loops = [loop_name(axis) for axis in range(len(self.shape))]
+        self.access = Access.of(value.owner.operation)
+        ranges = frame.ranges.with_loops(dict(zip(self.loops, self.shape, strict=True)))
+        self.start = Position(frame, ranges)
+        self.offset = sizes.flatten_index([*map(sizes.dimension, self.loops)], self.shape)
+
+    def load(self, at: Position) -> Lanes:
+        return widen(at.load(self.access), self.dtype)
+
+    def for_each_line(self, axis: int, body: Callable[[Position], object]) -> tuple[Size, Size]:
+        """Each line along the axis is a work item."""
+        others = [loop for loop in self.loops if loop != self.loops[axis]]
+
+        def item(number: Lanes, _: list[Lanes]) -> None:
+            body(self.start.unflatten(number, others))
+
+        lanes.loop(self.start.frame.begin, self.start.frame.end, 1, item)
+        count = sizes.product(self.shape[:axis] + self.shape[axis + 1 :])
+        return count, sizes.ceil_div(TASK_ELEMENTS // 8, sizes.maximum(self.shape[axis], 1))
+
+
+def _combine(kind: str, dtype: DType, running: Lanes, value: Lanes) -> Lanes:
+    name = reductions.combiner(kind, dtype)
+    return (
+        EXPANSIONS[name](running, value)
+        if name in EXPANSIONS
+        else lanes.apply(name, running, value)
+    )
+
+
+def _scan(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
+    source, axis, kind = (
+        _Operand(frame, op.operands[0]),
+        attribute(op, "axis"),
+        attribute(op, "kind"),
+    )
+    # As in PyTorch, a running f32 is kept in f64.
+    wide = F64 if source.dtype == F32 else dtypes.widened(source.dtype)
+
+    def step(at: Position, carried: list[Lanes]) -> list[Lanes]:
+        value = source.load(at)
+        value = value.cast("arith.extf", F64) if source.dtype == F32 else value
+        running = _combine(kind, wide, carried[0], value)
+        result = running.cast("arith.truncf", F32) if source.dtype == F32 else running
+        at.store(frame.result, source.offset, narrow(result, source.dtype))
+        return [running]
+
+    start = constant(reductions.identity(kind, wide), dtypes.signless(wide))
+    return source.for_each_line(axis, lambda line: line.nest([source.loops[axis]], step, [start]))
+
+
+class _Heap:
+    """Sorts the positions of one line in place. Ties go by position, so the sort is stable."""
+
+    def __init__(self, source: _Operand, line: Position, op: ir.Operation) -> None:
+        self._source, self._line = source, line
+        self._loop = source.loops[attribute(op, "axis")]
+        self._descending = attribute(op, "descending")
+        self._count = line.size(source.shape[attribute(op, "axis")])
+
+    def sort(self) -> None:
+        count = self._count
+        lanes.loop(0, count, 1, lambda i, _: self._slot(i).store(i))
+
+        # Counting down, the first half of the steps builds the heap and the rest empties it.
+        def step(done: Lanes, _: list[Lanes]) -> None:
+            left = count + (count >> 1) - 1 - done
+            lanes.branch(left < count, lambda: self._swap(constant(0), left))
+            self._sift(lanes.maximum(left - count, 0), lanes.minimum(left, count))
+
+        lanes.loop(0, count + (count >> 1), 1, step)
+
+    def _slot(self, place: Lanes) -> Pointer:
+        return self._line.frame.result + self._line.at({self._loop: place}).size(
+            self._source.offset
+        )
+
+    def _swap(self, first: Lanes, second: Lanes) -> None:
+        a, b = self._slot(first).load(), self._slot(second).load()
+        self._slot(first).store(b)
+        self._slot(second).store(a)
+
+    def _precedes(self, first: Lanes, second: Lanes) -> Lanes:
+        i, j = self._slot(first).load(), self._slot(second).load()
+        a, b = (self._source.load(self._line.at({self._loop: position})) for position in (i, j))
+        a, b = (b, a) if self._descending else (a, b)
+        return self._less(a, b) | (~self._less(b, a) & (i < j))
+
+    def _less(self, a: Lanes, b: Lanes) -> Lanes:
+        less = a.compare("lt", b, dtypes.widened(self._source.dtype))
+        return less | (b.is_nan() & ~a.is_nan()) if dtypes.is_float(a.dtype) else less
+
+    def _sift(self, root: Lanes, size: Lanes) -> None:
+        def descend(carried: list[Lanes]) -> list[Lanes]:
+            parent, left = carried[0], carried[0] * 2 + 1
+            right = lanes.minimum(left + 1, size - 1)
+            child = select(self._precedes(left, right), right, left)
+            moves = self._precedes(parent, child)
+            lanes.branch(moves, lambda: self._swap(parent, child))
+            return [select(moves, child, size)]
+
+        lanes.loop_while(lambda carried: carried[0] * 2 + 1 < size, descend, [root])
+
+
+def _argsort(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
+    source = _Operand(frame, op.operands[0])
+    return source.for_each_line(attribute(op, "axis"), lambda line: _Heap(source, line, op).sort())
+
+
+def _scatter(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
+    """One work item, since updates may meet at one element and their order is defined."""
+    base, updates, *indices = (_Operand(frame, operand) for operand in op.operands)
+    kind, dtype = attribute(op, "kind"), base.dtype
+    base.start.nest(
+        base.loops, lambda at, _: at.store(frame.result, base.offset, at.load(base.access))
+    )
+
+    def update(at: Position, _: list[Lanes]) -> None:
+        offset, is_valid = constant(0), constant(True, BOOL)
+        remaining = iter(indices)
+        for length, axis in zip(base.shape, attribute(op, "axes"), strict=True):
+            bound = at.size(length)
+            if axis == -1:
+                given = position = next(remaining).load(at)
+                position = (
+                    select(given < 0, given + bound, given) if attribute(op, "wrap") else given
+                )
+                is_bad = (position < 0) | (position >= bound)
+                frame.report(is_bad, 0, given, bound)
+                is_valid = is_valid & ~is_bad
+            else:
+                position = at.values[updates.loops[axis]]
+            offset = offset * bound + position
+
+        def write() -> None:
+            target, value = frame.result + offset, at.load(updates.access)
+            if kind != "replace":
+                old, new = widen(target.load(), dtype), widen(value, dtype)
+                value = narrow(_combine(kind, dtypes.widened(dtype), old, new), dtype)
+            target.store(value)
+
+        lanes.branch(is_valid, write)
+
+    updates.start.nest(updates.loops, update)
+    return 1, 1
+
+
+# Each returns the number of work items, and how many make a task.
+SEQUENTIAL_KERNELS: Mapping[str, Callable[[Frame, ir.Operation], tuple[Size, Size]]] = {
+    "oar.scan": _scan,
+    "oar.argsort": _argsort,
+    "oar.scatter": _scatter,
+}

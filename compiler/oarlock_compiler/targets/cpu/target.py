@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from mlir.dialects import llvm
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
+from oarlock_compiler.passes.kernels.pack_weights import PackWeights
+from oarlock_compiler.targets.base import Binary
+from oarlock_compiler.targets.cpu import tiling, toolchain
+from oarlock_compiler.targets.cpu.processor import find_processor
+from oarlock_compiler.targets.cpu.to_llvm import ToLlvm
+from oarlock_compiler.targets.cpu.vectorize import Vectorize, code_module
+from oarlock_dialects.program import Program
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    # What follows `cpu:` in the target's name. Empty means this machine.
+    variant: str
+
+    def __post_init__(self) -> None:
+        find_processor(self.variant)
+
+    def layout_passes(self) -> Sequence[Pass]:
+        return [LayOutImages(), PackWeights(tiling.panel_bytes(find_processor(self.variant)))]
+
+    def stages(self) -> Mapping[str, Sequence[Pass]]:
+        return {"vector": [Vectorize(self.variant)], "llvm": [ToLlvm()]}
+
+    def assembly(self, program: Program) -> str:
+        return toolchain.assembly(_llvm_ir(program), find_processor(self.variant))
+
+    def binary(self, program: Program) -> Binary:
+        processor = find_processor(self.variant)
+        code = toolchain.shared_object(_llvm_ir(program), processor)
+        return Binary(code, "cpu", processor.architecture, processor.features)
+
+
+def _llvm_ir(program: Program) -> str:
+    return str(llvm.translate_module_to_llvmir(code_module(program)))

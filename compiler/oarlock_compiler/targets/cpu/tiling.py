@@ -1,0 +1,57 @@
+"""Chooses the tiles of a contraction from the processor's registers and caches."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from oarlock_compiler.targets.cpu.processor import Processor
+
+# Each row of a tile needs a general register for its address.
+_TILE_ROWS = 6
+
+
+@dataclass(frozen=True)
+class Tiles:
+    # The accumulators: `rows` times `vectors` registers of `lanes` elements.
+    rows: int
+    vectors: int
+    lanes: int
+    # A lower tile that still keeps the multipliers busy. Mixing the two wastes at most one row.
+    short_rows: int
+    # A work item covers at most this many rows, and this many panels of one tile's width.
+    block_rows: int
+    block_panels: int
+    # Steps of the sum that are done for all of an item before the next are begun.
+    block_depth: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def tile_vectors(processor: Processor) -> int:
+    """As many as fit beside one row of the right operand and one broadcast of the left."""
+    return (processor.vector_registers - 1) // (_TILE_ROWS + 1)
+
+
+def panel_bytes(processor: Processor) -> int:
+    return tile_vectors(processor) * processor.vector_bytes
+
+
+def choose_tiles(processor: Processor, element_bytes: int, depth: int) -> Tiles:
+    """`depth` is the number of terms in each sum."""
+    # The block of the left operand stays in L2 while panels of the right one stream past it.
+    budget = int(processor.l2_bytes * float(os.environ.get("L2F", 0.8))) // element_bytes
+    block_rows = int(os.environ.get("MC", 132))
+    depth_blocks = -(-depth * block_rows // budget) or 1
+    block_depth = -(-depth // depth_blocks) or 1
+    return Tiles(
+        rows=_TILE_ROWS,
+        vectors=tile_vectors(processor),
+        lanes=processor.vector_bytes // element_bytes,
+        short_rows=_TILE_ROWS - 2,
+        block_rows=block_rows,
+        block_panels=1 if depth_blocks == 1 else int(os.environ.get("NP", 4)),
+        block_depth=block_depth,
+    )

@@ -1,0 +1,83 @@
+"""Runs a generic's scalar body in every lane. What is the same in all lanes stays a scalar."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+from mlir import ir
+
+from oarlock_compiler.passes.kernels.loops import value_name
+from oarlock_compiler.targets.cpu import lanes, narrow_floats
+from oarlock_compiler.targets.cpu.generics import Access, Generic
+from oarlock_compiler.targets.cpu.lanes import Lanes
+from oarlock_compiler.targets.cpu.memory import held_as
+from oarlock_compiler.targets.cpu.position import Position
+from oarlock_compiler.targets.cpu.vector_math import EXPANSIONS
+from oarlock_dialects import dtypes, operations
+from oarlock_dialects.operations import attribute
+
+# A value that a check has let through is an index, so it lies below this.
+_INDEX_LIMIT = 1 << 48
+
+
+def run_body(
+    generic: Generic,
+    position: Position,
+    reduced: Mapping[ir.Value, Lanes],
+    running: Lanes | None = None,
+) -> Lanes:
+    """What the body yields. `reduced` has the results of earlier generics at this position."""
+    *arguments, accumulator = generic.body.arguments
+    values: dict[ir.Value, Lanes] = {} if running is None else {accumulator: running}
+    for argument, operand, access in zip(
+        arguments, generic.op.operands, generic.inputs, strict=False
+    ):
+        if operations.is_used(argument):
+            values[argument] = reduced[operand] if access is None else position.load(access)
+
+    *body, terminator = operations.ops_in(generic.body)
+    for op in body:
+        if op.name == "oar.check":
+            failed, value, bound = (values[operand] for operand in op.operands)
+            active = position.masked(failed) if failed.width else failed
+            assert active is not None
+            position.frame.report(active, attribute(op, "number"), value, bound)
+        elif op.name == "oar.read":
+            values[op.result] = _with_data(position, op, 1, values).load(Access.of(op))
+        elif op.name == "oar.evaluate":
+            values[op.result] = _with_data(position, op, 0, values).size(attribute(op, "size")[0])
+        else:
+            values[op.result] = compute(op, *(values[operand] for operand in op.operands))
+    return values[terminator.operands[0]]
+
+
+def _with_data(
+    position: Position, op: ir.Operation, first: int, values: Mapping[ir.Value, Lanes]
+) -> Position:
+    data = {value_name(n): values[operand] for n, operand in enumerate(list(op.operands)[first:])}
+    return position.within(position.ranges.with_loops(dict.fromkeys(data, _INDEX_LIMIT))).at(data)
+
+
+def compute(op: ir.Operation, *operands: Lanes) -> Lanes:
+    """One op of `arith` or `math`."""
+    dtype = dtypes.from_mlir(op.result.type)
+    if op.name in EXPANSIONS:
+        return EXPANSIONS[op.name](*operands)
+    if op.name == "arith.constant" and dtypes.is_narrow_float(dtype):
+        bits = np.asarray(attribute(op, "value"), dtype).view(held_as(dtype))
+        return lanes.constant(bits.item(), held_as(dtype))
+    if op.name == "arith.truncf" and dtypes.is_narrow_float(dtype):
+        return narrow_floats.narrow(operands[0], dtype)
+    if op.name == "arith.extf" and dtype == dtypes.F32:
+        return narrow_floats.widen(operands[0], dtypes.from_mlir(op.operands[0].type))
+    if op.name == "arith.select":
+        return lanes.select(*operands)
+    return lanes.copy_op(op, operands, held_as(dtype))
+
+
+def combine_lanes(generic: Generic, partial: Lanes) -> Lanes:
+    """The result of a reduction from a vector of partial results."""
+    combiner = operations.ops_in(generic.body)[-1].operands[0].owner.operation
+    return partial.reduce(functools.partial(compute, combiner))
