@@ -1,0 +1,131 @@
+"""Softmax, the norms and attention."""
+
+from __future__ import annotations
+
+import math
+
+from mlir import ir
+
+from oarlock.functional import reductions, scope, views
+from oarlock.functional.arithmetic import add, div, mul, sub
+from oarlock.functional.promotion import Computed, Scalar, convert, float_function, widen
+from oarlock.functional.transcendental import exp, log, rsqrt, sqrt
+from oarlock_dialects import dtypes, ops
+from oarlock_dialects.dtypes import BOOL, F64
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.sizes import format_shape
+from oarlock_dialects.tensors import dtype, rank, shape
+
+
+def softmax(value: ir.Value, axis: int) -> ir.Value:
+    axis = views.resolve_axis(axis, rank(value))
+    return ops.reshape(ops.softmax(views.at_least_1d(value), axis), shape(value))
+
+
+@float_function
+def log_softmax(value: ir.Value, axis: int) -> ir.Value:
+    if views.length(value, axis) == 0:
+        return value
+    shifted = sub(value, reductions.extreme("max", value, axis, keepdims=True))
+    return sub(shifted, log(reductions.total(exp(shifted), axis, keepdims=True)))
+
+
+def _affine(value: ir.Value, weight: ir.Value | None, bias: ir.Value | None) -> ir.Value:
+    value = value if weight is None else mul(value, ops.cast(weight, dtype(value)))
+    return value if bias is None else add(value, ops.cast(bias, dtype(value)))
+
+
+def _per_channel(value: ir.Value, weight: ir.Value | None, bias: ir.Value | None) -> ir.Value:
+    vectors = [None if v is None else views.align(v, 1, rank(value)) for v in (weight, bias)]
+    return _affine(value, *vectors)
+
+
+@float_function
+def layer_norm(
+    value: ir.Value,
+    axes: views.Axes,
+    weight: ir.Value | None = None,
+    bias: ir.Value | None = None,
+    epsilon: float = 1e-5,
+) -> ir.Value:
+    normal = ops.layer_norm(value, views.resolve_axes(axes, rank(value)), epsilon)
+    return _affine(normal, weight, bias)
+
+
+@float_function
+def rms_norm(
+    value: ir.Value, axes: views.Axes, weight: ir.Value | None = None, epsilon: float | None = None
+) -> ir.Value:
+    """Without an epsilon, it is the machine epsilon of the type that is computed in."""
+    if epsilon is None:
+        epsilon = 2.0**-52 if dtype(value) == F64 else 2.0**-23
+    return _affine(
+        ops.rms_norm(value, views.resolve_axes(axes, rank(value)), epsilon), weight, None
+    )
+
+
+@float_function
+def group_norm(
+    value: ir.Value,
+    groups: int,
+    weight: ir.Value | None = None,
+    bias: ir.Value | None = None,
+    epsilon: float = 1e-5,
+) -> ir.Value:
+    grouped = views.unflatten(value, 1, [groups, -1])
+    normal = ops.layer_norm(grouped, range(2, rank(grouped)), epsilon)
+    return _per_channel(views.reshape(normal, shape(value)), weight, bias)
+
+
+@float_function
+def batch_norm(
+    value: ir.Value,
+    mean: ir.Value,
+    variance: ir.Value,
+    weight: ir.Value | None = None,
+    bias: ir.Value | None = None,
+    epsilon: float = 1e-5,
+) -> ir.Value:
+    """Normalizes axis 1 by given statistics, as `x*scale + shift`."""
+    mean, variance = (ops.cast(statistic, dtype(value)) for statistic in (mean, variance))
+    scale = _affine(rsqrt(add(variance, epsilon)), weight, None)
+    shift = sub(0 if bias is None else ops.cast(bias, dtype(value)), mul(mean, scale))
+    return _per_channel(value, scale, shift)
+
+
+def attention(
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    mask: ir.Value | None = None,
+    causal: bool = False,
+    scale: Scalar | None = None,
+    grouped: bool = False,
+) -> ir.Value:
+    """Batch axes broadcast. With `grouped`, a run of query heads shares each key head."""
+    if min(map(rank, (query, key, value))) < 2 + grouped:
+        listed = ", ".join(format_shape(shape(operand)) for operand in (query, key, value))
+        raise CompileError(f"the shapes {listed} have too few axes for attention")
+    if mask is not None and dtype(mask) != BOOL and not dtypes.is_float(dtype(mask)):
+        raise CompileError(f"an attention mask must hold bools or floats, not {dtype(mask)}")
+    if grouped:
+        heads = shape(query)[-3]
+        key, value = (
+            views.repeat_each(x, scope.quotient(heads, shape(x)[-3]), -3) for x in (key, value)
+        )
+    (queries, depth), keys = shape(query)[-2:], shape(key)[-2]
+    if scale is None and isinstance(depth, int):
+        scale = 1 / math.sqrt(depth or 1)
+    elif scale is None:
+        scale = Computed(div(1, sqrt(convert(depth, F64))))
+    if not isinstance(scale, int | float):
+        query, scale = ops.cast(mul(widen(query), scale), dtype(query)), 1
+    batch = views.broadcast_shapes(*(shape(operand)[:-2] for operand in (query, key, value)))
+    return ops.attention(
+        views.broadcast_to(query, [*batch, queries, depth]),
+        views.broadcast_to(key, [*batch, keys, depth]),
+        views.broadcast_to(value, [*batch, keys, shape(value)[-1]]),
+        None if mask is None else views.broadcast_to(mask, [*batch, queries, keys]),
+        scale,
+        causal,
+    )

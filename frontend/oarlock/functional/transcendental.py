@@ -1,0 +1,132 @@
+"""Roots, exponentials, logarithms and trigonometry, from the dialect's few primitives."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+from mlir import ir
+
+from oarlock.functional.arithmetic import (
+    absolute,
+    add,
+    copysign,
+    div,
+    gt,
+    lt,
+    mul,
+    neg,
+    power,
+    sub,
+    where,
+)
+from oarlock.functional.promotion import Operand, float_function, float_type, unify
+from oarlock_dialects import ops
+from oarlock_dialects.dtypes import F64
+from oarlock_dialects.tensors import dtype
+
+# Beyond these, `exp(-x)` is lost beside `exp(x)`, and 1 beside `x*x`, even in f64.
+_LARGE_EXPONENT = 20.0
+_LARGE_ROOT = 2.0**28
+
+
+def _primitive(name: str) -> Callable[[ir.Value], ir.Value]:
+    return lambda value: ops.elementwise(name, ops.cast(value, float_type(value)))
+
+
+sqrt, exp, expm1, log, log1p = map(_primitive, ("sqrt", "exp", "expm1", "log", "log1p"))
+sin, cos, tanh, erf = map(_primitive, ("sin", "cos", "tanh", "erf"))
+
+
+def atan2(rise: Operand, run: Operand) -> ir.Value:
+    return ops.elementwise("atan2", *unify(rise, run, kind=float_type(rise, run)))
+
+
+@float_function
+def rsqrt(value: ir.Value) -> ir.Value:
+    return div(1, sqrt(value))
+
+
+@float_function
+def exp2(value: ir.Value) -> ir.Value:
+    return power(2.0, value)
+
+
+@float_function
+def _logarithm(value: ir.Value, base: int) -> ir.Value:
+    # In f64 the powers of the base round to whole numbers, which callers often floor.
+    return ops.cast(div(log(ops.cast(value, F64)), math.log(base)), dtype(value))
+
+
+log2 = functools.partial(_logarithm, base=2)
+log10 = functools.partial(_logarithm, base=10)
+
+
+@float_function
+def erfc(value: ir.Value) -> ir.Value:
+    # The subtraction cancels, so it is done in f64.
+    return ops.cast(sub(1, erf(ops.cast(value, F64))), dtype(value))
+
+
+@float_function
+def tan(value: ir.Value) -> ir.Value:
+    return div(sin(value), cos(value))
+
+
+def _other_leg(value: ir.Value) -> ir.Value:
+    """`sqrt(1 - x*x)`, accurate near 1."""
+    return sqrt(mul(sub(1, value), add(1, value)))
+
+
+@float_function
+def asin(value: ir.Value) -> ir.Value:
+    return atan2(value, _other_leg(value))
+
+
+@float_function
+def acos(value: ir.Value) -> ir.Value:
+    return atan2(_other_leg(value), value)
+
+
+def atan(value: ir.Value) -> ir.Value:
+    return atan2(value, 1)
+
+
+def _half_exp(value: ir.Value) -> ir.Value:
+    """`exp(x) / 2`, which is finite a little longer than `exp(x)` is."""
+    root = exp(mul(value, 0.5))
+    return mul(mul(root, 0.5), root)
+
+
+@float_function
+def sinh(value: ir.Value) -> ir.Value:
+    size = absolute(value)
+    grown = expm1(size)
+    small = mul(add(grown, div(grown, add(grown, 1))), 0.5)
+    return copysign(where(lt(size, _LARGE_EXPONENT), small, _half_exp(size)), value)
+
+
+@float_function
+def cosh(value: ir.Value) -> ir.Value:
+    half = _half_exp(absolute(value))
+    return add(half, div(0.25, half))
+
+
+@float_function
+def asinh(value: ir.Value) -> ir.Value:
+    size, squared = absolute(value), mul(value, value)
+    small = log1p(add(size, div(squared, add(sqrt(add(squared, 1)), 1))))
+    return copysign(where(gt(size, _LARGE_ROOT), add(log(size), math.log(2)), small), value)
+
+
+@float_function
+def acosh(value: ir.Value) -> ir.Value:
+    above = sub(value, 1)
+    small = log1p(add(above, mul(sqrt(above), sqrt(add(value, 1)))))
+    return where(gt(value, _LARGE_ROOT), add(log(value), math.log(2)), small)
+
+
+@float_function
+def atanh(value: ir.Value) -> ir.Value:
+    return mul(sub(log1p(value), log1p(neg(value))), 0.5)

@@ -1,0 +1,22 @@
+"""The ATen ops that are imported directly. Any other goes through PyTorch's decomposition."""
+
+from oarlock.torch_import.lowerings import (
+    elementwise,
+    indexing,
+    layers,
+    reductions,
+    shapes,
+    sources,
+)
+from oarlock.torch_import.lowerings.table import LOWERINGS, call_lowering
+
+__all__ = [
+    "LOWERINGS",
+    "call_lowering",
+    "elementwise",
+    "indexing",
+    "layers",
+    "reductions",
+    "shapes",
+    "sources",
+]

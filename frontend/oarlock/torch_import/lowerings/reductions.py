@@ -1,0 +1,140 @@
+"""ATen's reductions, running totals and sorts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from mlir import ir
+
+from oarlock.functional import indexing, ordering, reductions, views
+from oarlock.functional.promotion import Operand, convert, result_type
+from oarlock.functional.views import Axes
+from oarlock.torch_import.lowerings.table import lower, lowers
+from oarlock_dialects import dtypes, ops, tensors
+from oarlock_dialects.dtypes import DType
+
+Reduction = Callable[[ir.Value, Axes, bool], ir.Value]
+
+
+def _axes(axes: Axes) -> Axes:
+    """To most of ATen, an empty list of axes means all of them."""
+    return None if isinstance(axes, Sequence) and not axes else axes
+
+
+def _as(value: ir.Value, dtype: DType | None) -> ir.Value:
+    return value if dtype is None else ops.cast(value, dtype)
+
+
+@lowers("sum sum.dim_IntList")
+def _sum(
+    value: ir.Value, axes: Axes = None, keep: bool = False, *, dtype: DType | None
+) -> ir.Value:
+    return reductions.total(value, _axes(axes), keep, dtype)
+
+
+@lowers("prod prod.dim_int")
+def _prod(
+    value: ir.Value, axes: Axes = None, keep: bool = False, *, dtype: DType | None
+) -> ir.Value:
+    return reductions.product(value, axes, keep, dtype)
+
+
+@lowers("mean mean.dim")
+def _mean(
+    value: ir.Value, axes: Axes = None, keep: bool = False, *, dtype: DType | None
+) -> ir.Value:
+    result = reductions.mean(
+        _as(value, None if dtype is None else dtypes.widened(dtype)), _axes(axes), keep
+    )
+    return _as(result, dtype)
+
+
+def _spread(name: str, measure: Callable[..., ir.Value], with_mean: bool) -> None:
+    def corrected(
+        value: ir.Value, axes: Axes, correction: float | None, keepdim: bool
+    ) -> ir.Value | tuple[ir.Value, ir.Value]:
+        result = measure(value, _axes(axes), keepdim, 1 if correction is None else correction)
+        return (result, reductions.mean(value, _axes(axes), keepdim)) if with_mean else result
+
+    lower(name, lambda value, unbiased: corrected(value, None, unbiased, False))
+    lower(f"{name}.dim {name}.correction", corrected)
+
+
+_spread("var", reductions.variance, with_mean=False)
+_spread("std", reductions.deviation, with_mean=False)
+_spread("var_mean", reductions.variance, with_mean=True)
+_spread("std_mean", reductions.deviation, with_mean=True)
+
+
+def _extremes(name: str) -> None:
+    extreme = functools.partial(reductions.extreme, name)
+    position = functools.partial(reductions.arg_extreme, name)
+    lower(name, extreme)
+    lower(f"a{name}", lambda value, axes, keep: extreme(value, _axes(axes), keep))
+    lower(f"arg{name}", position)
+    lower(f"{name}.dim", lambda *arguments: (extreme(*arguments), position(*arguments)))
+    lower(f"cum{name}", functools.partial(reductions.running_extreme, name))
+
+
+_extremes("max")
+_extremes("min")
+
+
+def _truth(
+    reduction: Reduction, value: ir.Value, axes: Axes = None, keep: bool = False
+) -> ir.Value:
+    """For historical reasons uint8 stays uint8."""
+    kind = tensors.dtype(value)
+    return _as(reduction(value, axes, keep), kind if kind.name == "uint8" else None)
+
+
+lower("any any.dim any.dims", functools.partial(_truth, reductions.any_true))
+lower("all all.dim all.dims", functools.partial(_truth, reductions.all_true))
+lower("logsumexp", lambda value, axes, keep: reductions.logsumexp(value, _axes(axes), keep))
+lower("cumsum", lambda value, axis, dtype: reductions.cumsum(value, axis, dtype))
+lower("cumprod", lambda value, axis, dtype: reductions.cumprod(value, axis, dtype))
+
+
+@lowers("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype")
+def _norm(
+    value: ir.Value,
+    order: float | None,
+    axes: Axes = None,
+    keep: bool = False,
+    dtype: DType | None = None,
+) -> ir.Value:
+    return reductions.vector_norm(
+        _as(value, dtype), 2 if order is None else order, _axes(axes), keep
+    )
+
+
+lower("sort", ordering.sort)
+lower("sort.stable", lambda value, dim, descending: ordering.sort(value, dim, descending))
+lower("argsort", ordering.argsort)
+lower("argsort.stable", lambda value, dim, descending: ordering.argsort(value, dim, descending))
+lower("topk", ordering.topk)
+lower("kthvalue", ordering.kth_smallest)
+lower("median.dim", ordering.median)
+lower("median", lambda value: ordering.median(views.flatten(value), 0)[0])
+
+
+@lowers("searchsorted.Tensor searchsorted.Scalar")
+def _searchsorted(
+    ordered: ir.Value,
+    values: Operand,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: ir.Value | None = None,
+) -> ir.Value:
+    ordered = ordered if sorter is None else indexing.take_along_axis(ordered, sorter, -1)
+    values = convert(values, result_type(ordered, values))
+    found = ordering.searchsorted(ordered, values, right or side == "right")
+    return _as(found, dtypes.I32 if out_int32 else None)
+
+
+lower(
+    "bucketize.Tensor bucketize.Scalar",
+    lambda values, ordered, out_int32, right: _searchsorted(ordered, values, out_int32, right),
+)

@@ -1,0 +1,81 @@
+"""The table from ATen overloads to the functions that build them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch._ops import OpOverload
+
+from oarlock.functional.promotion import Computed
+from oarlock.torch_import.arrays import to_dtype
+from oarlock_dialects.errors import CompileError
+
+Lowering = Callable[..., Any]
+Function = TypeVar("Function", bound=Lowering)
+
+LOWERINGS: dict[str, Lowering] = {}
+
+# These arguments say where or how a result is stored or computed, and never what it is.
+_IGNORED = frozenset(
+    {"layout", "device", "pin_memory", "memory_format", "non_blocking", "copy", "requires_grad"}
+    | {"implicit", "sparse_grad", "cudnn_enable", "cudnn_enabled", "stable", "sorted", "path"}
+)
+
+
+def lower(overloads: str, function: Lowering) -> None:
+    """`overloads` is a list such as "relu add.Tensor prims::iota".
+
+    The function gets every argument of the schema that is not ignored, with defaults filled in and
+    dtypes as NumPy's. Keyword-only arguments are passed by name, the others by position.
+    """
+    for overload in overloads.split():
+        namespace, _, name = overload.rpartition("::")
+        key = f"{namespace or 'aten'}.{name if '.' in name else f'{name}.default'}"
+        assert key not in LOWERINGS, f"{key} has two lowerings"
+        LOWERINGS[key] = function
+
+
+def lowers(overloads: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        lower(overloads, function)
+        return function
+
+    return register
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> list[tuple[str, bool, Any, bool]]:
+    """Each argument's name, whether it is keyword-only, its default, and whether it is a size."""
+    return [
+        (item.name, item.kwarg_only, item.default_value, "int" in str(item.type))
+        for item in op._schema.arguments
+    ]
+
+
+def bind(
+    op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    positional, keywords = [], {}
+    for position, (name, is_keyword, default, is_size) in enumerate(_parameters(op)):
+        if name in _IGNORED:
+            continue
+        value = args[position] if position < len(args) else kwargs.get(name, default)
+        items = value if isinstance(value, list | tuple) else [value]
+        if is_size and any(isinstance(item, Computed) for item in items):
+            raise CompileError(f"its {name} is no sum, product or quotient of dynamic sizes")
+        if any(isinstance(item, complex) for item in items):
+            raise CompileError("complex numbers are not supported")
+        value = to_dtype(value) if isinstance(value, torch.dtype) else value
+        if is_keyword:
+            keywords[name] = value
+        else:
+            positional.append(value)
+    return positional, keywords
+
+
+def call_lowering(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    positional, keywords = bind(op, args, kwargs)
+    return LOWERINGS[str(op)](*positional, **keywords)
