@@ -1,0 +1,116 @@
+"""`oarlock.compile` and the artifact that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from oarlock.assets import to_sections
+from oarlock.request import Examples, Trust
+from oarlock.sources import Source, import_model
+from oarlock_compiler import pipeline
+from oarlock_compiler.artifact.plan import Contents, Weight
+from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
+from oarlock_runtime import Error
+
+
+class Artifact:
+    """A compiled model, as `compile` returns it. Save it, then run it with `oarlock.load`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole file, or leaves `path` as it was."""
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+            raise Error(f"an artifact is saved to a path, not to {path!r:.80}")
+        try:
+            write_artifact(self._contents, path)
+        except OSError as error:
+            raise Error(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
+    def summary(self) -> dict[str, Any]:
+        """What `oarlock inspect --json` prints."""
+        summary: dict[str, Any] = json.loads(self._contents.sections["summary"])
+        return summary
+
+
+def compile(
+    model: object,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    target: str = "cpu",
+    trust_remote_code: bool = False,
+    allow_pickle: bool = False,
+) -> Artifact:
+    """Compiles a model ahead of time.
+
+    Args:
+        model: A `torch.nn.Module`, an `ExportedProgram`, a function of Oarlock tensors, or the name
+            of a Hub model, a model folder, a `.pt2` file or a `.mlir` file.
+        args: Example inputs, as for `torch.export`. A Hub model or folder needs none.
+        kwargs: Example inputs by keyword.
+        dynamic_shapes: The sizes that may change from call to call, as for `torch.export`.
+        target: `cpu` for this machine, or `cpu:x86-64-v3`, `cpu:x86-64-v4` or `cpu:aarch64`.
+        trust_remote_code: Run the Python code that comes with a Hub model or folder.
+        allow_pickle: Read pickled weights, which can run code.
+
+    Raises:
+        oarlock.Error: The model cannot be compiled. The message says why.
+    """
+    with public_errors():
+        if not isinstance(target, str):
+            raise CompileError(f"target must be a string such as 'cpu', not {target!r:.80}")
+        pipeline.check_target(target)
+        examples = Examples.checked(args, kwargs, dynamic_shapes)
+        source = import_model(model, examples, Trust(trust_remote_code, allow_pickle))
+        return compile_source(source, target)
+
+
+@contextlib.contextmanager
+def public_errors() -> Iterator[None]:
+    """The compiler does not import the runtime, so it has a refusal class of its own."""
+    try:
+        yield
+    except CompileError as error:
+        raise Error(str(error)) from error.__cause__
+
+
+def compile_source(
+    source: Source,
+    target: str,
+    progress: Callable[[str, int, int], None] | None = None,
+    dump_dir: Path | None = None,
+) -> Artifact:
+    """The step after importing, for the command line. It raises `CompileError`."""
+    borrowed = list(source.program.weights.values())
+    contents = pipeline.compile_program(
+        source.program, target, progress=progress, dump_dir=dump_dir
+    )
+    weights = _detached(contents.weights, borrowed)
+    sections = {**contents.sections, **to_sections(source.assets)}
+    return Artifact(dataclasses.replace(contents, weights=weights, sections=sections))
+
+
+def _detached(weights: Iterable[Weight], borrowed: Iterable[Array]) -> list[Weight]:
+    """Copies the weights that still lie in the source model's memory, which may yet change."""
+    starts, ends = np.array([byte_bounds(data) for data in borrowed], np.uint64).reshape(-1, 2).T
+
+    def detach(weight: Weight) -> Weight:
+        start, end = byte_bounds(np.asarray(weight.data))
+        is_borrowed = ((starts < end) & (start < ends)).any()
+        return dataclasses.replace(weight, data=weight.data.copy()) if is_borrowed else weight
+
+    return [detach(weight) for weight in weights]

@@ -1,0 +1,126 @@
+"""The commands and their options. The module named after a command carries it out."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+_EXAMPLE = """\
+example:
+  oarlock compile sentence-transformers/all-MiniLM-L6-v2 -o minilm.oar
+  oarlock run minilm.oar --text "An oar needs a lock"
+"""
+# The pipeline's stages, repeated here so that --help does not wait for MLIR.
+STAGES = ("import", "graph", "kernels", "plan", "vector", "llvm", "assembly")
+
+
+def parse_arguments(argv: list[str]) -> argparse.Namespace:
+    # The options of `opt` are the compiler's passes, so the compiler parses them.
+    if argv[:1] == ["opt"]:
+        return argparse.Namespace(command="opt", arguments=argv[1:])
+
+    parser = argparse.ArgumentParser(
+        prog="oarlock",
+        description="Compile a neural network ahead of time into one file, and run it.",
+        epilog=_EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        description = f"{summary[0].upper()}{summary[1:]}."
+        return commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+
+    compile_parser = command("compile", "compile a model into an artifact")
+    _add_compile_options(compile_parser)
+    _add_run_options(command("run", "run an artifact once, and show the result"))
+    _add_bench_options(command("bench", "time an artifact, on made-up inputs unless given any"))
+    _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
+    command("opt", "run passes on a stage's IR")
+
+    options = parser.parse_args(argv)
+    if options.command is None:
+        parser.error(f"choose a command: {', '.join(commands.choices)}")
+    if options.command == "compile" and not (options.output or options.emit):
+        compile_parser.error("give -o FILE for the artifact, or --emit STAGE to print the IR")
+    return options
+
+
+def _add_compile_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hub id, a model folder, a .pt2 file or a .mlir file"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="the file to write")
+    parser.add_argument(
+        "--target",
+        default="cpu",
+        help="cpu (this machine, the default), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64",
+    )
+    parser.add_argument(
+        "--emit",
+        metavar="STAGE",
+        choices=STAGES,
+        help=f"stop after a stage, and print its text: {', '.join(STAGES)}",
+    )
+    parser.add_argument(
+        "--dump-dir", metavar="DIR", type=Path, help="keep each stage's text, and the weights, here"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run Python code that comes with the model"
+    )
+    parser.add_argument(
+        "--allow-pickle", action="store_true", help="read pickled weights, which can run code"
+    )
+
+
+def _add_call_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="ARTIFACT", type=Path, help="a compiled model")
+    parser.add_argument("--inputs", metavar="FILE.npz", type=Path, help="arrays by input name")
+    parser.add_argument(
+        "--text", action="append", default=[], help="text to tokenize; repeat it for a batch"
+    )
+    parser.add_argument(
+        "--image",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="an image for the model's processor; repeat it for a batch",
+    )
+    parser.add_argument(
+        "--threads", metavar="N", type=_positive, help="how many to use (default: one a core)"
+    )
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    _add_call_options(parser)
+    parser.add_argument("--outputs", metavar="FILE.npz", type=Path, help="save every output here")
+
+
+def _add_bench_options(parser: argparse.ArgumentParser) -> None:
+    _add_call_options(parser)
+    parser.add_argument(
+        "--runs", metavar="N", type=_positive, help="calls to time (default: 2 seconds' worth)"
+    )
+    parser.add_argument("--profile", action="store_true", help="show the time of each kernel")
+
+
+def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", type=Path, help="an artifact or a .mlir file")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"oarlock {version('oarlock')}")
+        parser.exit()

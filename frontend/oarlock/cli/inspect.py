@@ -1,0 +1,79 @@
+"""`oarlock inspect`. It never runs an artifact's code."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from oarlock.assets import Assets
+from oarlock.cli.formatting import format_bytes, format_shape, format_table
+from oarlock_runtime import Error
+from oarlock_runtime._sections import read_sections
+
+_VALUE_WIDTH = 86
+_TENSORS_SHOWN = 8
+
+
+def execute(options: argparse.Namespace) -> None:
+    if options.file.suffix == ".mlir":
+        summary, assets = _summarize_ir(options.file), []
+    else:
+        sections = read_sections(options.file)
+        if "summary" not in sections:
+            raise Error(f"{options.file} is a valid artifact, but it has no summary")
+        summary, assets = json.loads(sections["summary"]), sorted(Assets(sections).files)
+    print(json.dumps(summary, indent=2) if options.json else _overview(summary, assets))
+
+
+def _summarize_ir(path: Path) -> dict[str, Any]:
+    from oarlock.api import public_errors
+    from oarlock.sources import parse_ir
+    from oarlock_compiler.summary import summarize
+
+    with public_errors():
+        return summarize(parse_ir(path))
+
+
+def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
+    """An early stage's IR has no target, kernels or arena yet, and those lines are left out."""
+
+    def known(key: str) -> bool:
+        return summary.get(key) is not None
+
+    ops = sorted(summary["ops"].items(), key=lambda item: (-item[1], item[0]))
+    topics = {
+        **{key: [summary[key]] for key in ("stage", "target", "precision") if known(key)},
+        "inputs": _tensors(summary["inputs"]),
+        "outputs": _tensors(summary["outputs"]),
+        "ops": _wrapped([f"{name.removeprefix('oar.')}={count}" for name, count in ops]),
+    }
+    if known("kernels"):
+        topics["kernels"] = [f"{summary['kernels']}, launched {summary['launches']} times a call"]
+    if known("weight_bytes"):
+        topics["weights"] = [format_bytes(summary["weight_bytes"])]
+    if known("arena_bytes"):
+        topics["arena"] = [f"{format_bytes(summary['arena_bytes'])} at the example sizes"]
+    topics["assets"] = _wrapped(assets)
+    rows = [
+        ("" if index else topic, line)
+        for topic, lines in topics.items()
+        for index, line in enumerate(lines)
+    ]
+    return "\n".join(format_table(rows))
+
+
+def _tensors(tensors: Sequence[Mapping[str, Any]]) -> list[str]:
+    rows = [
+        (t["name"], t["dtype"], format_shape(t["shape"]), "optional" if t.get("optional") else "")
+        for t in tensors[:_TENSORS_SHOWN]
+    ]
+    hidden = len(tensors) - len(rows)
+    return format_table(rows) + ([f"and {hidden} more (see --json)"] if hidden else [])
+
+
+def _wrapped(words: Sequence[str]) -> list[str]:
+    return textwrap.wrap("  ".join(words), _VALUE_WIDTH, break_on_hyphens=False)

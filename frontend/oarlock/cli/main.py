@@ -1,0 +1,61 @@
+"""Parses the command line, runs the command, and turns its refusal into an exit status."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+from oarlock.cli.arguments import parse_arguments
+
+_REFUSED = 1
+_SIGNALLED = 128
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _SIGNALLED + signal.SIGINT
+    except BrokenPipeError:
+        _discard_output()
+        return _SIGNALLED + signal.SIGPIPE
+    except MemoryError:
+        return _refuse("out of memory")
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _refuse(f"{where}{error.strerror or error}")
+    return status
+
+
+def _dispatch(argv: list[str]) -> int:
+    # Nothing heavy is imported until the arguments are known to be right.
+    options = parse_arguments(argv)
+    from oarlock_runtime import Error
+
+    command = importlib.import_module(f"oarlock.cli.{options.command}")
+    try:
+        status: int | None = command.execute(options)
+    except Error as error:
+        return _refuse(str(error))
+    return status or 0
+
+
+def _refuse(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return _REFUSED
+
+
+def _show_warning(message: Warning | str, *details: object, **named_details: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _discard_output() -> None:
+    """Python flushes standard output once more as it exits, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

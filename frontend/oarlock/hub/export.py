@@ -1,0 +1,176 @@
+"""Exports a transformers model as a function from named tensors to a dict of tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from oarlock.causes import first_line
+from oarlock.hub.inputs import Dimension, Input, derive_inputs
+from oarlock.request import Examples
+from oarlock_dialects.errors import CompileError
+
+# A size of 1 would be frozen, and sizes that are equal might be taken for one another.
+_TRACED_SIZES = (2, 7, 5, 3)
+_STATELESS = {"use_cache": False, "return_dict": True}
+
+
+@dataclass(frozen=True)
+class Export:
+    exported: torch.export.ExportedProgram
+    # The fill value of each input that may be left out.
+    defaults: dict[str, int] = field(default_factory=dict)
+    # The example value of each dimension.
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    def used_weights(self) -> set[str]:
+        used = {node.name for node in self.exported.graph.nodes if node.users}
+        specs = self.exported.graph_signature.input_specs
+        return {spec.target for spec in specs if spec.target and spec.arg.name in used}
+
+
+def export_model(model: Any, processor: Mapping[str, Any], examples: Examples) -> Export:
+    """The user's examples, if any, choose the sizes; with dynamic shapes they choose everything."""
+    given = _by_name(model, examples)
+    try:
+        if examples.dynamic_shapes is not None:
+            return Export(_export(model, given, examples.dynamic_shapes))
+        return _export_derived(model, _resized(derive_inputs(model, processor), given))
+    except CompileError:
+        raise
+    except Exception as error:  # The model's own code runs here.
+        raise CompileError(
+            f"torch.export cannot capture {type(model).__name__}: {first_line(error)}"
+        ) from error
+
+
+def _export_derived(model: Any, inputs: dict[str, Input]) -> Export:
+    dimensions = list(
+        dict.fromkeys(s for i in inputs.values() for s in i.shape if isinstance(s, Dimension))
+    )
+    traced = {
+        dimension: min(dimension.minimum - 1 + size, dimension.maximum)
+        for dimension, size in zip(dimensions, _TRACED_SIZES, strict=False)
+    }
+    tensors = {name: _example(spec, traced) for name, spec in inputs.items()}
+    if "token_type_ids" in tensors and not _is_default(model, tensors, "token_type_ids"):
+        del tensors["token_type_ids"]
+        inputs = {name: inputs[name] for name in tensors}
+
+    dims = {d: torch.export.Dim(d.name, min=d.minimum, max=d.maximum) for d in dimensions}
+    dynamic_shapes = {
+        name: {axis: dims[s] for axis, s in enumerate(spec.shape) if isinstance(s, Dimension)}
+        for name, spec in inputs.items()
+    }
+    return Export(
+        _export(model, tensors, dynamic_shapes),
+        defaults={name: spec.default for name, spec in inputs.items() if spec.default is not None},
+        sizes={dimension.name: dimension.example for dimension in dimensions},
+    )
+
+
+def _example(spec: Input, traced: Mapping[Dimension, int]) -> torch.Tensor:
+    shape = [traced[size] if isinstance(size, Dimension) else size for size in spec.shape]
+    return torch.full(shape, 1 if spec.default is None else spec.default, dtype=spec.dtype)
+
+
+def _is_default(model: Any, tensors: Mapping[str, torch.Tensor], name: str) -> bool:
+    """Whether leaving an input out gives the same answer. Some models embed even type 0."""
+    others = {key: tensor for key, tensor in tensors.items() if key != name}
+    with torch.no_grad():
+        answers = [pytree.tree_leaves(_call(model.forward, each)) for each in (tensors, others)]
+    return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
+
+
+def _by_name(model: Any, examples: Examples) -> dict[str, Any]:
+    if examples.dynamic_shapes is not None and not (examples.args or examples.kwargs):
+        raise CompileError("dynamic_shapes needs the example inputs that it describes")
+    try:
+        positional = inspect.signature(model.forward).bind_partial(*examples.args).arguments
+    except TypeError as error:
+        raise CompileError(f"the examples do not fit {type(model).__name__}: {error}") from None
+    given = {**positional, **examples.kwargs}
+    return {
+        name: torch.as_tensor(value) if hasattr(value, "__dlpack__") else value
+        for name, value in given.items()
+        if value is not None
+    }
+
+
+def _resized(inputs: dict[str, Input], given: Mapping[str, Any]) -> dict[str, Input]:
+    """Takes fixed sizes, and the dimensions' example values, from the user's examples."""
+    inputs = dict(inputs)
+    values: dict[Dimension, int] = {}
+    for name, tensor in given.items():
+        spec = inputs.get(name)
+        if spec is None or not torch.is_tensor(tensor) or tensor.ndim != len(spec.shape):
+            known = ", ".join(f"{key} of rank {len(each.shape)}" for key, each in inputs.items())
+            raise CompileError(
+                f"the example {name} is none of the model's usual inputs ({known}).\n"
+                "To compile for other inputs, pass dynamic_shapes too; {} fixes every size."
+            )
+        pairs = list(zip(spec.shape, tensor.shape, strict=True))
+        values |= {size: extent for size, extent in pairs if isinstance(size, Dimension)}
+        shape = tuple(size if isinstance(size, Dimension) else extent for size, extent in pairs)
+        inputs[name] = dataclasses.replace(spec, shape=shape)
+
+    def with_example(size: int | Dimension) -> int | Dimension:
+        if not isinstance(size, Dimension) or size not in values:
+            return size
+        if not size.minimum <= values[size] <= size.maximum:
+            raise CompileError(
+                f"the examples' {size.name} is {values[size]}, "
+                f"but the model takes {size.minimum} to {size.maximum}"
+            )
+        return dataclasses.replace(size, example=values[size])
+
+    return {
+        name: dataclasses.replace(spec, shape=tuple(map(with_example, spec.shape)))
+        for name, spec in inputs.items()
+    }
+
+
+def _export(
+    model: Any, inputs: Mapping[str, Any], dynamic_shapes: Any
+) -> torch.export.ExportedProgram:
+    _narrow_forward(model, list(inputs))
+    with torch.no_grad():
+        return torch.export.export(
+            model, tuple(inputs.values()), dynamic_shapes=dynamic_shapes or None
+        )
+
+
+def _narrow_forward(model: Any, names: Sequence[str]) -> None:
+    """Replaces `forward` in place, since a wrapper module would prefix every weight's name."""
+    original = model.forward
+    signature = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    )
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return _call(original, signature.bind(*args, **kwargs).arguments)
+
+    forward.__signature__ = signature  # type: ignore[attr-defined]
+    model.forward = forward
+
+
+def _call(forward: Any, inputs: Mapping[str, Any]) -> Any:
+    parameters = inspect.signature(forward).parameters
+    options = {name: value for name, value in _STATELESS.items() if name in parameters}
+    return _plain(forward(**{**options, **inputs}))
+
+
+def _plain(output: Any) -> Any:
+    """transformers' output classes as dicts, without their empty fields and caches."""
+    if isinstance(output, Mapping):
+        kept = (torch.Tensor, Mapping, tuple, list)
+        return {key: _plain(value) for key, value in output.items() if isinstance(value, kept)}
+    if isinstance(output, tuple | list):
+        return tuple(map(_plain, output))
+    return output

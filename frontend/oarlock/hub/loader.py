@@ -1,0 +1,107 @@
+"""Builds the PyTorch model that a checkpoint describes, for stateless inference in f32."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import transformers
+
+from oarlock.assets import CONFIG
+from oarlock.causes import first_line
+from oarlock.hub.checkpoint import Checkpoint
+from oarlock.request import ALLOW_REMOTE_CODE
+from oarlock_dialects.errors import CompileError
+
+_NAMES_SHOWN = 4
+
+
+def load_model(checkpoint: Checkpoint) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that the checkpoint lacks."""
+    try:
+        model_class = _model_class(checkpoint)
+        model, report = model_class.from_pretrained(
+            checkpoint.folder,
+            dtype=torch.float32,
+            # The default is a grouped matmul that is no ATen op.
+            experts_implementation="batched_mm",
+            use_kernels=False,
+            trust_remote_code=checkpoint.trust.remote_code,
+            # The report names them, which the exception does not.
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except CompileError:
+        raise
+    except Exception as error:  # A bad value in config.json can raise anything.
+        cause = checkpoint.in_users_terms(first_line(error))
+        raise CompileError(
+            f"transformers cannot load {checkpoint.name}: {cause}\n"
+            f"Check its {CONFIG} and its weight files."
+        ) from error
+
+    if report["mismatched_keys"]:
+        name, stored, expected = min(report["mismatched_keys"])
+        raise CompileError(
+            f"the weights of {checkpoint.name} do not fit its {CONFIG}: "
+            f"{name} has the shape {list(stored)}, not {list(expected)}"
+        )
+    return model.eval(), _without_untrained_pooler(model, set(report["missing_keys"]))
+
+
+def refuse_missing_weights(checkpoint: Checkpoint, missing: Collection[str]) -> None:
+    if missing:
+        names = sorted(missing)
+        rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        raise CompileError(
+            f"{checkpoint.name} lacks weights that the model uses: "
+            f"{', '.join(names[:_NAMES_SHOWN])}{rest}.\n"
+            f"They would be random. Check the weight files, and `architectures` in {CONFIG}."
+        )
+
+
+def _model_class(checkpoint: Checkpoint) -> Any:
+    config = checkpoint.settings(CONFIG)
+    names = config.get("architectures") or []
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise CompileError(f"{checkpoint.name}: `architectures` must be a list of class names")
+    name = names[0] if names else None
+
+    own_class = _auto_class_of_own_code(config.get("auto_map") or {}, name)
+    if own_class and checkpoint.trust.remote_code:
+        return own_class
+    if name is None and config.get("model_type") in transformers.CONFIG_MAPPING:
+        return transformers.AutoModel
+    built_in = getattr(transformers, name or "", None)
+    if isinstance(built_in, type) and issubclass(built_in, transformers.PreTrainedModel):
+        return built_in
+    if config.get("auto_map") and not checkpoint.trust.remote_code:
+        raise CompileError(
+            f"{checkpoint.name} is defined by Python code of its own, which has not been run.\n"
+            + ALLOW_REMOTE_CODE
+        )
+    raise CompileError(
+        f"transformers {transformers.__version__} has no model "
+        f"{name or config.get('model_type')!r}, which {checkpoint.name} needs.\n"
+        f"Check `architectures` and `model_type` in its {CONFIG}, or upgrade transformers."
+    )
+
+
+def _auto_class_of_own_code(auto_map: dict[str, Any], name: str | None) -> Any:
+    for auto_class, reference in auto_map.items():
+        if auto_class.startswith("AutoModel") and name in (None, reference.rpartition(".")[2]):
+            return getattr(transformers, auto_class)
+    return None
+
+
+def _without_untrained_pooler(model: Any, missing: set[str]) -> set[str]:
+    """A checkpoint saved with `add_pooling_layer=False` does not record that choice."""
+    if "add_pooling_layer" not in inspect.signature(type(model)).parameters:
+        return missing
+    pooler = {name for name in model.state_dict() if name.startswith("pooler.")}
+    if pooler and pooler <= missing:
+        model.pooler = None
+        return missing - pooler
+    return missing
