@@ -112,6 +112,7 @@ def test_an_interrupted_write_keeps_the_old_file(old_file, monkeypatch, has_unna
     assert read_sections(old_file)
 
 
+@pytest.mark.hardware
 def test_a_killed_write_keeps_the_old_file(old_file):
     try:
         os.close(os.open(old_file.parent, os.O_WRONLY | os.O_TMPFILE))

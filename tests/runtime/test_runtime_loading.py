@@ -187,6 +187,7 @@ def test_the_processor_is_checked_before_the_code(load, save):
         assert read_sections(save(with_plan(unloadable, **changes))) == unloadable.sections
 
 
+@pytest.mark.hardware
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 features")
 @pytest.mark.parametrize("feature", X86_FEATURES)
 def test_features_agree_with_linux(load, feature):

@@ -1,0 +1,94 @@
+# Each target sets up .venv and builds what it needs first. `make help` lists them.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# One thread for each worker's PyTorch, or their idle threads would spin on each other's cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
+WORKERS ?= 2
+export PATH := $(BIN):$(PATH)
+
+C_SOURCES := $(shell find dialects runtime examples tests -name '*.[ch]' -o -name '*.cpp')
+NATIVE_SOURCES := CMakeLists.txt $(C_SOURCES) \
+	$(shell find dialects runtime -name CMakeLists.txt -o -name '*.td')
+
+# $(call install,TABLE,KEY) installs a list of requirements from pyproject.toml.
+install = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["$(1)"]["$(2)"], sep="\n")' \
+	> .venv/$(1)-$(2).txt && $(PIP) --requirement .venv/$(1)-$(2).txt
+
+.PHONY: help setup demo test test-python test-lit test-runtime lint format \
+	test-models test-slow test-packaging bench bench-costs
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-15s %s\n", $$1, $$2 }' Makefile
+
+setup: .venv/built ## Make .venv, and build Oarlock into it
+
+demo: setup ## Compile a Hub model, run it, and compare it with PyTorch
+	$(BIN)/python examples/demo.py
+
+test: test-python test-lit test-runtime lint ## Run all that CI runs
+
+test-python: setup ## Run pytest
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal
+
+test-lit: setup ## Run the tests of the IR and the passes
+	$(BIN)/lit --succinct --verbose lit_tests
+
+test-runtime: setup ## Run the runtime's C tests under ASan and UBSan
+	cmake -S runtime -B build/sanitized -DOARLOCK_BUILD_TESTS=ON -DOARLOCK_SANITIZE=ON \
+		-DPython_EXECUTABLE=$(BIN)/python
+	cmake --build build/sanitized --parallel $(WORKERS)
+	ctest --test-dir build/sanitized --output-on-failure --no-tests=error
+
+lint: setup ## Check style, types and the direction of imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+
+format: .venv/tools ## Format the sources
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(C_SOURCES)
+
+test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
+	$(PYTEST) tests/models -m ""
+
+test-slow: setup ## Run the tests that take minutes or gigabytes
+	$(PYTEST) -m slow
+
+test-packaging: setup ## Install from a wheel and from git, and run each outside the checkout
+	$(PYTEST) tests/packaging -m packaging
+
+bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists the options
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
+
+bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
+	$(BIN)/python benchmarks/costs.py $(ARGS)
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \
+		sys.exit("Oarlock needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/tools: pyproject.toml | .venv/pyvenv.cfg
+	@echo "Installing the build requirements"
+	@$(call install,build-system,requires)
+	@command -v cmake > /dev/null || $(PIP) cmake
+	@echo "Installing PyTorch and the test tools"
+	@$(call install,dependency-groups,test)
+	@touch $@
+
+.venv/built: .venv/tools $(NATIVE_SOURCES)
+	@echo "Building Oarlock"
+	@$(PIP) --no-build-isolation --editable '.[torch]'
+	@touch $@
+
+.venv/peers: .venv/tools
+	@echo "Installing ONNX Runtime and OpenVINO"
+	@$(call install,dependency-groups,bench)
+	@touch $@

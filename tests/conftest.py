@@ -1,0 +1,41 @@
+"""Rules for the whole suite, and the table of errors that it prints at the end."""
+
+import os
+
+import pytest
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not hasattr(report, "wasxfail") and not item.get_closest_marker("hardware"):
+        _refuse_skip_in_ci(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _refuse_skip_in_ci(report)
+    return report
+
+
+def _refuse_skip_in_ci(report):
+    """A dependency that CI lacks must not turn its tests off unnoticed."""
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"Only tests marked `hardware` may skip in CI. {report.longrepr[2]}"
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    errors = {
+        report.head_line: value
+        for report in reports
+        for name, value in getattr(report, "user_properties", ())
+        if name == "relative_error"
+    }
+    if errors:
+        terminalreporter.section("largest error against PyTorch, over the largest output")
+        for test, error in sorted(errors.items()):
+            terminalreporter.line(f"{error:8.1e}  {test}")
