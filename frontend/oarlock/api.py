@@ -6,20 +6,16 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from oarlock.assets import to_sections
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
 from oarlock_compiler import pipeline
-from oarlock_compiler.artifact.plan import Contents, Weight
+from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error
 
@@ -95,22 +91,8 @@ def compile_source(
     dump_dir: Path | None = None,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
-    borrowed = list(source.program.weights.values())
     contents = pipeline.compile_program(
         source.program, target, progress=progress, dump_dir=dump_dir
     )
-    weights = _detached(contents.weights, borrowed)
     sections = {**contents.sections, **to_sections(source.assets)}
-    return Artifact(dataclasses.replace(contents, weights=weights, sections=sections))
-
-
-def _detached(weights: Iterable[Weight], borrowed: Iterable[Array]) -> list[Weight]:
-    """Copies the weights that still lie in the source model's memory, which may yet change."""
-    starts, ends = np.array([byte_bounds(data) for data in borrowed], np.uint64).reshape(-1, 2).T
-
-    def detach(weight: Weight) -> Weight:
-        start, end = byte_bounds(np.asarray(weight.data))
-        is_borrowed = ((starts < end) & (start < ends)).any()
-        return dataclasses.replace(weight, data=weight.data.copy()) if is_borrowed else weight
-
-    return [detach(weight) for weight in weights]
+    return Artifact(dataclasses.replace(contents, sections=sections))

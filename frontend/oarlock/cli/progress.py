@@ -8,7 +8,7 @@ from typing import Self
 from tqdm import tqdm
 
 # The share of the whole that is done when each step before the passes starts.
-_FRONTEND_STEPS = {"loading": 0.05, "exporting": 0.25, "importing": 0.5}
+_FRONTEND_STEPS = {"loading": 0.05, "exporting": 0.25}
 _PASSES_START = 0.55
 _TICK_SECONDS = 0.5
 

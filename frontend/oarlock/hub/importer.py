@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from oarlock.hub.capture import capture
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.companions import collect_assets, processor_settings
-from oarlock.hub.export import export_model
 from oarlock.hub.loader import load_model, refuse_missing_weights
 from oarlock.hub.quiet import quietly
 from oarlock.request import Examples
-from oarlock.torch_import import import_exported
+from oarlock_compiler.stored_weights import stored_ops
 from oarlock_dialects.program import Program
 
 
@@ -21,9 +21,7 @@ def import_checkpoint(
     with quietly():
         model, missing = load_model(checkpoint)
         announce("exporting")
-        export = export_model(model, processor_settings(checkpoint), examples)
-        # Some checkpoints leave out weights that only training uses.
-        refuse_missing_weights(checkpoint, missing & export.used_weights())
-        announce("importing")
-        program = import_exported(export.exported, defaults=export.defaults, examples=export.sizes)
+        program = capture(model, processor_settings(checkpoint), examples)
+    # Some checkpoints leave out weights that only training uses.
+    refuse_missing_weights(checkpoint, missing & stored_ops(program.main()).keys())
     return program, collect_assets(checkpoint)

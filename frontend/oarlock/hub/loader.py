@@ -48,6 +48,7 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, set[str]]:
             f"the weights of {checkpoint.name} do not fit its {CONFIG}: "
             f"{name} has the shape {list(stored)}, not {list(expected)}"
         )
+    _make_stateless(model)
     return model.eval(), _without_untrained_pooler(model, set(report["missing_keys"]))
 
 
@@ -94,6 +95,14 @@ def _auto_class_of_own_code(auto_map: dict[str, Any], name: str | None) -> Any:
         if auto_class.startswith("AutoModel") and name in (None, reference.rpartition(".")[2]):
             return getattr(transformers, auto_class)
     return None
+
+
+def _make_stateless(model: Any) -> None:
+    """The parts of a model may each hold a copy of its configuration."""
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.config.use_cache = False
+            module.config.return_dict = True
 
 
 def _without_untrained_pooler(model: Any, missing: set[str]) -> set[str]:

@@ -1,11 +1,10 @@
-"""Exports a transformers model as a function from named tensors to a dict of tensors."""
+"""Captures a transformers model as a function from named tensors to a dict of tensors."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,43 +13,25 @@ from torch.utils import _pytree as pytree
 from oarlock.causes import first_line
 from oarlock.hub.inputs import Dimension, Input, derive_inputs
 from oarlock.request import Examples
+from oarlock.torch_import import import_module
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.program import Program
 
 # A size of 1 would be frozen, and sizes that are equal might be taken for one another.
 _TRACED_SIZES = (2, 7, 5, 3)
-_STATELESS = {"use_cache": False, "return_dict": True}
 
 
-@dataclass(frozen=True)
-class Export:
-    exported: torch.export.ExportedProgram
-    # The fill value of each input that may be left out.
-    defaults: dict[str, int] = field(default_factory=dict)
-    # The example value of each dimension.
-    sizes: dict[str, int] = field(default_factory=dict)
-
-    def used_weights(self) -> set[str]:
-        used = {node.name for node in self.exported.graph.nodes if node.users}
-        specs = self.exported.graph_signature.input_specs
-        return {spec.target for spec in specs if spec.target and spec.arg.name in used}
-
-
-def export_model(model: Any, processor: Mapping[str, Any], examples: Examples) -> Export:
+def capture(model: Any, processor: Mapping[str, Any], examples: Examples) -> Program:
     """The user's examples, if any, choose the sizes; with dynamic shapes they choose everything."""
     given = _by_name(model, examples)
-    try:
-        if examples.dynamic_shapes is not None:
-            return Export(_export(model, given, examples.dynamic_shapes))
-        return _export_derived(model, _resized(derive_inputs(model, processor), given))
-    except CompileError:
-        raise
-    except Exception as error:  # The model's own code runs here.
-        raise CompileError(
-            f"torch.export cannot capture {type(model).__name__}: {first_line(error)}"
-        ) from error
+    with torch.no_grad():
+        if examples.dynamic_shapes is None:
+            return _capture_derived(model, _resized(derive_inputs(model, processor), given))
+        _narrow_forward(model, list(given))
+        return import_module(model, tuple(given.values()), {}, examples.dynamic_shapes or None)
 
 
-def _export_derived(model: Any, inputs: dict[str, Input]) -> Export:
+def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
     dimensions = list(
         dict.fromkeys(s for i in inputs.values() for s in i.shape if isinstance(s, Dimension))
     )
@@ -68,10 +49,14 @@ def _export_derived(model: Any, inputs: dict[str, Input]) -> Export:
         name: {axis: dims[s] for axis, s in enumerate(spec.shape) if isinstance(s, Dimension)}
         for name, spec in inputs.items()
     }
-    return Export(
-        _export(model, tensors, dynamic_shapes),
+    _narrow_forward(model, list(inputs))
+    return import_module(
+        model,
+        tuple(tensors.values()),
+        {},
+        dynamic_shapes,
         defaults={name: spec.default for name, spec in inputs.items() if spec.default is not None},
-        sizes={dimension.name: dimension.example for dimension in dimensions},
+        examples={dimension.name: dimension.example for dimension in dimensions},
     )
 
 
@@ -83,8 +68,12 @@ def _example(spec: Input, traced: Mapping[Dimension, int]) -> torch.Tensor:
 def _is_default(model: Any, tensors: Mapping[str, torch.Tensor], name: str) -> bool:
     """Whether leaving an input out gives the same answer. Some models embed even type 0."""
     others = {key: tensor for key, tensor in tensors.items() if key != name}
-    with torch.no_grad():
-        answers = [pytree.tree_leaves(_call(model.forward, each)) for each in (tensors, others)]
+    try:
+        answers = [pytree.tree_leaves(_plain(model(**each))) for each in (tensors, others)]
+    except Exception as error:  # The model's own code runs here.
+        raise CompileError(
+            f"{type(model).__name__} fails in PyTorch on {', '.join(tensors)}: {first_line(error)}"
+        ) from error
     return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
 
 
@@ -136,16 +125,6 @@ def _resized(inputs: dict[str, Input], given: Mapping[str, Any]) -> dict[str, In
     }
 
 
-def _export(
-    model: Any, inputs: Mapping[str, Any], dynamic_shapes: Any
-) -> torch.export.ExportedProgram:
-    _narrow_forward(model, list(inputs))
-    with torch.no_grad():
-        return torch.export.export(
-            model, tuple(inputs.values()), dynamic_shapes=dynamic_shapes or None
-        )
-
-
 def _narrow_forward(model: Any, names: Sequence[str]) -> None:
     """Replaces `forward` in place, since a wrapper module would prefix every weight's name."""
     original = model.forward
@@ -154,16 +133,10 @@ def _narrow_forward(model: Any, names: Sequence[str]) -> None:
     )
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return _call(original, signature.bind(*args, **kwargs).arguments)
+        return _plain(original(**signature.bind(*args, **kwargs).arguments))
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     model.forward = forward
-
-
-def _call(forward: Any, inputs: Mapping[str, Any]) -> Any:
-    parameters = inspect.signature(forward).parameters
-    options = {name: value for name, value in _STATELESS.items() if name in parameters}
-    return _plain(forward(**{**options, **inputs}))
 
 
 def _plain(output: Any) -> Any:

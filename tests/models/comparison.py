@@ -1,0 +1,69 @@
+"""Runs one artifact at several sizes, and measures its distance from transformers' own model."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+import transformers
+
+TOLERANCE = 1e-4
+# Batch, sequence and decoder sequence. The lengths leave remainders in every register tile.
+SIZES = [(1, 1, 1), (3, 1, 2), (1, 19, 1), (2, 67, 35), (5, 8, 8)]
+
+
+def load_reference(name):
+    """The model as a user of transformers would load it, with none of Oarlock's settings."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    model_class = getattr(transformers, config.architectures[0])
+    return model_class.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def largest_error(model, reference, sizes=SIZES) -> float:
+    """The worst error of any output at any size, as a share of that output's largest value."""
+    errors = []
+    for inputs in calls(model, reference.config, sizes):
+        with torch.no_grad():
+            expected = reference(**{name: torch.from_numpy(x) for name, x in inputs.items()})
+        errors += _errors(model(**inputs), expected)
+    # Unlike Python's max, NumPy's keeps a NaN.
+    return float(np.max(errors))
+
+
+def calls(model, config, sizes) -> Iterator[dict[str, np.ndarray]]:
+    """Calls alternate between leaving the optional inputs out and giving padded ones."""
+    random = np.random.default_rng(0)
+    for index, (batch, length, decoder_length) in enumerate(sizes):
+        values = {
+            "batch": batch,
+            "images": index + 1,
+            "sequence": length,
+            "decoder_sequence": decoder_length,
+            "samples": 900 + 37 * length,
+        }
+        yield {
+            name: _make_input(name, [values.get(size, size) for size in shape], config, random)
+            for name, _, shape, optional in model.inputs
+            if index % 2 or not optional
+        }
+
+
+def _make_input(name, shape, config, random):
+    if name.endswith("input_ids"):
+        return random.integers(0, config.get_text_config().vocab_size, shape)
+    if name == "token_type_ids":
+        return random.integers(0, 2, shape)
+    if name.endswith("attention_mask"):
+        batch, length = shape
+        lengths = np.linspace(length, (length + 1) // 2, batch).astype(int)
+        return (np.arange(length) < lengths[:, None]).astype(np.int64)
+    return random.standard_normal(shape, np.float32)
+
+
+def _errors(actual, expected) -> list[float]:
+    if isinstance(expected, Mapping):
+        names = [name for name in expected if name != "past_key_values"]
+        assert list(actual) == names
+        return [error for name in names for error in _errors(actual[name], expected[name])]
+    expected = expected.numpy()
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    return [np.abs(actual - expected).max() / np.abs(expected).max()]
