@@ -1,0 +1,103 @@
+"""Measures what compiling adds to PyTorch's export, and oar-run's start-up time and memory."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from workloads import MODELS, Workload
+
+import oarlock
+
+_STARTS = 20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", nargs="*", choices=MODELS, default=["bert", "smollm2"])
+    parser.add_argument("--start", nargs="*", choices=MODELS, default=["minilm"])
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        summaries = {}
+        print("Seconds of CPU time, with child processes.\n")
+        print("| model | imports and loading | torch.export | compiling and saving |")
+        print("| --- | ---: | ---: | ---: |")
+        for model in dict.fromkeys(options.compile + options.start):
+            # A new process pays for every import, as the command does. It also keeps this one
+            # small: a child's peak memory starts at its parent's.
+            with ProcessPoolExecutor(max_workers=1) as process:
+                task = process.submit(_time_compiling, model, Path(folder, f"{model}.oar"))
+                phases, summaries[model] = task.result()
+            print(f"| {model} | {' | '.join(f'{s:.1f}' for s in phases)} |", flush=True)
+
+        print(f"\noar-run from start to exit, the median of {_STARTS} runs with the file cached.\n")
+        print("| model | input | ms | peak MB | weights + arena MB | ratio |")
+        print("| --- | --- | ---: | ---: | ---: | ---: |")
+        for model in options.start:
+            workload = Workload(model)
+            seconds, peak = _time_starting(workload, Path(folder, f"{model}.oar"))
+            needed = summaries[model]["weight_bytes"] + summaries[model]["arena_bytes"]
+            print(
+                f"| {model} | {workload.size} | {1000 * seconds:.0f} | {peak / 1e6:.1f} "
+                f"| {needed / 1e6:.1f} | {peak / needed:.2f} |"
+            )
+
+
+def _cpu_seconds() -> float:
+    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+
+
+def _time_compiling(model: str, path: Path) -> tuple[list[float], dict[str, Any]]:
+    """The CPU time before, in and after the export, and the artifact's summary."""
+    marks = [_cpu_seconds()]
+    import torch
+
+    export = torch.export.export
+
+    def timed_export(*args: Any, **kwargs: Any) -> Any:
+        marks.append(_cpu_seconds())
+        exported = export(*args, **kwargs)
+        marks.append(_cpu_seconds())
+        return exported
+
+    with mock.patch("torch.export.export", side_effect=timed_export) as spy:
+        artifact = oarlock.compile(MODELS[model])
+        artifact.save(path)
+    marks.append(_cpu_seconds())
+    if spy.call_count != 1:
+        raise RuntimeError(f"{model} was exported {spy.call_count} times, not once")
+    return np.diff(marks).tolist(), artifact.summary()
+
+
+def _time_starting(workload: Workload, path: Path) -> tuple[float, int]:
+    """The median seconds, and the largest resident bytes."""
+    inputs = path.with_suffix(".npz")
+    np.savez(inputs, allow_pickle=False, **workload.inputs())
+    command = [Path(sys.executable).with_name("oar-run"), path, "--inputs", inputs]
+    times, peaks = [], []
+    for _ in range(_STARTS):
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+            _, status, usage = os.wait4(process.pid, 0)
+        times.append(time.perf_counter() - start)
+        peaks.append(usage.ru_maxrss * 1024)
+        if status:
+            sys.exit(f"oar-run failed on {workload.model}")
+    return statistics.median(times), max(peaks)
+
+
+if __name__ == "__main__":
+    main()

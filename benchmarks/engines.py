@@ -1,0 +1,132 @@
+"""Prepares each engine to run a workload in f32.
+
+Oarlock runs the artifact that `oarlock compile` makes, which takes any batch and length. The peers
+get a graph exported for the one size that is measured, which is their best case.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from reference import Reference
+from workloads import Workload
+
+import oarlock
+
+# Runs the workload once, and returns its outputs.
+Run = Callable[[], Sequence[NDArray[Any]]]
+
+CACHE = Path(__file__).resolve().parent.parent / "build" / "bench"
+
+
+def prepare_oarlock(workload: Workload, reference: Reference, threads: int) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.oar")
+        oarlock.compile(workload.hub_id).save(path)
+        model = oarlock.load(path, threads=threads)
+    inputs = workload.inputs()
+    return lambda: list(model(**inputs).values())
+
+
+def prepare_onnxruntime(workload: Workload, reference: Reference, threads: int) -> Run:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.log_severity_level = 3
+
+    def export(path: Path) -> None:
+        torch.onnx.export(
+            reference,
+            reference.example,
+            path,
+            input_names=reference.input_names,
+            # The first with fused attention, RMS norm and rotary embedding.
+            opset_version=23,
+            verbose=False,
+        )
+
+    path = _cached(workload, "onnxscript", "model.onnx", export)
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    inputs = workload.inputs()
+    return lambda: session.run(None, inputs)
+
+
+def prepare_openvino(workload: Workload, reference: Reference, threads: int) -> Run:
+    # Importing OpenVINO reports usage, unless this package seems to be absent.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    def export(path: Path) -> None:
+        exported = torch.export.export(reference, reference.example)
+        shapes = [list(tensor.shape) for tensor in reference.example]
+        model = openvino.convert_model(exported, input=shapes)
+        openvino.save_model(model, path, compress_to_fp16=False)
+
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        # Some processors default to bf16.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    path = _cached(workload, "openvino", "model.xml", export)
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    inputs = list(workload.inputs().values())
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
+
+
+def prepare_pytorch(workload: Workload, reference: Reference, threads: int) -> Run:
+    torch.set_num_threads(threads)
+    model, inputs = reference, reference.example
+    if inputs[0].ndim == 4:
+        # oneDNN's convolutions are fastest in this layout.
+        model = copy.deepcopy(reference).to(memory_format=torch.channels_last)
+
+    def run() -> list[NDArray[Any]]:
+        with torch.inference_mode():
+            return [output.numpy() for output in model(*inputs)]
+
+    return run
+
+
+# By the name of the package that provides each.
+ENGINES = {
+    "oarlock": prepare_oarlock,
+    "onnxruntime": prepare_onnxruntime,
+    "openvino": prepare_openvino,
+    "torch": prepare_pytorch,
+}
+
+
+def _cached(workload: Workload, exporter: str, name: str, export: Callable[[Path], None]) -> Path:
+    tools = "-".join(f"{tool}{version(tool)}" for tool in (exporter, "torch", "transformers"))
+    folder = CACHE / tools / f"{workload.model}-{workload.size}"
+    if not folder.exists():
+        with _appearing_whole(folder) as draft, torch.no_grad():
+            export(draft / name)
+    return folder / name
+
+
+@contextlib.contextmanager
+def _appearing_whole(folder: Path) -> Iterator[Path]:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        yield draft
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
