@@ -6,13 +6,28 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
+    from oarlock.dimensions import Dim as Dim
+    from oarlock.functions import *  # noqa: F403
+    from oarlock.tensor import Tensor as Tensor
     from oarlock_runtime import Error as Error
     from oarlock_runtime import Model as Model
     from oarlock_runtime import load as load
 
+_FUNCTIONS = (
+    "abs", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "attention",
+    "avg_pool", "broadcast_to", "cat", "clip", "concatenate", "conv", "cos", "cumsum", "einsum",
+    "erf", "exp", "floor", "full", "gelu", "isnan", "layer_norm", "log", "log_softmax", "matmul",
+    "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "pad", "prod", "relu",
+    "reshape", "rms_norm", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt", "stack", "sum",
+    "tanh", "transpose", "var", "where", "zeros",
+)  # fmt: skip
+
 # A name is imported at its first use, so that running an artifact never waits for MLIR.
 _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
+    "oarlock.dimensions": ("Dim",),
+    "oarlock.functions": _FUNCTIONS,
+    "oarlock.tensor": ("Tensor",),
     "oarlock_runtime": ("Error", "Model", "load"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

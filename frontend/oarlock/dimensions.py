@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from oarlock_dialects.errors import CompileError
+from oarlock_runtime import Error
 
 # The maximum of a dimension that was given none.
 UNBOUNDED = 2**31 - 1
@@ -40,6 +41,10 @@ class Dim(_Linear):
     name: str
     min: int = 1
     max: int = UNBOUNDED
+
+    def __post_init__(self) -> None:
+        if not self.name.isidentifier() or not 0 <= self.min <= self.max < 2**63:
+            raise Error(f"{self} needs an identifier as its name, and 0 <= min <= max")
 
     def _times_plus(self, scale: int, offset: int) -> DerivedDim:
         return DerivedDim(self, scale, offset)

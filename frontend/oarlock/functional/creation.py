@@ -123,7 +123,7 @@ def roll(value: ir.Value, shifts: Sequence[Size], axes: Sequence[int] = ()) -> i
         raise CompileError(f"got {len(shifts)} shift(s) for {len(axes)} axes")
     for shift, axis in zip(shifts, axes, strict=True):
         extent = views.length(value, axis)
-        moved = shift - scope.quotient(shift, scope.larger(extent, 1)) * scope.larger(extent, 1)
+        moved = scope.modulo(shift, scope.larger(extent, 1))
         if moved != 0:
             head, tail = views.split(value, [extent - moved, moved], axis)
             value = concatenate([tail, head], axis)

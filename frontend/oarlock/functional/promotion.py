@@ -31,15 +31,16 @@ Scalar = Number | Symbolic | Computed
 Operand = ir.Value | Scalar
 
 
-def _category(kind: DType) -> int:
+def category(kind: DType) -> int:
+    """Bools rank below integers, and those below floats."""
     return 0 if kind == BOOL else 2 if dtypes.is_float(kind) else 1
 
 
 def promote_types(left: DType, right: DType) -> DType:
     if left == right:
         return left
-    if _category(left) != _category(right):
-        return max(left, right, key=_category)
+    if category(left) != category(right):
+        return max(left, right, key=category)
     if not dtypes.is_float(left):
         common: DType = np.promote_types(left, right)
         if not dtypes.is_float(common):
@@ -55,7 +56,7 @@ def dtype_of(operand: Operand) -> DType:
     if isinstance(operand, ir.Value):
         return dtype(operand)
     if isinstance(operand, Computed):
-        return (BOOL, I64, F32)[_category(dtype(operand.value))]
+        return (BOOL, I64, F32)[category(dtype(operand.value))]
     if isinstance(operand, int | float | Symbolic):
         return BOOL if isinstance(operand, bool) else F32 if isinstance(operand, float) else I64
     raise CompileError(f"expected a tensor or a real number, but got {operand!r}")
@@ -68,7 +69,7 @@ def result_type(*operands: Operand) -> DType:
         tier = (0 if rank(operand) else 1) if isinstance(operand, ir.Value) else 2
         kind = dtype_of(operand)
         tiers[tier] = promote_types(tiers.get(tier, kind), kind)
-    return max((tiers[tier] for tier in sorted(tiers)), key=_category)
+    return max((tiers[tier] for tier in sorted(tiers)), key=category)
 
 
 def float_type(*operands: Operand) -> DType:

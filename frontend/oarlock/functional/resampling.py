@@ -75,10 +75,10 @@ def nearest(
     for resize in _resizes(value, counts, factors):
         times = resize.new // resize.old
         # Eager's rounded step is exact only for powers of two.
-        if times in (1, 2, 4, 8) and times * resize.old == resize.new:
-            if resize.factor in (None, times):
-                value = views.repeat_each(value, times, resize.axis)
-                continue
+        is_whole = times * resize.old == resize.new and resize.factor in (None, times)
+        if is_whole and times in (1, 2, 4, 8):
+            value = views.repeat_each(value, times, resize.axis)
+            continue
         index = ops.cast(creation.positions(resize.new), F32)
         source = mul(add(index, 0.5) if exact else index, resize.step(F32))
         value = indexing.take(value, minimum(ops.cast(source, I64), resize.old - 1), resize.axis)

@@ -41,10 +41,7 @@ def building() -> Iterator[ProgramBuilder]:
 
 
 def builder() -> ProgramBuilder:
-    try:
-        return _BUILDER.get()
-    except LookupError:
-        raise CompileError("tensor functions work only in a function being compiled") from None
+    return _BUILDER.get()
 
 
 def at_most(left: Size, right: Size) -> bool:
@@ -64,6 +61,10 @@ def quotient(dividend: Size, divisor: Size) -> Size:
     if divisor == 0:
         raise CompileError(f"the size {dividend} is divided by zero")
     return builder().ranges.apply("floordiv", dividend, divisor)
+
+
+def modulo(dividend: Size, divisor: Size) -> Size:
+    return dividend - quotient(dividend, divisor) * divisor
 
 
 def is_negative(size: Size) -> bool:

@@ -25,6 +25,7 @@ from oarlock.functional.promotion import Computed
 from oarlock.torch_import import mutation
 from oarlock.torch_import.arrays import TORCH_DTYPES
 from oarlock.torch_import.lowerings import LOWERINGS
+from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.symbols import Symbols
 from oarlock_dialects import sizes, tensors
 from oarlock_dialects.errors import CompileError
@@ -113,7 +114,7 @@ def trace(op: OpOverload, args: object, kwargs: object) -> Decomposition:
     values = _FakeValues()
     try:
         fakes = [values.fake(variable) for variable in variables(leaves)]
-        with values.mode, enable_python_dispatcher():
+        with quietly(), values.mode, enable_python_dispatcher():
             module = make_fx(call, _table())(*fakes)
             if mutation.needs_functionalizing(module):
                 module = make_fx(torch.func.functionalize(module), _table())(*fakes)

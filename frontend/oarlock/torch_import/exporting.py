@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import itertools
 import os
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.dynamic_shapes import _combine_args, _DimHintType, _tree_map_with_path
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 
 from oarlock import signature
 from oarlock.dimensions import DerivedDim, Dim, as_derived
 from oarlock.torch_import.failures import is_user_file
 from oarlock.torch_import.importing import Options, import_with
+from oarlock.torch_import.quiet import quietly
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -40,7 +43,7 @@ def import_module(
     inputs = pytree.tree_map_only(torch.Tensor, torch.detach, (tuple(args), dict(kwargs or {})))
     shapes = [tuple(x.shape) for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)]
     try:
-        with _quiet():
+        with quietly(), _recording_helper_lines():
             exported = _export(module, *inputs, dynamic_shapes)
     except CompileError:
         raise
@@ -106,20 +109,25 @@ def _without_small_sizes(module: torch.nn.Module, args: Any, kwargs: Any, shapes
     return pytree.tree_map_only(torch.Tensor, resized, (args, kwargs))
 
 
+def _model_frames(stack: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    """The user's frames that the export has called, outermost first."""
+    inner = itertools.takewhile(lambda frame: frame.filename != __file__, reversed(stack))
+    return [frame for frame in inner if is_user_file(frame.filename)][::-1]
+
+
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """A failing export logs pages of diagnostics before it raises."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
+def _recording_helper_lines() -> Iterator[None]:
+    """By default the export records only lines of `forward`, not of the functions that it calls."""
+
+    def innermost(_: object, stack: traceback.StackSummary) -> traceback.StackSummary:
+        return traceback.StackSummary.from_list(_model_frames(stack)[-1:])
+
+    with mock.patch.object(TracerBase, "_filter_traceback_frames", innermost):
         yield
-    finally:
-        logging.disable(previous)
 
 
 def _explain(error: Exception) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if is_user_file(frame.filename) and frame.filename != __file__]
+    own = _model_frames(traceback.extract_tb(error.__traceback__))
     where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
     if isinstance(error, GuardOnDataDependentSymNode):
         cause = "its control flow or a size depends on the data; use torch.where"

@@ -14,7 +14,7 @@ from oarlock_dialects.locations import Source
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # By the shape of the path, because a saved program may come from another machine.
-_LIBRARY_FILE = re.compile(r"-packages[/\\]torch[/\\]|^<eval_with_key>")
+_LIBRARY_FILE = re.compile(r"-packages[/\\](torch|sympy)[/\\]|contextlib\.py$|^<eval_with_key>")
 
 
 def is_user_file(path: str) -> bool:

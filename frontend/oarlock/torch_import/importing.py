@@ -22,6 +22,7 @@ from oarlock.torch_import import call_structure, failures, guards, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
 from oarlock.torch_import.graph import Deferred, GraphImporter, uses_autocast
 from oarlock.torch_import.input_sizes import find_dimensions
+from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.errors import CompileError
@@ -69,7 +70,8 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
         return exported
     try:
         # An empty table keeps every op that is already functional.
-        return exported.run_decompositions({})
+        with quietly():
+            return exported.run_decompositions({})
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise CompileError(f"PyTorch cannot remove the model's in-place writes: {cause}") from error

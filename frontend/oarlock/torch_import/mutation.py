@@ -30,9 +30,10 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     wanted = [str(argument.type) for argument in op._schema.arguments]
     for candidate in [] if packet is None else [overload, *packet.overloads()]:
         found: OpOverload | None = getattr(packet, candidate, None)
-        if found is not None and not found._schema.is_mutable:
-            if [str(argument.type) for argument in found._schema.arguments] == wanted:
-                return found
+        if found is None or found._schema.is_mutable:
+            continue
+        if [str(argument.type) for argument in found._schema.arguments] == wanted:
+            return found
     return None
 
 
@@ -54,9 +55,9 @@ def _has_visible_write(graph: fx.Graph) -> bool:
     last_use: dict[fx.Node, int] = {}
     for node in nodes:
         sources = {groups[source] for source in _aliased_inputs(node)}
-        if _writes(node):
-            if out_of_place(node.target) is None or any(last_use[g] > order[node] for g in sources):
-                return True
+        is_read_later = any(last_use[group] > order[node] for group in sources)
+        if _writes(node) and (is_read_later or out_of_place(node.target) is None):
+            return True
         is_outside = node.op in ("placeholder", "get_attr")
         end = len(nodes) if is_outside else max((order[user] for user in node.users), default=0)
         if len(sources) == 1:
@@ -84,9 +85,12 @@ def _updates_statistics(node: fx.Node) -> bool:
 
 def _aliased_inputs(node: fx.Node) -> list[fx.Node]:
     inputs, op = node.all_input_nodes, node.target
+    if op is operator.getitem:
+        # The results of such ops as topk are new, and apart from each other.
+        is_new = isinstance(inputs[0].target, OpOverload) and not _aliased_inputs(inputs[0])
+        return [] if is_new else inputs
     if not isinstance(op, OpOverload):
-        is_number = op is not operator.getitem and not _storages(node)
-        return [] if is_number else [source for source in inputs if _storages(source)]
+        return [source for source in inputs if _storages(source)] if _storages(node) else []
     if any(result.alias_info for result in op._schema.returns) or (
         torch.Tag.maybe_aliasing_or_mutating in op.tags
     ):

@@ -30,10 +30,6 @@ class DataDependentError(CompileError):
         )
 
 
-def _modulo(dividend: Size, divisor: Size) -> Size:
-    return dividend - scope.quotient(dividend, divisor) * divisor
-
-
 # By the name of SymPy's or PyTorch's function. Each folds over any number of arguments.
 _SIZE_FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {
     "Add": lambda left, right: left + right,
@@ -42,8 +38,8 @@ _SIZE_FUNCTIONS: Mapping[str, Callable[[Size, Size], Size]] = {
     "Max": scope.larger,
     "FloorDiv": scope.quotient,
     "CleanDiv": scope.quotient,
-    "Mod": _modulo,
-    "PythonMod": _modulo,
+    "Mod": scope.modulo,
+    "PythonMod": scope.modulo,
 }
 _BINARY_FUNCTIONS: Mapping[str, arithmetic.Binary] = {
     "Add": arithmetic.add,

@@ -1,0 +1,79 @@
+"""The trace in progress: the user's line for each op, and the arrays that became weights."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import FrameType
+from typing import NoReturn
+
+import numpy as np
+from mlir import ir
+
+from oarlock.functional import scope
+from oarlock_dialects import dtypes
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.locations import Source
+from oarlock_runtime import Error
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_CURRENT: ContextVar[Recording] = ContextVar("recording")
+
+
+class Recording:
+    def __init__(self, named_arrays: Mapping[str, Array]) -> None:
+        self._names = {id(array): name for name, array in reversed(list(named_arrays.items()))}
+        # By identity: the array, which keeps that identity its own, its data then, and its value.
+        self._captured: dict[int, tuple[Array, Array, ir.Value]] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        token = _CURRENT.set(self)
+        try:
+            yield
+        finally:
+            _CURRENT.reset(token)
+
+    def capture(self, array: Array) -> ir.Value:
+        """A named array is not copied. Any other is, because the function may still change it."""
+        dtypes.to_mlir(array.dtype)
+        name = self._names.get(id(array))
+        if known := self._captured.get(id(array)):
+            _, data, value = known
+            if name or data.tobytes() == array.tobytes():
+                return value
+        data = np.asarray(array) if name else np.array(array)
+        value = scope.builder().weight(name, data) if name else scope.builder().constant(data)
+        self._captured[id(array)] = array, data, value
+        return value
+
+
+def current() -> Recording:
+    try:
+        return _CURRENT.get()
+    except LookupError:
+        raise Error("tensors exist only inside a function given to oarlock.compile") from None
+
+
+@contextlib.contextmanager
+def operation(name: str) -> Iterator[None]:
+    """Gives the ops that are built, or the refusal, the line of the user's that called."""
+    current()
+    frame: FrameType = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    source = Source(frame.f_code.co_name, name, frame.f_code.co_filename, frame.f_lineno)
+    try:
+        with source.location():
+            yield
+    except CompileError as error:
+        raise CompileError(f"{source}: {error}") from None
+
+
+def refuse(name: str, problem: str) -> NoReturn:
+    with operation(name):
+        raise CompileError(problem)
