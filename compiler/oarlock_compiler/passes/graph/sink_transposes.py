@@ -11,7 +11,7 @@ from oarlock_dialects import ops
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
-from oarlock_dialects.rules import RULES
+from oarlock_dialects.rules import RULES, Kind, kind_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,8 @@ def _sink(op: ir.Operation) -> ir.Value | None:
     if len(orders) != 1:
         return None
     (order,) = orders
-    if order[-1] == len(order) - 1:
+    # A reduction may drop the innermost axis, as pooling does.
+    if order[-1] == len(order) - 1 and kind_of(op) != Kind.REDUCTION:
         return None
     return permuted(op, [_untransposed(operand, order) for operand in op.operands], order)
 

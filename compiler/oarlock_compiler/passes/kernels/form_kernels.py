@@ -47,9 +47,9 @@ class FormKernels(Pass):
 
         kernels: dict[Hashable, str] = {}
         for group in find_groups(main, program.ranges()):
-            members = group.ops[::-1]
+            members = _in_order_of_use(group.ops)
             inputs, structure = _describe(members)
-            principal = min(group.ops, key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
+            principal = min(members[::-1], key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
             if structure not in kernels:
                 kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
                 with ir.InsertionPoint(main), principal.location:
@@ -70,6 +70,21 @@ def _snapshot_stored_value(update: ir.Operation) -> None:
     if kind_of(operations.producer(update.operands[1])) in (None, Kind.STORED):
         with ir.InsertionPoint(update), update.location:
             update.operands[1] = ops.materialize(update.operands[1])
+
+
+def _in_order_of_use(group: Sequence[ir.Operation]) -> list[ir.Operation]:
+    """Operands first, in an order that does not depend on where the ops stood in the graph."""
+    waiting = {op.result: op for op in group}
+    ordered = []
+
+    def visit(value: ir.Value) -> None:
+        if op := waiting.pop(value, None):
+            for operand in op.operands:
+                visit(operand)
+            ordered.append(op)
+
+    visit(group[0].result)
+    return ordered
 
 
 def _describe(members: Sequence[ir.Operation]) -> tuple[list[ir.Value], Hashable]:

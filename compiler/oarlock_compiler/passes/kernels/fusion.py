@@ -19,7 +19,7 @@ from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
 from oarlock_dialects.sizes import Size
 
 # Limits that keep a kernel's source, and the time to compile it, small.
-_MOST_OPS = 128
+_MOST_OPS = 96
 _MOST_READS_OF_A_VIEW = 8
 _MOST_NESTED_RESHAPES = 6
 

@@ -260,7 +260,7 @@ class _ContractionKernel:
                 narrow_floats.widen((line + n * tiles.lanes).load(tiles.lanes), panel.dtype)
                 for n in range(tiles.vectors)
             ]
-            results = []
+            results: list[Lanes] = []
             for row, pointer in zip(rows, pointers, strict=True):
                 element = (pointer + row.at({loop: k}).size(moving)).load()
                 element = narrow_floats.widen(element, left.dtype).spread(tiles.lanes)

@@ -23,7 +23,7 @@ class Panels:
         width: int,
         capacity: Size,
     ) -> None:
-        """`steps` are the loops of the sum, and `capacity` the most steps that are asked at once."""
+        """`steps` are the loops of the sum, and `capacity` the most steps asked for at once."""
         self._access, self._column, self._steps, self._width = access, column, steps, width
         self._columns = start.ranges.extents[column]
         self._copy: Pointer | None = None

@@ -113,7 +113,7 @@ class Position:
         return self.ranges.with_loops({VECTOR: count, LANE: self.width})
 
     def load(self, access: Access) -> Lanes:
-        """A scalar if every lane reads one element, a vector load if they read a run, or a gather."""
+        """A scalar if the lanes read one element, a vector load if they read a run, or a gather."""
         offset = self.by_lane(access.offset)
         varying = {LANE, *(name for name, value in self.values.items() if value.width)}
         spread = sizes.total(

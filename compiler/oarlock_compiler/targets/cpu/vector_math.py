@@ -144,9 +144,11 @@ def _erf_coefficients(dtype: DType) -> list[float]:
     nodes = chebyshev.chebpts1(512)
     # An error matters less and less as erfc vanishes.
     weights = [max(math.erfc((t + 1) * form.erf_limit / 2), 1e-3) for t in nodes]
-    fitted = chebyshev.chebfit(
-        nodes, np.array([exponent(t) for t in nodes]), form.erf_degree, w=weights
-    )
+    values, fitted = np.array([exponent(t) for t in nodes]), np.zeros(form.erf_degree + 1)
+    # The second fit recovers the digits that the solver lost in the first.
+    for _ in range(2):
+        residual = values - chebyshev.chebval(nodes, fitted)
+        fitted += chebyshev.chebfit(nodes, residual, form.erf_degree, w=weights)
     return [float(coefficient) for coefficient in chebyshev.cheb2poly(fitted)]
 
 

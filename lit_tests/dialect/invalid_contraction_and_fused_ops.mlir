@@ -1,0 +1,126 @@
+// RUN: oarlock opt %s --split-input-file --verify-diagnostics
+
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<4xf32>) {
+  // expected-error @+1 {{needs matrices, but got [2, 4] and [4]}}
+  %0 = oar.matmul %a, %b : (tensor<2x4xf32>, tensor<4xf32>) -> tensor<2xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs a right operand of shape [4, 4], but got [2, 4]}}
+  %0 = oar.matmul %a, %b : (tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<3x2x4xf32>, %b: tensor<1x4x4xf32>) {
+  // expected-error @+1 {{needs a right operand of shape [3, 4, 4]}}
+  %0 = oar.matmul %a, %b : (tensor<3x2x4xf32>, tensor<1x4x4xf32>) -> tensor<3x2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs an input and a filter of one rank}}
+  %0 = oar.conv %a, %b strides [1] dilations [1] low [0] high [0] groups 1 : (tensor<1x8x4xf32>, tensor<2x4xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<1x4x4xf32>) {
+  // expected-error @+1 {{needs 1 strides, but got 2}}
+  %0 = oar.conv %a, %b strides [1, 1] dilations [1] low [0] high [0] groups 1 : (tensor<1x8x4xf32>, tensor<1x4x4xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<?x4x4xf32, #oar.sizes<n, 4, 4>>) {
+  // expected-error @+1 {{needs a filter of static shape}}
+  %0 = oar.conv %a, %b strides [1] dilations [1] low [0] high [0] groups 1 : (tensor<1x8x4xf32>, tensor<?x4x4xf32, #oar.sizes<n, 4, 4>>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<1x4x4xf32>) {
+  // expected-error @+1 {{needs 8 input channels, but got 4}}
+  %0 = oar.conv %a, %b strides [1] dilations [1] low [0] high [0] groups 2 : (tensor<1x8x4xf32>, tensor<1x4x4xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<1x2x3xf32>) {
+  // expected-error @+1 {{cannot split 3 features into 2 groups}}
+  %0 = oar.conv %a, %b strides [1] dilations [1] low [0] high [0] groups 2 : (tensor<1x8x4xf32>, tensor<1x2x3xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<1x8x4xf32>, %b: tensor<3x4x4xf32>) {
+  // expected-error @+1 {{needs a result of shape [1, 6, 4], but got [1, 8, 4]}}
+  %0 = oar.conv %a, %b strides [1] dilations [1] low [0] high [0] groups 1 : (tensor<1x8x4xf32>, tensor<3x4x4xf32>) -> tensor<1x8x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{has axis 2, which rank 2 lacks}}
+  %0 = oar.softmax %a along 2 : tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs ascending axes}}
+  %0 = oar.layer_norm %a over [1, 0] epsilon 0.1 : tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{has axis 3, which rank 2 lacks}}
+  %0 = oar.rms_norm %a over [3] epsilon 0.1 : tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<3xf32>) {
+  // expected-error @+1 {{needs a last axis of static, even size, but got [3]}}
+  %0 = oar.rotary %a, %a, %a : tensor<3xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<4xf32>) {
+  // expected-error @+1 {{needs operands of rank 2 or more}}
+  %0 = oar.attention %a, %a, %a scale 1.0 : (tensor<4xf32>, tensor<4xf32>, tensor<4xf32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<5x3xf32>) {
+  // expected-error @+1 {{needs keys of shape [5, 4], but got [5, 3]}}
+  %0 = oar.attention %a, %b, %b scale 1.0 : (tensor<2x4xf32>, tensor<5x3xf32>, tensor<5x3xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<5x4xf32>) {
+  // expected-error @+1 {{needs values of shape [5, 4], but got [2, 4]}}
+  %0 = oar.attention %a, %b, %a scale 1.0 : (tensor<2x4xf32>, tensor<5x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<4xi1>) {
+  // expected-error @+1 {{needs a mask of shape [2, 2], but got [4]}}
+  %0 = oar.attention %a, %a, %a mask %b scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<4xi1>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xi64>) {
+  // expected-error @+1 {{needs a mask of bools or floats}}
+  %0 = oar.attention %a, %a, %a mask %b scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xi64>) -> tensor<2x4xf32>
+  return
+}

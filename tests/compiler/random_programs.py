@@ -1,0 +1,212 @@
+"""Seeded random graphs, in which views, reductions and contractions meet in every order.
+
+Values stay small and every op is continuous or exact, so that rounding cannot grow into a mismatch.
+"""
+
+import itertools
+import math
+import random
+
+import numpy as np
+from compiled import finish
+
+from oarlock_dialects import dtypes, operations, ops, sizes
+from oarlock_dialects.program import ProgramBuilder
+from oarlock_dialects.tensors import rank, shape
+
+_STATIC_SIZES = (1, 2, 3, 4, 6, 8, 16, 19, 32, 48)
+_LARGEST = 200_000
+_BINDINGS = ({"n": 1, "m": 2}, {"n": 5, "m": 17}, {"n": 33, "m": 3})
+
+
+def random_program(seed, steps=24):
+    """A program, and the inputs of several calls."""
+    with ProgramBuilder() as builder:
+        generator = _Generator(builder, seed)
+        for _ in range(steps):
+            generator.step()
+        outputs = [value for value in generator.values if not operations.is_used(value)]
+        program = finish(builder, [*outputs, generator.random.choice(generator.values)])
+    calls = [
+        [
+            generator.data([sizes.evaluate(size, binding) for size in dims])
+            for dims in generator.inputs
+        ]
+        for binding in _BINDINGS
+    ]
+    return program, calls
+
+
+class _Generator:
+    def __init__(self, builder, seed):
+        self.builder, self.random, self.numpy = (
+            builder,
+            random.Random(seed),
+            np.random.default_rng(seed),
+        )
+        self.dimensions = [builder.dimension("n", 1, 40, 4), builder.dimension("m", 2, 20, 9)]
+        self.inputs = []
+        self.values = [self.input(self.dimensions)]
+        self.values += [
+            self.input([self.size() for _ in range(self.random.randint(2, 3))]) for _ in range(2)
+        ]
+
+    def size(self):
+        return self.random.choice([*_STATIC_SIZES, *self.dimensions * 2])
+
+    def data(self, dims):
+        return self.numpy.uniform(-1, 1, dims).astype(np.float32)
+
+    def input(self, dims):
+        self.inputs.append(dims)
+        return self.builder.input(f"x{len(self.inputs)}", dims, dtypes.F32)
+
+    def operand(self, dims):
+        """An earlier value of this shape, a weight, or a new input, perhaps transposed."""
+        earlier = [value for value in self.values if shape(value) == tuple(dims)]
+        if earlier and self.random.random() < 0.7:
+            return self.random.choice(earlier)
+        order = self.random.sample(range(len(dims)), len(dims))
+        stored = [dims[order.index(axis)] for axis in range(len(dims))]
+        if all(isinstance(size, int) for size in dims) and self.random.random() < 0.6:
+            return ops.transpose(self.builder.constant(self.data(stored)), order)
+        return ops.transpose(self.input(stored), order)
+
+    def axis(self, value):
+        return self.random.randrange(rank(value))
+
+    def step(self):
+        source = self.random.choice(self.values[-3:] if self.random.random() < 0.7 else self.values)
+        moves = [self.unary, self.binary, self.binary, self.broadcast]
+        if rank(source):
+            moves += [self.transpose, self.reshape, self.reshape, self.slice, self.pad, self.concat]
+            moves += [self.reduce, self.normalize, self.gather, self.mask, self.scan, self.windows]
+        if rank(source) >= 2:
+            moves += [self.matmul, self.matmul]
+        if rank(source) in (3, 4) and isinstance(shape(source)[-1], int):
+            moves += [self.conv, self.conv]
+        result = self.random.choice(moves)(source)
+        counts = [sizes.evaluate(sizes.product(shape(result)), binding) for binding in _BINDINGS]
+        if max(counts) <= _LARGEST and rank(result) <= 5:
+            self.values.append(result)
+
+    def scaled(self, value, terms):
+        count = ops.cast(ops.size(terms, shape(value)), dtypes.F32)
+        return ops.elementwise("div", value, ops.elementwise("sqrt", count))
+
+    def unary(self, x):
+        return ops.elementwise(self.random.choice(["neg", "abs", "tanh", "erf", "sin"]), x)
+
+    def binary(self, x):
+        axes = [axis for axis in range(rank(x)) if self.random.random() < 0.7]
+        other = ops.broadcast(self.operand([shape(x)[axis] for axis in axes]), shape(x), axes)
+        name = self.random.choice(["add", "sub", "mul", "max", "min"])
+        other = ops.elementwise("tanh", other) if name == "mul" else other
+        return ops.elementwise(name, *self.random.sample([x, other], 2))
+
+    def broadcast(self, x):
+        new = self.random.randint(0, rank(x))
+        dims = [*shape(x)[:new], self.size(), *shape(x)[new:]]
+        return ops.broadcast(x, dims, [axis for axis in range(len(dims)) if axis != new])
+
+    def transpose(self, x):
+        return ops.transpose(x, self.random.sample(range(rank(x)), rank(x)))
+
+    def reshape(self, x):
+        factors = []
+        for size in shape(x):
+            part = self.random.choice([2, 3, 4, 8])
+            factors += [size // part, part] if size % part == 0 else [size]
+        if self.random.random() < 0.3:
+            self.random.shuffle(factors)
+        cuts = [0, *(i for i in range(1, len(factors)) if self.random.random() < 0.6), len(factors)]
+        return ops.reshape(x, [sizes.product(factors[a:b]) for a, b in itertools.pairwise(cuts)])
+
+    def slice(self, x):
+        axis, step = self.axis(x), self.random.choice([1, 1, 2, -1, -3])
+        length = shape(x)[axis]
+        skip = int(self.builder.ranges.at_most(2, length))
+        starts, counts, steps = [0] * rank(x), list(shape(x)), [1] * rank(x)
+        starts[axis] = skip if step > 0 else length - 1 - skip
+        counts[axis], steps[axis] = sizes.ceil_div(length - skip, abs(step)), step
+        return ops.slice(x, starts, counts, steps)
+
+    def pad(self, x):
+        low, high, interior = (
+            [self.random.choice([0, 0, 0, 1, 2]) for _ in shape(x)] for _ in range(3)
+        )
+        return ops.pad(
+            x,
+            low,
+            high,
+            self.random.choice([0, -1.5]),
+            interior if self.random.random() < 0.2 else None,
+        )
+
+    def concat(self, x):
+        axis, dims = self.axis(x), list(shape(x))
+        dims[axis] = self.random.choice([dims[axis], self.size()])
+        return ops.concat([self.operand(dims), x, x][: self.random.randint(2, 3)], axis)
+
+    def reduce(self, x):
+        axes = self.random.sample(range(rank(x)), self.random.randint(1, min(2, rank(x))))
+        kind = self.random.choice(["sum", "max", "min"])
+        result = ops.reduce(kind, x, axes)
+        if kind == "sum":
+            result = self.scaled(
+                result, sizes.product(shape(x)[axis] * shape(x)[axis] for axis in axes)
+            )
+        if self.random.random() < 0.5:
+            return result
+        kept = [axis for axis in range(rank(x)) if axis not in axes]
+        return ops.elementwise("sub", x, ops.broadcast(result, shape(x), kept))
+
+    def normalize(self, x):
+        if self.random.random() < 0.5:
+            return ops.softmax(x, self.axis(x))
+        return self.random.choice([ops.layer_norm, ops.rms_norm])(x, [self.axis(x)], 0.5)
+
+    def gather(self, x):
+        axis, dims = self.axis(x), list(shape(x))
+        dims[axis] = self.size()
+        steps = ops.elementwise(
+            "mul", ops.iota([dims[axis]], 0), ops.full([dims[axis]], -7, dtypes.I64)
+        )
+        picks = ops.elementwise("rem", steps, ops.size(shape(x)[axis], [dims[axis]]))
+        positions = list(range(rank(x)))
+        positions[axis] = ops.broadcast(picks, dims, [axis])
+        return ops.gather(x, positions, wrap=True)
+
+    def mask(self, x):
+        keep = ops.compare("le", ops.iota(shape(x), self.axis(x)), ops.iota(shape(x), self.axis(x)))
+        return ops.select(keep, x, self.operand(shape(x)))
+
+    def scan(self, x):
+        return ops.scan("max", x, self.axis(x))
+
+    def windows(self, x):
+        axis, window = self.axis(x), self.random.randint(1, 3)
+        margin = [window * (other == axis) for other in range(rank(x))]
+        geometry = [self.random.randint(1, 2)], [self.random.randint(1, 2)]
+        return ops.reduce(
+            "max",
+            ops.windows(ops.pad(x, margin, margin, -1), [axis], [window], *geometry),
+            [rank(x)],
+        )
+
+    def matmul(self, x):
+        batch = shape(x)[:-2] if self.random.random() < 0.4 else ()
+        right = ops.elementwise("tanh", self.operand([*batch, shape(x)[-1], self.size()]))
+        return ops.elementwise("tanh", self.scaled(ops.matmul(x, right), shape(x)[-1]))
+
+    def conv(self, x):
+        space, channels = rank(x) - 2, shape(x)[-1]
+        groups = self.random.choice([1, 1, channels, math.gcd(channels, 2)])
+        window = [self.random.randint(1, 3) for _ in range(space)]
+        kernel = self.operand(
+            [*window, channels // groups, groups * self.random.choice([1, 2, 5, 16])]
+        )
+        strides, dilations = ([self.random.randint(1, 2) for _ in window] for _ in range(2))
+        low, high = [size - 1 for size in window], [size - 1 for size in window]
+        result = ops.conv(x, kernel, strides, dilations, low, high, groups)
+        return self.scaled(result, math.prod(window) * channels // groups)

@@ -1,0 +1,133 @@
+"""Matmul and convolution at the edges of their tiles and blocks, for each processor's tiles."""
+
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+from compiled import assert_matches_interpreter, finish, program_of
+
+from oarlock_compiler import pipeline
+from oarlock_compiler.targets.cpu import processor, tiling
+from oarlock_dialects import dtypes, ops
+from oarlock_dialects.program import ProgramBuilder
+from oarlock_dialects.tensors import shape
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*dims, dtype=np.float32):
+    return (RANDOM.standard_normal(dims) * (4 if np.dtype(dtype).kind in "iu" else 1)).astype(dtype)
+
+
+@pytest.fixture(params=list(processor.PROCESSORS))
+def target(request, monkeypatch):
+    """Another processor's registers and a small cache, in instructions that this one runs."""
+    other = processor.PROCESSORS[request.param]
+    stand_in = dataclasses.replace(
+        processor.find_processor(""),
+        vector_bytes=other.vector_bytes,
+        vector_registers=other.vector_registers,
+        l2_bytes=64 << 10,
+    )
+    monkeypatch.setitem(processor.PROCESSORS, "stand-in", stand_in)
+    return "cpu:stand-in"
+
+
+def test_weights_with_any_number_of_rows(target):
+    with ProgramBuilder() as builder:
+        x = builder.input("x", [builder.dimension("rows", 0, 1000, 8), 301], dtypes.F32)
+        products = [ops.matmul(x, builder.constant(normal(301, n))) for n in (2, 64, 333)]
+        narrow = ops.slice(x, [0, 7], [shape(x)[0], 5])
+        products.append(ops.matmul(narrow, builder.constant(normal(5, 70))))
+        program = finish(builder, [ops.elementwise("abs", product) for product in products])
+    calls = [[normal(rows, 301)] for rows in (*range(15), 131, 132, 133, 500)]
+    assert_matches_interpreter(program, calls, target)
+
+
+def test_every_size_dynamic_and_both_operands_transposed(target):
+    with ProgramBuilder() as builder:
+        batch, m, k, n = (builder.dimension(name, 0, 2000, 4) for name in ("batch", "m", "k", "n"))
+        a, b = (
+            builder.input("a", [batch, m, k], dtypes.F32),
+            builder.input("b", [batch, k, n], dtypes.F32),
+        )
+        flipped = [ops.transpose(operand, [0, 2, 1]) for operand in (b, a)]
+        program = finish(builder, [ops.matmul(a, b), ops.matmul(*flipped)])
+    cases = [(1, 1, 1, 1), (2, 7, 0, 5), (0, 3, 3, 3), (3, 17, 33, 65), (1, 140, 1100, 130)]
+    assert_matches_interpreter(
+        program, [[normal(g, m, k), normal(g, k, n)] for g, m, k, n in cases], target
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float64", dtypes.BF16, "float16", "int64", "int32", "uint8"])
+def test_other_types(dtype):
+    a, b = normal(23, 40, dtype=dtype), normal(40, 37, dtype=dtype)
+    with ProgramBuilder() as builder:
+        left, right = builder.input("a", a.shape, a.dtype), builder.input("b", b.shape, b.dtype)
+        program = finish(builder, [ops.matmul(left, right), ops.matmul(left, builder.constant(b))])
+    assert_matches_interpreter(program, [[a, b]])
+
+
+def test_convolutions(target):
+    # channels, features, window, stride, dilation, low, high, groups
+    layers = [
+        (3, 20, 7, 2, 1, 3, 3, 1),
+        (40, 70, 3, 1, 1, 1, 1, 1),
+        (40, 24, 2, 2, 3, 0, 4, 2),
+        (40, 64, 1, 2, 1, 0, 0, 1),
+        (40, 40, 3, 1, 1, 1, 1, 40),
+        (8, 40, 3, 1, 2, 2, 2, 8),
+    ]
+    with ProgramBuilder() as builder:
+        space = [builder.dimension(name, 1, 64, 9) for name in ("height", "width")]
+        x = builder.input("x", [2, *space, 40], dtypes.F32)
+        outputs = []
+        for channels, features, window, *geometry, groups in layers:
+            image = ops.slice(x, [0] * 4, [2, *space, channels])
+            kernel = builder.constant(normal(window, window, channels // groups, features))
+            outputs.append(ops.conv(image, kernel, *([value] * 2 for value in geometry), groups))
+        program = finish(builder, outputs)
+    assert_matches_interpreter(
+        program, [[normal(2, *s, 40)] for s in [(1, 1), (5, 8), (30, 17)]], target
+    )
+
+
+@pytest.mark.parametrize("name", processor.PROCESSORS)
+@pytest.mark.parametrize("depth", [0, 1, 64, 768, 11008, 1 << 20])
+def test_tiles_fit_the_registers_and_the_cache(name, depth):
+    chip = processor.PROCESSORS[name]
+    tiles = tiling.choose_tiles(chip, 4, depth)
+    assert tiles.rows * tiles.vectors + tiles.vectors + 1 <= chip.vector_registers
+    assert tiles.rows * tiles.vectors >= chip.vector_registers * 3 // 4
+    assert tiles.block_rows % tiles.rows == 0
+    assert 0 < tiles.block_rows * tiles.block_depth * 4 <= chip.l2_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "multiply_add", "elementwise"),
+    [
+        ("x86-64-v3", r"vfmadd\d+ps\s.*%ymm", r"vdivps\s.*%ymm"),
+        ("x86-64-v4", r"vfmadd\d+ps\s.*%zmm", r"vdivps\s.*%zmm"),
+        ("aarch64", r"fmla\s+v\d+\.4s", r"fdiv\s+v\d+\.4s"),
+    ],
+)
+def test_each_processor_gets_its_vector_instructions(name, multiply_add, elementwise):
+    def product(a, b):
+        return [ops.matmul(a, b)]
+
+    def others(a, b):
+        return [ops.elementwise("tanh", ops.elementwise("erf", ops.softmax(a, 1)))]
+
+    operands, target = (normal(60, 256), normal(256, 128)), f"cpu:{name}"
+    tiles = tiling.choose_tiles(processor.PROCESSORS[name], 4, 256)
+    text = pipeline.emit(program_of(product, *operands), target, "assembly")
+    assert len(re.findall(multiply_add, text)) >= tiles.rows * tiles.vectors
+    text = pipeline.emit(program_of(others, *operands), target, "assembly")
+    assert re.search(elementwise, text)
+    assert re.search(multiply_add, text)
+
+    contents = pipeline.compile_program(program_of(others, *operands), target)
+    machine = int.from_bytes(contents.code[18:20], "little")
+    assert (contents.plan.architecture, machine) in {("x86_64", 62), ("aarch64", 183)}
+    assert (contents.plan.architecture == "aarch64") == (name == "aarch64")

@@ -1,0 +1,31 @@
+import pytest
+from compiled import assert_close, assert_matches_interpreter
+from random_programs import random_program
+
+from oarlock_compiler import pipeline
+from oarlock_compiler.passes.kernels.hoist_weights import PREPARE
+from oarlock_compiler.stored_weights import prepare_weights
+from oarlock_dialects.interpreter import Interpreter
+from oarlock_dialects.program import Program
+
+SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 300))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_compiled_code_agrees_with_the_interpreter(seed):
+    assert_matches_interpreter(*random_program(seed), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1008))
+def test_each_pass_keeps_the_meaning(seed):
+    program, (_, inputs, _) = random_program(seed)
+    expected = Interpreter(program)(*inputs)
+    stages = pipeline.passes_by_stage(pipeline.check_target("cpu"))
+    # The last pass leaves linalg, which the interpreter does not run.
+    for step in [*stages["graph"], *stages["kernels"][:-1]]:
+        step.apply(program)
+        prepared = prepare_weights(program) if PREPARE in program.functions() else []
+        weights = {**program.weights, **{weight.name: weight.data for weight in prepared}}
+        actual = Interpreter(Program(program.module, weights))(*inputs)
+        for result, reference in zip(actual, expected, strict=True):
+            assert_close(result, reference, 1e-4)
