@@ -1,0 +1,55 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import oarlock_dialects.ops  # noqa: F401
+from oarlock_compiler.passes.base import PASSES
+from oarlock_dialects.rules import RULES, Kind
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs/dialect.md").read_text()
+NOT_IN_THE_GRAPH = {"dim", "update", "launch", "load", "read", "evaluate", "check"}
+NEEDED_RULES = {
+    Kind.STORED: [],
+    Kind.GENERATED: ["reference"],
+    Kind.ELEMENTWISE: ["reference", "reads", "scalar", "permuted"],
+    Kind.VIEW: ["reference", "reads"],
+    Kind.PIECEWISE: ["reference", "reads"],
+    Kind.GATHER: ["reference"],
+    Kind.REDUCTION: ["reference", "reads"],
+    Kind.CONTRACTION: ["reference", "reads", "scalar", "decompose"],
+    Kind.SEQUENTIAL: ["reference"],
+    Kind.BARRIER: ["reference", "reads", "scalar"],
+    Kind.FUSED: ["decompose"],
+}
+
+
+def test_the_reference_page_is_current():
+    command = [sys.executable, ROOT / "dialects/write_reference.py"]
+    generated = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert generated == REFERENCE, "run `make docs`"
+
+
+def test_every_op_of_the_graph_has_rules():
+    defined = set(re.findall(r"^### `oar\.(\w+)`", REFERENCE, re.MULTILINE))
+    assert {f"oar.{name}" for name in defined - NOT_IN_THE_GRAPH} == set(RULES)
+
+
+@pytest.mark.parametrize("kind", Kind)
+def test_each_op_has_the_rules_of_its_kind(kind):
+    names = [name for name, rules in RULES.items() if rules.kind == kind]
+    assert names
+    assert not [
+        (n, rule) for n in names for rule in NEEDED_RULES[kind] if not getattr(RULES[n], rule)
+    ]
+
+
+def test_every_pass_has_a_lit_test_and_is_documented():
+    runs = "".join(path.read_text() for path in (ROOT / "lit_tests").rglob("*.mlir"))
+    architecture = (ROOT / "docs/architecture.md").read_text()
+    assert not [
+        name for name in PASSES if f"--{name}" not in runs or f"`{name}`" not in architecture
+    ]
