@@ -39,9 +39,15 @@ add_library(oarlock_objects OBJECT
   src/reader.c
   devices/cpu/cores.c
   devices/cpu/device.c
+  devices/cpu/library.c
   devices/cpu/pool.c
   devices/cpu/processor.c
   devices/cpu/program.c
+  devices/gpu/image.c
+  devices/gpu/parameters.c
+  devices/simt/device.c
+  devices/simt/memory.c
+  devices/simt/program.c
 )
 target_include_directories(oarlock_objects PUBLIC include src devices)
 target_link_libraries(oarlock_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

@@ -7,8 +7,9 @@
 
 #include "cpu/device.h"
 #include "error.h"
+#include "simt/device.h"
 
-static const oar_device_api *const BUILT_IN_DEVICES[] = {&oar_cpu_device};
+static const oar_device_api *const BUILT_IN_DEVICES[] = {&oar_cpu_device, &oar_simt_device};
 
 static oar_status find_built_in(const char *name, oar_driver *driver, oar_error *error) {
   for (size_t i = 0; i < sizeof BUILT_IN_DEVICES / sizeof *BUILT_IN_DEVICES; ++i)

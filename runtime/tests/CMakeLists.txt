@@ -24,7 +24,8 @@ target_include_directories(test_npz PRIVATE ../tools)
 
 # A working plug-in, and three with one fault each.
 foreach(variant working newer_major short_table no_symbol)
-  add_library(${variant} MODULE remote_device.c ../devices/cpu/processor.c ../devices/cpu/program.c)
+  add_library(${variant} MODULE remote_device.c
+    ../devices/cpu/library.c ../devices/cpu/processor.c ../devices/cpu/program.c)
   target_include_directories(${variant} PRIVATE ../include ../devices)
   string(TOUPPER ${variant} macro)
   target_compile_definitions(${variant} PRIVATE ${macro})

@@ -9,7 +9,7 @@
 
 #include "clock.h"
 #include "cores.h"
-#include "error.h"
+#include "failure.h"
 #include "pool.h"
 #include "program.h"
 
@@ -42,7 +42,7 @@ static oar_device_status open_device(const oar_device_options *options, oar_devi
                                      oar_device_error *error) {
   *device = malloc(sizeof **device);
   if (!*device)
-    return oar_cpu_fail_to_allocate(error, sizeof **device);
+    return oar_device_fail_to_allocate(error, sizeof **device);
   int cores = oar_cpu_available_cores();
   **device = (oar_device){.threads = options->threads ? options->threads : cores, .cores = cores};
   return OAR_DEVICE_OK;
@@ -54,7 +54,7 @@ static oar_device_status allocate(oar_device *device, size_t size, void **memory
                                   oar_device_error *error) {
   (void)device;
   if (posix_memalign(memory, size >= HUGE_PAGE ? HUGE_PAGE : CACHE_LINE, size) != 0)
-    return oar_cpu_fail_to_allocate(error, size);
+    return oar_device_fail_to_allocate(error, size);
   if (size >= HUGE_PAGE)
     madvise(*memory, size / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
   return OAR_DEVICE_OK;
@@ -83,7 +83,7 @@ static oar_device_status create_queue(oar_device *device, oar_device_queue **que
   oar_pool *pool = *queue ? oar_pool_create(device->threads, device->cores) : NULL;
   if (!pool) {
     free(*queue);
-    return oar_cpu_fail_to_allocate(error, sizeof **queue);
+    return oar_device_fail_to_allocate(error, sizeof **queue);
   }
   **queue = (oar_device_queue){.device = device, .pool = pool};
   return OAR_DEVICE_OK;
@@ -114,7 +114,7 @@ static oar_device_status reserve_scratch(oar_device_queue *queue, size_t bytes,
     return OAR_DEVICE_OK;
   size_t stride = (bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE, total;
   if (__builtin_mul_overflow(stride, (size_t)queue->device->threads, &total))
-    return oar_cpu_fail_to_allocate(error, bytes);
+    return oar_device_fail_to_allocate(error, bytes);
   oar_device_status status = grow(&queue->scratch, total, error);
   if (status == OAR_DEVICE_OK)
     queue->scratch_stride = stride;

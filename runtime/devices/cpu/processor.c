@@ -3,7 +3,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#include "error.h"
+#include "failure.h"
 
 #if defined(__x86_64__)
 
@@ -90,24 +90,25 @@ static const feature *find_feature(const char *name) {
 oar_device_status oar_cpu_check_processor(const oar_device_code *code, oar_device_error *error) {
   static const char REMEDY[] = "compile the model again for this machine";
   if (strcmp(code->architecture, ARCHITECTURE) != 0)
-    return oar_cpu_fail(error, OAR_DEVICE_UNSUPPORTED,
-                        "the code is for %.100s, but this processor is %s; %s", code->architecture,
-                        ARCHITECTURE, REMEDY);
+    return oar_device_fail(error, OAR_DEVICE_UNSUPPORTED,
+                           "the code is for %.100s, but this processor is %s; %s",
+                           code->architecture, ARCHITECTURE, REMEDY);
   char missing[256] = "";
   for (size_t i = 0; i < code->feature_count; ++i) {
     const feature *wanted = find_feature(code->features[i]);
     if (!wanted)
-      return oar_cpu_fail(error, OAR_DEVICE_UNSUPPORTED,
-                          "the code needs the processor feature '%.100s', which this runtime does "
-                          "not know on %s; upgrade Oarlock",
-                          code->features[i], ARCHITECTURE);
+      return oar_device_fail(
+          error, OAR_DEVICE_UNSUPPORTED,
+          "the code needs the processor feature '%.100s', which this runtime does "
+          "not know on %s; upgrade Oarlock",
+          code->features[i], ARCHITECTURE);
     size_t used = strlen(missing);
     if (!is_present(wanted))
       snprintf(missing + used, sizeof missing - used, "%s%s", used ? ", " : "", wanted->name);
   }
   if (*missing)
-    return oar_cpu_fail(error, OAR_DEVICE_UNSUPPORTED,
-                        "the code needs instructions that this processor lacks (%s); %s", missing,
-                        REMEDY);
+    return oar_device_fail(error, OAR_DEVICE_UNSUPPORTED,
+                           "the code needs instructions that this processor lacks (%s); %s",
+                           missing, REMEDY);
   return OAR_DEVICE_OK;
 }

@@ -1,18 +1,16 @@
-/* CPU kernels: one ELF shared object, loaded from memory. */
+/* CPU kernels: the functions of one shared object. */
 
 #ifndef OAR_CPU_PROGRAM_H
 #define OAR_CPU_PROGRAM_H
 
-#include "oarlock_device.h"
+#include "library.h"
 
 /* The kernel signature of format version 1. `error` is {code, value, bound}. */
 typedef void oar_cpu_kernel(void *const *buffers, const int64_t *scalars, int64_t begin,
                             int64_t end, void *scratch, int64_t *error);
 
 struct oar_device_program {
-  /* Stays open so that debuggers and profilers can read the symbols. */
-  int file;
-  void *library;
+  oar_cpu_library library;
   oar_cpu_kernel *kernels[];
 };
 
