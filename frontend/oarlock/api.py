@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from oarlock.assets import to_sections
 from oarlock.request import Examples, Trust
@@ -16,6 +16,7 @@ from oarlock.sources import Source, import_model
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.passes.graph.set_precision import PRECISIONS
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error
 
@@ -46,8 +47,10 @@ def compile(
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     dynamic_shapes: Any = None,
-    *,
+    weights: str | os.PathLike[str] | Literal[False] | None = None,
     target: str = "cpu",
+    precision: str | None = None,
+    *,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Artifact:
@@ -59,7 +62,13 @@ def compile(
         args: Example inputs, as for `torch.export`. A Hub model or folder needs none.
         kwargs: Example inputs by keyword.
         dynamic_shapes: The sizes that may change from call to call, as for `torch.export`.
-        target: `cpu` for this machine, or `cpu:x86-64-v3`, `cpu:x86-64-v4` or `cpu:aarch64`.
+        weights: A safetensors file or folder to use instead of the model's own weights. `False`
+            leaves them out of the artifact, for `oarlock.load` to bind.
+        target: `cpu` for this machine, `cpu:x86-64-v3`, `cpu:x86-64-v4` or `cpu:aarch64`;
+            `cuda:sm_80`, `cuda:sm_90`, `cuda:sm_100` or `cuda:sm_120`; or `simt`, `simt:sm_80`,
+            `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host.
+        precision: `f32`, `tf32`, `bf16` or `f16`. `None` keeps a module's own dtypes, and
+            computes a Hub model or folder in f32.
         trust_remote_code: Run the Python code that comes with a Hub model or folder.
         allow_pickle: Read pickled weights, which can run code.
 
@@ -67,12 +76,22 @@ def compile(
         oarlock.Error: The model cannot be compiled. The message says why.
     """
     with public_errors():
-        if not isinstance(target, str):
-            raise CompileError(f"target must be a string such as 'cpu', not {target!r:.80}")
-        pipeline.check_target(target)
+        check_choices(target, precision)
+        if weights is not None:
+            raise CompileError("weights= is not supported yet")
         examples = Examples.checked(args, kwargs, dynamic_shapes)
         source = import_model(model, examples, Trust(trust_remote_code, allow_pickle))
-        return compile_source(source, target)
+        return compile_source(source, target, precision)
+
+
+def check_choices(target: object, precision: object) -> None:
+    """Before the model is loaded, which may take minutes."""
+    if not isinstance(target, str):
+        raise CompileError(f"target must be a string such as 'cpu', not {target!r:.80}")
+    pipeline.check_target(target)
+    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
+        choices = ", ".join(PRECISIONS)
+        raise CompileError(f"unknown precision {precision!r:.80}; choose from {choices}")
 
 
 @contextlib.contextmanager
@@ -87,12 +106,13 @@ def public_errors() -> Iterator[None]:
 def compile_source(
     source: Source,
     target: str,
+    precision: str | None,
     progress: Callable[[str, int, int], None] | None = None,
     dump_dir: Path | None = None,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
     contents = pipeline.compile_program(
-        source.program, target, progress=progress, dump_dir=dump_dir
+        source.program, target, precision=precision, progress=progress, dump_dir=dump_dir
     )
     sections = {**contents.sections, **to_sections(source.assets)}
     return Artifact(dataclasses.replace(contents, sections=sections))

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import oarlock
-from oarlock.cli.arguments import STAGES
+from oarlock.cli.arguments import CPU_STAGES, SHARED_STAGES
 from oarlock_compiler import pipeline
 
 IDS = np.array([[2, 5, 6, 3]])
@@ -27,7 +27,23 @@ def save_archive(module, path):
 
 
 def test_the_help_lists_the_pipelines_stages():
-    assert STAGES == pipeline.STAGES
+    assert [*SHARED_STAGES, *CPU_STAGES] == pipeline.stages_of(pipeline.check_target("cpu"))
+
+
+def test_a_bad_precision_is_refused_before_the_model_is_looked_for(cli):
+    message = cli.refusal("compile", "./nowhere", "-o", "model.oar", "--precision", "f12")
+    assert "unknown precision 'f12'; choose from f32, tf32, bf16, f16" in message
+
+
+def test_the_precision_reaches_the_artifact_and_the_printed_ir(cli):
+    save_archive(torch.nn.Linear(3, 4), "linear.pt2")
+    cli.output("compile", "linear.pt2", "-o", "model.oar", "--precision", "bf16")
+    assert json.loads(cli.output("inspect", "model.oar", "--json"))["precision"] == "bf16"
+    assert "xf16>" in cli.output("compile", "linear.pt2", "--emit", "graph", "--precision", "f16")
+    assert (
+        oarlock.compile("linear.pt2", (), None, None, None, "cpu", "f16").summary()["precision"]
+        == "f16"
+    )
 
 
 def test_compile_prints_one_line_and_no_noise(cli, bert_folder):

@@ -11,7 +11,9 @@ example:
   oarlock run minilm.oar --text "An oar needs a lock"
 """
 # The pipeline's stages, repeated here so that --help does not wait for MLIR.
-STAGES = ("import", "graph", "kernels", "plan", "vector", "llvm", "assembly")
+SHARED_STAGES = ("import", "graph", "kernels", "plan")
+CPU_STAGES = ("vector", "llvm", "assembly")
+GPU_STAGES = ("gpu", "source")
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -56,13 +58,19 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target",
         default="cpu",
-        help="cpu (this machine, the default), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64",
+        help="cpu (this machine, the default), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64; "
+        "cuda:sm_80, cuda:sm_90, cuda:sm_100 or cuda:sm_120; or simt, simt:sm_80, simt:sm_120 or "
+        "simt:warp64, which run the CUDA source on this machine",
+    )
+    parser.add_argument(
+        "--precision", help="f32, tf32, bf16 or f16 (default: f32 for a Hub model, else its own)"
     )
     parser.add_argument(
         "--emit",
         metavar="STAGE",
-        choices=STAGES,
-        help=f"stop after a stage, and print its text: {', '.join(STAGES)}",
+        choices=(*SHARED_STAGES, *CPU_STAGES, *GPU_STAGES),
+        help=f"stop after a stage, and print its text: {', '.join(SHARED_STAGES)}; then for cpu "
+        f"{', '.join(CPU_STAGES)}; for cuda and simt {', '.join(GPU_STAGES)}",
     )
     parser.add_argument(
         "--dump-dir", metavar="DIR", type=Path, help="keep each stage's text, and the weights, here"

@@ -6,7 +6,7 @@ import argparse
 import sys
 import time
 
-from oarlock.api import compile_source, public_errors
+from oarlock.api import check_choices, compile_source, public_errors
 from oarlock.cli.destinations import check_output_file, create_folder
 from oarlock.cli.formatting import format_bytes
 from oarlock.cli.progress import ProgressBar
@@ -18,7 +18,7 @@ from oarlock_compiler.artifact.atomic_file import replace_atomically
 
 def execute(options: argparse.Namespace) -> None:
     with public_errors():
-        pipeline.check_target(options.target)
+        check_choices(options.target, options.precision)
         if options.output:
             check_output_file(options.output, options.model)
         if options.dump_dir:
@@ -40,6 +40,7 @@ def _emit(options: argparse.Namespace) -> None:
             _import(options, bar).program,
             options.target,
             options.emit,
+            precision=options.precision,
             progress=bar.compiler_pass,
             dump_dir=options.dump_dir,
         )
@@ -54,7 +55,9 @@ def _compile(options: argparse.Namespace) -> None:
     start = time.monotonic()
     with ProgressBar() as bar:
         source = _import(options, bar)
-        artifact = compile_source(source, options.target, bar.compiler_pass, options.dump_dir)
+        artifact = compile_source(
+            source, options.target, options.precision, bar.compiler_pass, options.dump_dir
+        )
         bar.compiler_pass("writing", 1, 1)
         artifact.save(options.output)
     size = format_bytes(options.output.stat().st_size)
