@@ -197,7 +197,7 @@ def test_a_broken_tokenizer_is_left_out_with_a_warning(folder):
     assert list(source.assets) == ["config.json"]
 
 
-def test_token_types_are_an_input_only_where_none_means_zeros(folder, tmp_path):
+def test_token_types_are_an_input_only_where_the_model_has_a_table_of_them(folder, tmp_path):
     assert list(input_shapes(imported(folder))) == ["input_ids", "attention_mask", "token_type_ids"]
     config = {"vocab_size": 101, "n_embd": 32, "n_layer": 1, "n_head": 4}
     save_tiny(Tiny("GPT2LMHeadModel", config), tmp_path)

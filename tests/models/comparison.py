@@ -36,6 +36,7 @@ def calls(model, config, sizes) -> Iterator[dict[str, np.ndarray]]:
         values = {
             "batch": batch,
             "images": index + 1,
+            "choices": index + 1,
             "sequence": length,
             "decoder_sequence": decoder_length,
             "samples": 900 + 37 * length,
@@ -53,16 +54,16 @@ def _make_input(name, shape, config, random):
     if name == "token_type_ids":
         return random.integers(0, 2, shape)
     if name.endswith("attention_mask"):
-        batch, length = shape
-        lengths = np.linspace(length, (length + 1) // 2, batch).astype(int)
-        return (np.arange(length) < lengths[:, None]).astype(np.int64)
+        *rows, length = shape
+        lengths = np.linspace(length, (length + 1) // 2, np.prod(rows)).astype(int)
+        return (np.arange(length) < lengths.reshape(*rows, 1)).astype(np.int64)
     return random.standard_normal(shape, np.float32)
 
 
 def _errors(actual, expected) -> list[float]:
     if isinstance(expected, Mapping):
-        names = [name for name in expected if name != "past_key_values"]
-        assert list(actual) == names
+        names = [name for name in expected if not isinstance(expected[name], transformers.Cache)]
+        assert list(actual) == names, f"the outputs are {list(actual)}, not {names}"
         return [error for name in names for error in _errors(actual[name], expected[name])]
     expected = expected.numpy()
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)

@@ -39,6 +39,13 @@ MODELS = [
     ),
     # It has no limit on its length, and biases attention by distance.
     Tiny("BloomForCausalLM", {"vocab_size": 101, "hidden_size": 32, "n_layer": 2, "n_head": 4}),
+    # PyTorch's first export rules out its longest sequence.
+    Tiny(
+        "MptForCausalLM",
+        {"vocab_size": 101, "d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": 67},
+    ),
+    # Three dynamic sizes in one input.
+    Tiny("BertForMultipleChoice", ENCODER),
     # Two sequences of different lengths.
     Tiny("BartForConditionalGeneration", {**SEQ2SEQ, "max_position_embeddings": 72}),
     # A spectrogram of fixed size, and a sequence.

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from mlir import ir
 
 from oarlock.functional import creation, reductions, scope, views
-from oarlock.functional.arithmetic import add, div, eq, floor_divide, maximum, mul, sub, where
+from oarlock.functional.arithmetic import (
+    add,
+    div,
+    eq,
+    floor_divide,
+    logical_not,
+    maximum,
+    mul,
+    sub,
+    where,
+)
 from oarlock.functional.promotion import Operand, convert, shape_of
 from oarlock_dialects import dtypes, ops, sizes
 from oarlock_dialects.dtypes import BOOL, I64
@@ -83,6 +93,12 @@ def take_along_axis(value: ir.Value, indices: ir.Value, axis: int) -> ir.Value:
     source = _corner(views.at_least_1d(value), shape(listed), but=axis)
     positions = [listed if other == axis else other for other in range(rank(source))]
     return ops.reshape(ops.gather(source, positions), shape(indices))
+
+
+def checked(condition: ir.Value) -> ir.Value:
+    """A 0-d true. A false condition makes an index out of range, which fails the call."""
+    failed = ops.cast(logical_not(views.reshape(condition, [])), I64)
+    return take(ops.full([1], True, BOOL), failed, 0)
 
 
 def one_hot(indices: ir.Value, classes: Size) -> ir.Value:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock.functional import reductions, scope, views
-from oarlock.functional.arithmetic import add, mul
+from oarlock.functional import creation, indexing, ordering, reductions, scope, views
+from oarlock.functional.arithmetic import add, gt, masked_fill, minimum, mul
 from oarlock.functional.promotion import Scalar
-from oarlock_dialects import ops, sizes
+from oarlock_dialects import dtypes, ops, sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size, format_shape
 from oarlock_dialects.tensors import dtype, rank, shape
@@ -45,6 +45,8 @@ def linear(value: ir.Value, weight: ir.Value, bias: ir.Value | None = None) -> i
 def add_product(addend: ir.Value, product: ir.Value, beta: Scalar, alpha: Scalar) -> ir.Value:
     """`beta*addend + alpha*product`. With a beta of 0 the addend's NaNs are ignored."""
     kind = dtype(product)
+    if not dtypes.is_float(kind):
+        beta, alpha = (int(x) if isinstance(x, float) else x for x in (beta, alpha))
     product = product if alpha == 1 else ops.cast(mul(product, alpha), kind)
     if beta == 0:
         return product
@@ -126,3 +128,14 @@ def einsum(equation: str, operands: Sequence[ir.Value]) -> ir.Value:
         term = rest.pop(0)
         result = _contract(result, term, {*output, *(x for later in rest for x in later.labels)})
     return result.summed_to(set(output)).arranged(output)
+
+
+def grouped_matmul(rows: ir.Value, matrices: ir.Value, ends: ir.Value) -> ir.Value:
+    """Multiplies each run of rows by a matrix of its own. Rows past the last end give zeros."""
+    if (rank(rows), rank(matrices)) != (2, 3):
+        raise CompileError("only a matrix can be multiplied by a stack of matrices in groups")
+    last = shape(matrices)[0] - 1
+    group = ordering.searchsorted(ends, creation.positions(shape(rows)[0]), right=True)
+    chosen = indexing.take(matrices, minimum(group, last), 0)
+    result = views.squeeze(matmul(views.unsqueeze(rows, 1), chosen), 1)
+    return masked_fill(result, views.unsqueeze(gt(group, last), 1), 0)

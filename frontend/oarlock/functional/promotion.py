@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec
+from typing import Concatenate, ParamSpec, TypeAlias
 
 import numpy as np
 from mlir import ir
@@ -28,7 +28,7 @@ class Computed:
 
 
 Scalar = Number | Symbolic | Computed
-Operand = ir.Value | Scalar
+Operand: TypeAlias = ir.Value | Scalar
 
 
 def category(kind: DType) -> int:

@@ -14,8 +14,11 @@ from oarlock.functional.arithmetic import (
     add,
     clamp,
     div,
+    eq,
     floor,
+    le,
     logical_and,
+    logical_or,
     lt,
     maximum,
     minimum,
@@ -28,6 +31,9 @@ from oarlock_dialects import ops
 from oarlock_dialects.dtypes import F32, F64, I64, DType
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, rank, shape
+
+# The height plus the width up to which eager takes an image to be small.
+_SMALL_IMAGE = 128
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,13 @@ def nearest(
             value = views.repeat_each(value, times, resize.axis)
             continue
         index = ops.cast(creation.positions(resize.new), F32)
-        source = mul(add(index, 0.5) if exact else index, resize.step(F32))
+        step = resize.step(F32)
+        if len(counts) == 2 and resize.factor and not exact:
+            # Eager's kernel for small images ignores the factor if a size stays or doubles.
+            is_round = logical_or(eq(resize.new, resize.old), eq(resize.new, 2 * resize.old))
+            is_small = le(counts[0] + counts[1], _SMALL_IMAGE)
+            step = where(logical_and(is_round, is_small), div(resize.old, resize.new), step)
+        source = mul(add(index, 0.5) if exact else index, step)
         value = indexing.take(value, minimum(ops.cast(source, I64), resize.old - 1), resize.axis)
     return value
 

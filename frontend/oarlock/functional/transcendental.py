@@ -65,8 +65,12 @@ log10 = functools.partial(_logarithm, base=10)
 
 @float_function
 def erfc(value: ir.Value) -> ir.Value:
-    # The subtraction cancels, so it is done in f64.
-    return ops.cast(sub(1, erf(ops.cast(value, F64))), dtype(value))
+    # `1 - erf(x)` cancels. Where even f64 has too few digits, a continued fraction takes over.
+    wide = fraction = ops.cast(value, F64)
+    for depth in range(24, 0, -1):
+        fraction = add(wide, div(depth / 2, fraction))
+    tail = div(exp(neg(mul(wide, wide))), mul(fraction, math.sqrt(math.pi)))
+    return ops.cast(where(gt(wide, 3), tail, sub(1, erf(wide))), dtype(value))
 
 
 @float_function

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
+from torch._dynamo.exc import UserErrorType
+from torch.fx.experimental import _config as shapes_config
 
-from oarlock.causes import first_line
 from oarlock.hub.inputs import Dimension, Input, derive_inputs
 from oarlock.request import Examples
 from oarlock.torch_import import import_module
@@ -32,27 +32,36 @@ def capture(model: Any, processor: Mapping[str, Any], examples: Examples) -> Pro
 
 
 def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
-    dimensions = list(
-        dict.fromkeys(s for i in inputs.values() for s in i.shape if isinstance(s, Dimension))
+    _narrow_forward(model, list(inputs))
+    try:
+        return _export(model, inputs, smallest=1)
+    except CompileError as error:
+        if getattr(error.__cause__, "error_type", None) != UserErrorType.CONSTRAINT_VIOLATION:
+            raise
+    # To learn whether a slice is contiguous, PyTorch may rule out a size such as the largest. In
+    # this mode it assumes the general case, but cannot be told that sizes start at 1.
+    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return _export(model, inputs, smallest=2)
+
+
+def _export(model: Any, inputs: Mapping[str, Input], smallest: int) -> Program:
+    dimensions = dict.fromkeys(
+        size for spec in inputs.values() for size in spec.shape if isinstance(size, Dimension)
     )
     traced = {
         dimension: min(dimension.minimum - 1 + size, dimension.maximum)
         for dimension, size in zip(dimensions, _TRACED_SIZES, strict=False)
     }
-    tensors = {name: _example(spec, traced) for name, spec in inputs.items()}
-    if "token_type_ids" in tensors and not _is_default(model, tensors, "token_type_ids"):
-        del tensors["token_type_ids"]
-        inputs = {name: inputs[name] for name in tensors}
-
-    dims = {d: torch.export.Dim(d.name, min=d.minimum, max=d.maximum) for d in dimensions}
+    dims = {
+        d: torch.export.Dim(d.name, min=max(smallest, d.minimum), max=d.maximum) for d in dimensions
+    }
     dynamic_shapes = {
         name: {axis: dims[s] for axis, s in enumerate(spec.shape) if isinstance(s, Dimension)}
         for name, spec in inputs.items()
     }
-    _narrow_forward(model, list(inputs))
     return import_module(
         model,
-        tuple(tensors.values()),
+        tuple(_example(spec, traced) for spec in inputs.values()),
         {},
         dynamic_shapes,
         defaults={name: spec.default for name, spec in inputs.items() if spec.default is not None},
@@ -63,18 +72,6 @@ def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
 def _example(spec: Input, traced: Mapping[Dimension, int]) -> torch.Tensor:
     shape = [traced[size] if isinstance(size, Dimension) else size for size in spec.shape]
     return torch.full(shape, 1 if spec.default is None else spec.default, dtype=spec.dtype)
-
-
-def _is_default(model: Any, tensors: Mapping[str, torch.Tensor], name: str) -> bool:
-    """Whether leaving an input out gives the same answer. Some models embed even type 0."""
-    others = {key: tensor for key, tensor in tensors.items() if key != name}
-    try:
-        answers = [pytree.tree_leaves(_plain(model(**each))) for each in (tensors, others)]
-    except Exception as error:  # The model's own code runs here.
-        raise CompileError(
-            f"{type(model).__name__} fails in PyTorch on {', '.join(tensors)}: {first_line(error)}"
-        ) from error
-    return all(torch.allclose(a, b, equal_nan=True) for a, b in zip(*answers, strict=True))
 
 
 def _by_name(model: Any, examples: Examples) -> dict[str, Any]:

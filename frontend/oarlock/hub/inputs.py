@@ -19,6 +19,8 @@ _EXAMPLE_SEQUENCE = 128
 _IMAGE_SIZE = 224
 _SAMPLING_RATE = 16000
 _MAX_AUDIO_SECONDS = 3600
+# These feed their decoder a shifted copy of the encoder's tokens.
+_SELF_DECODING_HEADS = ("ForSequenceClassification", "ForQuestionAnswering")
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len")
 
 
@@ -39,6 +41,7 @@ class Input:
 
 
 _BATCH = Dimension("batch", _MAX_BATCH, example=1)
+_CHOICES = Dimension("choices", _MAX_BATCH, example=2)
 
 
 def derive_inputs(model: Any, processor: Mapping[str, Any]) -> dict[str, Input]:
@@ -57,12 +60,12 @@ def derive_inputs(model: Any, processor: Mapping[str, Any]) -> dict[str, Input]:
     elif "pixel_values" in parameters:
         inputs = _image(config, processor, _BATCH)
     elif "input_features" in parameters:
-        inputs = _audio_features(model, processor)
+        inputs = _audio_features(model)
     elif "input_values" in parameters:
         inputs = _audio_values(config, processor)
     if not inputs.keys() & parameters.keys():
         raise _cannot_derive(model, f"its main input is {main}")
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder and not type(model).__name__.endswith(_SELF_DECODING_HEADS):
         inputs |= _decoder_text(config)
 
     for name, parameter in parameters.items():
@@ -84,12 +87,16 @@ def _text(model: Any) -> dict[str, Input]:
     text = getattr(config, "text_config", None) or getattr(config, "encoder", None) or config
     limit = _first_size(text, _LENGTH_KEYS)
     maximum = limit - _reserved_positions(model) if limit else _MAX_SEQUENCE
-    shape = (_BATCH, _sequence("sequence", maximum))
-    return {
+    choices = (_CHOICES,) if type(model).__name__.endswith("ForMultipleChoice") else ()
+    shape = (_BATCH, *choices, _sequence("sequence", maximum))
+    inputs = {
         "input_ids": Input(shape, torch.int64),
         "attention_mask": Input(shape, torch.int64, default=1),
-        "token_type_ids": Input(shape, torch.int64, default=0),
     }
+    # A model with no table of types looks them up among its words, so that 0 is not "none".
+    if hasattr(text, "type_vocab_size"):
+        inputs["token_type_ids"] = Input(shape, torch.int64, default=0)
+    return inputs
 
 
 def _decoder_text(config: Any) -> dict[str, Input]:
@@ -134,7 +141,7 @@ def _height_and_width(size: Any) -> tuple[int, int]:
     raise CompileError(f"the image size {size!r} gives no height and width")
 
 
-def _audio_features(model: Any, processor: Mapping[str, Any]) -> dict[str, Input]:
+def _audio_features(model: Any) -> dict[str, Input]:
     config = getattr(model.config, "encoder", None) or model.config
     bins = _first_size(config, ("num_mel_bins",))
     positions = _first_size(config, ("max_source_positions",))

@@ -48,10 +48,6 @@ class Decomposition:
     symbols: Symbols
 
 
-def exists(op: OpOverload) -> bool:
-    return op in decomposition_table or op._can_decompose()
-
-
 def variables(arguments: object) -> list[Any]:
     """The tensors and dynamic sizes among an op's arguments."""
     return [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, ir.Value | Symbolic)]
@@ -77,7 +73,7 @@ class _FakeValues:
         self.environment = ShapeEnv(duck_shape=False)
         self.mode = FakeTensorMode(shape_env=self.environment, allow_non_fake_inputs=True)
         self.names: dict[Any, str] = {}
-        self._numbers: dict[str, torch.SymInt] = {}
+        self._numbers: dict[str, torch.SymInt | int] = {}
 
     def fake(self, variable: ir.Value | Symbolic) -> Any:
         if isinstance(variable, Symbolic):
@@ -101,9 +97,11 @@ class _FakeValues:
 
 
 def trace(op: OpOverload, args: object, kwargs: object) -> Decomposition:
+    if op not in decomposition_table and not op._can_decompose():
+        raise CompileError("is not supported")
     leaves, structure = pytree.tree_flatten((args, kwargs))
     if any(isinstance(leaf, Computed) for leaf in leaves):
-        raise CompileError("is not supported with a float that depends on a dynamic size")
+        raise CompileError("is not supported with a number that is computed at run time")
 
     def call(*fakes: object) -> object:
         remaining = iter(fakes)
@@ -114,7 +112,9 @@ def trace(op: OpOverload, args: object, kwargs: object) -> Decomposition:
     values = _FakeValues()
     try:
         fakes = [values.fake(variable) for variable in variables(leaves)]
-        with quietly(), values.mode, enable_python_dispatcher():
+        # With oneDNN on, a recurrent layer would decompose into one of that library's own ops.
+        portable = torch.backends.mkldnn.flags(enabled=False)
+        with quietly(), portable, values.mode, enable_python_dispatcher():
             module = make_fx(call, _table())(*fakes)
             if mutation.needs_functionalizing(module):
                 module = make_fx(torch.func.functionalize(module), _table())(*fakes)

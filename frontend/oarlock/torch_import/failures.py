@@ -14,7 +14,7 @@ from oarlock_dialects.locations import Source
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # By the shape of the path, because a saved program may come from another machine.
-_LIBRARY_FILE = re.compile(r"-packages[/\\](torch|sympy)[/\\]|contextlib\.py$|^<eval_with_key>")
+_LIBRARY_FILE = re.compile(r"-packages[/\\](torch|sympy)[/\\]|contextlib\.py$|^<(eval|string)")
 
 
 def is_user_file(path: str) -> bool:
@@ -31,7 +31,7 @@ def source_of(node: fx.Node) -> Source:
     layers = list((node.meta.get("nn_module_stack") or {}).values())
     target = node.target
     is_op = isinstance(target, OpOverload)
-    name = str(target.overloadpacket) if is_op else getattr(target, "__name__", str(target))
+    name = str(target).rpartition(".")[0] if is_op else getattr(target, "__name__", str(target))
     line = _innermost_user_line(node.meta.get("stack_trace") or "")
     return Source(layers[-1][0] if layers else "", name, *line)
 

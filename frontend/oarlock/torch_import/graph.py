@@ -13,7 +13,8 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from oarlock.functional import scope
+from oarlock.functional import indexing, scope
+from oarlock.functional.promotion import convert
 from oarlock.functional.scope import SizeError
 from oarlock.torch_import import decomposition, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
@@ -22,6 +23,7 @@ from oarlock.torch_import.failures import Failure, source_of
 from oarlock.torch_import.lowerings import LOWERINGS, call_lowering
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import ops, tensors
+from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.errors import CompileError
 
 aten = torch.ops.aten
@@ -110,20 +112,27 @@ class GraphImporter:
                 return _stand_in(node, symbols)
 
     def _import(self, node: fx.Node, read: Callable[[fx.Node], Any], symbols: Symbols) -> Any:
-        target, traced = node.target, node.meta.get("val")
+        target = node.target
+        traced: Any = node.meta.get("val")
+        args: Any
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), read)
         if self.failures and any(read(source) is _UNKNOWN for source in node.all_input_nodes):
-            if isinstance(target, OpOverload) and isinstance(traced, torch.Tensor):
-                _require_known(_functional(target))
+            self._probe(node)
             return _stand_in(node, symbols)
         if target is operator.getitem:
             return args[0][args[1]]
+        if target in (aten.item.default, aten._local_scalar_dense.default):
+            return symbols.read(traced, args[0])
         if isinstance(traced, (*SYMBOLIC, int, float)):
             return symbols.scalar(traced)
         if target is aten._assert_scalar.default:
             condition = node.args[0]
             known = condition.meta["val"] if isinstance(condition, fx.Node) else condition
+            if symbols.depends_on_data(known):
+                return self.checks.append(indexing.checked(convert(args[0], BOOL)))
             return symbols.require(known, "the model's assertion on sizes fails")
+        if target in _DATA_ASSERTIONS:
+            return self.checks.append(indexing.checked(args[0]))
         if str(target) in _REGIONS:
             region, *operands = args[_REGIONS[str(target)] :]
             return self.run(region, operands, symbols)
@@ -135,29 +144,36 @@ class GraphImporter:
         if target in _STRIDED:
             _require_row_major(node)
         result = self._apply(_functional(target), args, kwargs)
-        if target in _DATA_ASSERTIONS:
-            self.checks.append(result)
-        elif target._schema.is_mutable:
+        if target._schema.is_mutable:
             result = ops.cast(result, to_dtype(traced.dtype))
         return _checked(result, node, symbols)
 
     def _apply(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        _require_known(op)
         if str(op) in LOWERINGS:
             return call_lowering(op, args, kwargs)
-        key = decomposition.cache_key(op, (args, kwargs))
-        if key not in self._decompositions:
-            self._decompositions[key] = decomposition.trace(op, args, kwargs)
-        found = self._decompositions[key]
-        for node in _live_nodes(found.module.graph):
-            inner = _functional(node.target) if isinstance(node.target, OpOverload) else None
-            if inner and _tensors(node.meta.get("val")) and str(inner) not in LOWERINGS:
-                _require_deterministic(inner)
-                raise CompileError("is not supported")
+        found = self._decompose(op, args, kwargs)
         inputs = decomposition.variables((args, kwargs))
         results = self.run(found.module, inputs, found.symbols, inner=True)
         is_single = [str(result.type) for result in op._schema.returns] == ["Tensor"]
         return results[0] if is_single else results
+
+    def _decompose(self, op: OpOverload, args: Any, kwargs: Any) -> Decomposition:
+        """A graph of ops that all have lowerings."""
+        if not op._can_decompose():
+            _require_deterministic(op)
+        key = decomposition.cache_key(op, (args, kwargs))
+        if key not in self._decompositions:
+            self._decompositions[key] = decomposition.trace(op, args, kwargs)
+        for node in _live_nodes(self._decompositions[key].module.graph):
+            if (inner := _lacking_lowering(node)) is not None:
+                _require_deterministic(inner)
+                raise CompileError("is not supported")
+        return self._decompositions[key]
+
+    def _probe(self, node: fx.Node) -> None:
+        """Finds out if an op is supported, although the sizes of its operands are unknown."""
+        if (op := _lacking_lowering(node)) is not None:
+            self._decompose(op, *fx.node.map_arg((node.args, node.kwargs), _sample))
 
 
 _STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -175,12 +191,20 @@ def _require_deterministic(op: OpOverload) -> None:
         raise CompileError("draws random numbers; pass them to the model as an input")
 
 
-def _require_known(op: OpOverload) -> None:
-    if str(op) not in LOWERINGS:
-        if not op._can_decompose():
-            _require_deterministic(op)
-        if not decomposition.exists(op):
-            raise CompileError("is not supported")
+def _lacking_lowering(node: fx.Node) -> OpOverload | None:
+    if not isinstance(node.target, OpOverload) or not _tensors(node.meta.get("val")):
+        return None
+    op = _functional(node.target)
+    return None if str(op) in LOWERINGS else op
+
+
+def _sample(node: fx.Node) -> Any:
+    """A value of the node's kind, in which each size that is not static is 2."""
+    traced = node.meta["val"]
+    if not isinstance(traced, torch.Tensor):
+        return 2
+    shape = [size if isinstance(size, int) else 2 for size in traced.shape]
+    return ops.full(shape, 0, to_dtype(traced.dtype))
 
 
 def _tensors(traced: object) -> list[torch.Tensor]:
@@ -190,11 +214,13 @@ def _tensors(traced: object) -> list[torch.Tensor]:
 
 def _checked(result: Any, node: fx.Node, symbols: Symbols) -> Any:
     """The result, once it is known to have the type that PyTorch traced."""
-    traced = node.meta.get("val")
+    traced: Any = node.meta.get("val")
     if isinstance(traced, torch.Tensor):
         pairs = [(result, traced)]
     else:
-        used = {user.args[1] for user in node.users if user.target is operator.getitem}
+        used = {
+            user.args[1] for user in node.users if user.target is operator.getitem and user.users
+        }
         pairs = [(result[index], traced[index]) for index in used]
     for value, tensor in pairs:
         if not isinstance(tensor, torch.Tensor):

@@ -67,6 +67,9 @@ def require_all(exported: ExportedProgram, inputs: Sequence[ir.Value]) -> None:
         if number.isdigit() and isinstance(arguments.setdefault(group, {}), dict):
             arguments[group][int(number)] = parameter.value
     for guard in exported._guards_code:
+        if guard.endswith(" != 1") and "%" not in guard:
+            # PyTorch assumes this of every size, for its own reasons, such as contiguity.
+            continue
         reader = _Reader(arguments)
         try:
             holds = reader.read(ast.parse(guard, mode="eval").body)
@@ -81,7 +84,7 @@ def require_all(exported: ExportedProgram, inputs: Sequence[ir.Value]) -> None:
 
 
 def _holds_above_one(holds: Formula, names: set[str], values: Mapping[str, int]) -> bool:
-    """PyTorch guards against sizes of 0 and 1 for its own reasons, such as contiguity."""
+    """Dimensions of 0 and 1 are never traced, so the guards say nothing of them."""
     try:
         return any(values[name] < 2 for name in names) or bool(holds(values))
     except (ArithmeticError, ValueError):

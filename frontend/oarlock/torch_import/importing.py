@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
+from oarlock.causes import first_line
 from oarlock.functional import arithmetic, scope
 from oarlock.functional.promotion import Computed, convert, dtype_of
 from oarlock.functional.scope import SizeError
@@ -69,11 +70,10 @@ def _functionalized(exported: ExportedProgram) -> ExportedProgram:
     if not (mutation.needs_functionalizing(module) or uses_autocast(module)):
         return exported
     try:
-        # An empty table keeps every op that is already functional.
         with quietly():
-            return exported.run_decompositions({})
+            return mutation.functionalize(exported)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise CompileError(f"PyTorch cannot remove the model's in-place writes: {cause}") from error
 
 

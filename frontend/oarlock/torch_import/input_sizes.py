@@ -39,7 +39,9 @@ def find_dimensions(
     found: dict[sympy.Symbol, Dimension] = {}
     mentioned: set[sympy.Symbol] = set()
     for input_name, tensor in inputs.items():
-        for axis, size in enumerate(tensor.shape):
+        # PyTorch declares a symbolic size as an int.
+        shape: Any = tensor.shape
+        for axis, size in enumerate(shape):
             formula = expression(size)
             mentioned |= formula.free_symbols
             if len(formula.free_symbols) != 1 or formula.free_symbols <= found.keys():

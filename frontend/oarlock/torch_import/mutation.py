@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
+from torch.export import ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
 # These may return their argument, or a view of it, although their schemas do not say so.
@@ -14,6 +16,7 @@ _UNDECLARED_VIEWS = frozenset(
     {"_unsafe_view", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "einsum"}
     | {"meshgrid", "type_as", "sum_to_size", "cartesian_prod", "to_dense", "conj_physical"}
 )
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 # These update their running statistics when the named argument is true.
 _STATISTICS_SWITCHES = {
     "batch_norm": "training",
@@ -35,6 +38,20 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
         if [str(argument.type) for argument in found._schema.arguments] == wanted:
             return found
     return None
+
+
+def functionalize(exported: ExportedProgram) -> ExportedProgram:
+    """A program without writes. Only ops that hide a view are decomposed."""
+    module = copy.deepcopy(exported.graph_module)
+    for node in module.graph.nodes:
+        # Eager returns the tensor itself, but PyTorch's functionalization would copy it.
+        if getattr(node.target, "_opname", None) in _DROPOUTS and not all(node.args[1:]):
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    module.recompile()
+    table = torch.export.default_decompositions()
+    revealing = {op: table[op] for op in table if op._opname in _UNDECLARED_VIEWS}
+    updated: ExportedProgram = exported._update(module, exported.graph_signature)
+    return updated.run_decompositions(revealing)
 
 
 def needs_functionalizing(module: fx.GraphModule) -> bool:
@@ -103,4 +120,5 @@ def _aliased_inputs(node: fx.Node) -> list[fx.Node]:
 def _storages(node: fx.Node) -> set[StorageWeakRef]:
     value = node.meta.get("val")
     values = value if isinstance(value, tuple | list) else [value]
-    return {StorageWeakRef(x.untyped_storage()) for x in values if isinstance(x, torch.Tensor)}
+    storages = (x.untyped_storage() for x in values if isinstance(x, torch.Tensor))
+    return set(map(StorageWeakRef, storages))

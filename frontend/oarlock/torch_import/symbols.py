@@ -12,7 +12,7 @@ import sympy
 import torch
 from mlir import ir
 
-from oarlock.functional import arithmetic, scope, transcendental
+from oarlock.functional import arithmetic, scope, transcendental, views
 from oarlock.functional.promotion import Computed, Operand, Scalar, convert
 from oarlock_dialects import sizes
 from oarlock_dialects.dtypes import BOOL, F64, I64
@@ -25,8 +25,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 class DataDependentError(CompileError):
     def __init__(self) -> None:
         super().__init__(
-            "gives a size or a Python number that depends on the data; "
-            "keep sizes fixed, for instance with torch.where"
+            "gives a size that depends on the data; keep sizes fixed, for instance with torch.where"
         )
 
 
@@ -88,6 +87,8 @@ class Symbols:
 
     def __init__(self, dimensions: Mapping[sympy.Symbol, str]) -> None:
         self._dimensions = dimensions
+        # The symbols for numbers that were read from tensors. They cannot be sizes.
+        self._data: dict[sympy.Symbol, ir.Value] = {}
         self._sizes: dict[sympy.Basic, Size] = {}
         self._agreed: set[tuple[Size, Size]] = set()
 
@@ -101,16 +102,30 @@ class Symbols:
         """A size if it can be one, or else a number that the program computes."""
         if not isinstance(number, SYMBOLIC):
             return number  # type: ignore[no-any-return]
-        formula = self._known(number)
+        formula = expression(number)
+        if formula in self._data:
+            return Computed(self._data[formula])
+        if not formula.free_symbols <= self._dimensions.keys() | self._data.keys():
+            raise DataDependentError
         if isinstance(number, torch.SymInt):
             try:
-                return self._size(formula)
+                return self.size(number)
             except CompileError:
                 return Computed(convert(self._compute(formula), I64))
         is_bool = isinstance(number, torch.SymBool)
         if not formula.free_symbols:
             return bool(formula) if is_bool else float(formula)
         return Computed(convert(self._compute(formula), BOOL if is_bool else F64))
+
+    def read(self, number: Any, tensor: ir.Value) -> Scalar:
+        """`tensor.item()`, which PyTorch traced as `number`."""
+        symbols = expression(number).free_symbols - self._dimensions.keys()
+        kind = F64 if isinstance(number, torch.SymFloat) else I64
+        self._data.update(dict.fromkeys(symbols, convert(views.reshape(tensor, []), kind)))
+        return self.scalar(number)
+
+    def depends_on_data(self, number: Any) -> bool:
+        return not expression(number).free_symbols <= self._dimensions.keys()
 
     def require(self, condition: Any, problem: str) -> None:
         """Refuses a condition on sizes that fails somewhere in their ranges."""
@@ -133,7 +148,7 @@ class Symbols:
 
     def _known(self, number: Any) -> sympy.Basic:
         formula = expression(number)
-        if formula not in self._sizes and not formula.free_symbols <= self._dimensions.keys():
+        if formula not in self._sizes and self.depends_on_data(number):
             raise DataDependentError
         return formula
 
@@ -193,6 +208,8 @@ class Symbols:
     def _compute(self, formula: sympy.Basic) -> ir.Value:
         """In f64, as Python computes."""
         function = type(formula).__name__
+        if formula in self._data:
+            return convert(self._data[formula], F64)
         if formula.is_Number or formula.is_Symbol:
             leaf: Operand = float(formula) if formula.is_Number else self._size(formula)
             return convert(leaf, F64)

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from mlir import ir
 
 from oarlock.functional import arithmetic, creation, indexing, ordering, reductions, scope, views
-from oarlock.functional.promotion import Operand, Scalar
+from oarlock.functional.promotion import Computed, Operand, Scalar
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops, sizes
-from oarlock_dialects.dtypes import BOOL, I64
 from oarlock_dialects.sizes import Size
-from oarlock_dialects.tensors import dtype, element_count, shape
+from oarlock_dialects.tensors import dtype, element_count, rank, shape
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
@@ -25,7 +24,6 @@ lower("one_hot", indexing.one_hot)
 lower("index_put _unsafe_index_put", indexing.index_put)
 lower("masked_scatter", indexing.masked_scatter)
 lower("slice_scatter", indexing.replace_slice)
-lower("select_scatter", indexing.replace_index)
 lower("index_copy", indexing.scatter_slices)
 lower(
     "index_fill.int_Scalar index_fill.int_Tensor",
@@ -102,8 +100,44 @@ def _run_numbers(counts: ir.Value, output_size: Size) -> ir.Value:
     )
 
 
-@lowers("_assert_async _assert_async.msg")
-def _assert_on_data(condition: ir.Value, _message: str = "") -> ir.Value:
-    """A false condition becomes an index out of range, which is how a kernel can fail a call."""
-    failed = ops.cast(arithmetic.logical_not(views.reshape(condition, [])), I64)
-    return indexing.take(ops.full([1], True, BOOL), failed, 0)
+@lowers("embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    table: ir.Value,
+    ids: ir.Value,
+    starts: ir.Value,
+    _scales_gradients: bool,
+    mode: int,
+    _is_sparse: bool,
+    factors: ir.Value | None,
+    has_last_end: bool,
+    padding_id: int | None = None,
+) -> list[ir.Value | None]:
+    """The other three results serve only the gradient."""
+    count, width = shape(starts)[0] - int(has_last_end), shape(table)[1]
+    rows = indexing.take(table, ids, 0)
+    rows = rows if factors is None else arithmetic.mul(rows, views.unsqueeze(factors, 1))
+    bags = arithmetic.sub(ordering.searchsorted(starts, creation.positions(shape(ids)[0]), True), 1)
+    if padding_id is not None:
+        bags = arithmetic.masked_fill(bags, arithmetic.eq(ids, padding_id), count)
+    # What belongs to no bag goes to a spare one.
+    empty, combiner = ops.full([count + 1, width], 0, dtype(table)), ("sum", "mean", "max")[mode]
+    filled = indexing.scatter_slices(empty, 0, bags, rows, combiner, include_base=mode == 0)
+    return [views.narrow(filled, 0, 0, count), None, None, None]
+
+
+@lowers("select.int select_copy.int")
+def _select(value: ir.Value, axis: int, position: Size | Computed) -> ir.Value:
+    if not isinstance(position, Computed):
+        return views.select(value, axis, position)
+    return indexing.index(value, [*[None] * views.resolve_axis(axis, rank(value)), position.value])
+
+
+@lowers("select_scatter")
+def _select_scatter(
+    base: ir.Value, updates: ir.Value, axis: int, position: Size | Computed
+) -> ir.Value:
+    if not isinstance(position, Computed):
+        return indexing.replace_index(base, updates, axis, position)
+    return indexing.scatter_slices(
+        base, axis, position.value, views.unsqueeze(updates, axis), wrap=True
+    )

@@ -28,12 +28,31 @@ from oarlock.torch_import.lowerings.elementwise import dropout
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import DType
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, rank, shape
 
 lower("matmul mm bmm mv dot vdot", products.matmul)
 lower("linear", products.linear)
 lower("einsum", products.einsum)
+lower("transformers::grouped_mm_fallback", products.grouped_matmul)
+
+
+@lowers("_grouped_mm")
+def _grouped_matmul(
+    left: ir.Value, right: ir.Value, ends: ir.Value | None, bias: ir.Value | None, _: DType | None
+) -> ir.Value:
+    if bias is not None:
+        raise CompileError("is not supported with a bias")
+    return (
+        products.matmul(left, right) if ends is None else products.grouped_matmul(left, right, ends)
+    )
+
+
+@lowers("bilinear")
+def _bilinear(left: ir.Value, right: ir.Value, weight: ir.Value, bias: ir.Value | None) -> ir.Value:
+    result = products.einsum("...i,oij,...j->...o", [left, weight, right])
+    return result if bias is None else add(result, bias)
 
 
 @lowers("addmm addmv baddbmm")

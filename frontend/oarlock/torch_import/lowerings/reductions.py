@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from mlir import ir
 
-from oarlock.functional import indexing, ordering, reductions, views
+from oarlock.functional import arithmetic, indexing, ordering, reductions, scope, views
 from oarlock.functional.promotion import Operand, convert, result_type
 from oarlock.functional.views import Axes
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops, tensors
 from oarlock_dialects.dtypes import DType
+from oarlock_dialects.errors import CompileError
 
 Reduction = Callable[[ir.Value, Axes, bool], ir.Value]
 
@@ -107,6 +109,34 @@ def _norm(
     return reductions.vector_norm(
         _as(value, dtype), 2 if order is None else order, _axes(axes), keep
     )
+
+
+@lowers("cdist _cdist_forward")
+def _distances(
+    left: ir.Value, right: ir.Value, order: float, _method: int | None = None
+) -> ir.Value:
+    offsets = arithmetic.sub(views.unsqueeze(left, -2), views.unsqueeze(right, -3))
+    return reductions.vector_norm(offsets, order, -1)
+
+
+@lowers("pdist _pdist_forward")
+def _pair_distances(points: ir.Value, order: float) -> ir.Value:
+    count = scope.static(tensors.shape(points)[0], "the number of points")
+    pairs = map(scope.builder().constant, np.triu_indices(count, 1))
+    offsets = arithmetic.sub(*(indexing.take(points, ends, 0) for ends in pairs))
+    return reductions.vector_norm(offsets, order, -1)
+
+
+@lowers("histc")
+def _histogram(value: ir.Value, bins: int, low: float, high: float) -> ir.Value:
+    if low == high:
+        raise CompileError("is supported only with a given min and max")
+    flat = views.flatten(value)
+    place = arithmetic.div(arithmetic.mul(arithmetic.sub(flat, low), bins), high - low)
+    inside = arithmetic.logical_and(arithmetic.ge(flat, low), arithmetic.le(flat, high))
+    chosen = arithmetic.where(inside, arithmetic.minimum(ops.cast(place, dtypes.I64), bins - 1), 0)
+    counts = indexing.scatter_slices(ops.full([bins], 0, dtypes.I64), 0, chosen, inside, "sum")
+    return ops.cast(counts, tensors.dtype(value))
 
 
 lower("sort", ordering.sort)

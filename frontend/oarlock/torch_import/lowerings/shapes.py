@@ -30,7 +30,6 @@ lower("t t_copy numpy_T", lambda value: views.permute(value, range(rank(value))[
 lower("mT", lambda value: views.swap_axes(value, -1, -2))
 lower("movedim.int movedim.intlist", views.move_axes)
 lower("slice.Tensor slice_copy.Tensor", views.slice_axis)
-lower("select.int select_copy.int", views.select)
 lower("narrow narrow_copy", views.narrow)
 lower("flip prims::rev", views.flip)
 lower("split.Tensor split.sizes split_with_sizes split_with_sizes_copy", views.split)
@@ -55,7 +54,7 @@ lower(
 def _pad(value: ir.Value, widths: Sequence[Size], mode: str, fill: Scalar | None = 0) -> ir.Value:
     """ATen lists the widths from the last axis backward."""
     if not isinstance(fill, int | float | None):
-        raise CompileError("the padding value must not depend on a dynamic size")
+        raise CompileError("the padding value must be a constant")
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
     return padding.pad(value, pairs[::-1], mode, 0 if fill is None else fill)
 

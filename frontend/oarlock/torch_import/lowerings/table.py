@@ -50,7 +50,12 @@ def lowers(overloads: str) -> Callable[[Function], Function]:
 def _parameters(op: OpOverload) -> list[tuple[str, bool, Any, bool]]:
     """Each argument's name, whether it is keyword-only, its default, and whether it is a size."""
     return [
-        (item.name, item.kwarg_only, item.default_value, "int" in str(item.type))
+        (
+            item.name,
+            item.kwarg_only,
+            item.default_value,
+            "int" in str(item.type) and item.name != "index",
+        )
         for item in op._schema.arguments
     ]
 
@@ -65,7 +70,7 @@ def bind(
         value = args[position] if position < len(args) else kwargs.get(name, default)
         items = value if isinstance(value, list | tuple) else [value]
         if is_size and any(isinstance(item, Computed) for item in items):
-            raise CompileError(f"its {name} is no sum, product or quotient of dynamic sizes")
+            raise CompileError(f"its {name} depends on the data, or on a float")
         if any(isinstance(item, complex) for item in items):
             raise CompileError("complex numbers are not supported")
         value = to_dtype(value) if isinstance(value, torch.dtype) else value

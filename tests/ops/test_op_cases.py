@@ -1,0 +1,25 @@
+"""Every case, on every backend."""
+
+import operator_cases  # noqa: F401
+import pytest
+import semantics_cases  # noqa: F401
+from harness import BACKENDS, CASES
+
+from oarlock_dialects import operations
+from oarlock_dialects.rules import RULES
+
+# Only passes create these, so no model can have them as a case.
+MADE_BY_PASSES = {"oar.materialize", "oar.rotary", "oar.round_tf32"}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_case_matches_eager(name, backend):
+    CASES[name]().check(backend)
+
+
+def test_every_op_of_the_dialect_has_a_case():
+    programs = (build().program for build in CASES.values())
+    used = {op.name for program in programs for op in operations.nested_ops(program.main())}
+    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES
