@@ -17,7 +17,7 @@ install = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["$(1)"]["$(2)"], sep="\n")' \
 	> .venv/$(1)-$(2).txt && $(PIP) --requirement .venv/$(1)-$(2).txt
 
-.PHONY: help setup demo test test-python test-lit test-runtime lint format \
+.PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
 	test-models test-slow test-packaging bench bench-costs
 .NOTPARALLEL:
 
@@ -54,6 +54,10 @@ format: .venv/tools ## Format the sources
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(C_SOURCES)
+
+docs: setup ## Write docs/dialect.md from the dialect's definitions
+	$(BIN)/python dialects/write_reference.py > build/dialect.md
+	mv build/dialect.md docs/dialect.md
 
 test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) tests/models -m ""

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from mlir import ir
 
@@ -99,7 +100,7 @@ def _first_line(kind: type[Pass]) -> str:
     return (inspect.getdoc(kind) or "").partition("\n")[0]
 
 
-def _make_pass(flag: str, refuse: Callable[[str], None]) -> Pass:
+def _make_pass(flag: str, refuse: Callable[[str], NoReturn]) -> Pass:
     if not flag.startswith("--"):
         refuse(f"unexpected argument {flag!r}")
     name, _, options = flag[2:].partition("=")
@@ -114,7 +115,10 @@ def _make_pass(flag: str, refuse: Callable[[str], None]) -> Pass:
         if isinstance(defaults[key].default, int) and not value.isdecimal():
             refuse(f"the option {key} of --{name} needs a number, not {value!r}")
         values[defaults[key].name] = int(value) if isinstance(defaults[key].default, int) else value
-    return PASSES[name](**values)
+    try:
+        return PASSES[name](**values)
+    except CompileError as error:
+        refuse(f"--{name}: {error}")
 
 
 def _process(text: str, passes: Sequence[Pass], locations: bool) -> tuple[str, list[Diagnostic]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +18,7 @@ from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
+from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.passes.graph.simplify import Simplify
 from oarlock_compiler.passes.graph.sink_transposes import SinkTransposes
 from oarlock_compiler.passes.kernels.decompose import Decompose
@@ -26,13 +28,14 @@ from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
 from oarlock_compiler.plan_builder import build_plan
 from oarlock_compiler.stored_weights import prepare_weights
-from oarlock_compiler.targets.base import Target
+from oarlock_compiler.targets.base import Binary, Target
 from oarlock_compiler.targets.cpu.target import CpuTarget
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
-STAGES = ("import", "graph", "kernels", "plan", "vector", "llvm", "assembly")
-_TARGETS: Mapping[str, Callable[[str], Target]] = {"cpu": CpuTarget}
+_TARGETS: Mapping[str, Callable[[str], Target]] = {
+    "cpu": CpuTarget,
+}
 _WEIGHTS_FILE = "weights.safetensors"
 
 # Called before each step with its name, the number of steps done, and the number in all.
@@ -43,13 +46,15 @@ Folder = str | os.PathLike[str]
 def check_target(name: str) -> Target:
     device, colon, variant = name.partition(":")
     if device not in _TARGETS or (colon and not variant):
-        raise CompileError(
-            f"unknown target {name!r}; choose cpu, cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64"
-        )
+        raise CompileError(f"unknown target {name!r}; choose cpu or a variant of it")
     return _TARGETS[device](variant)
 
 
-def passes_by_stage(target: Target) -> dict[str, Sequence[Pass]]:
+def stages_of(target: Target) -> list[str]:
+    return [*passes_by_stage(target), target.listing_stage]
+
+
+def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, Sequence[Pass]]:
     return {
         "import": [],
         "graph": [
@@ -59,6 +64,7 @@ def passes_by_stage(target: Target) -> dict[str, Sequence[Pass]]:
             RecognizeRotary(),
             SinkTransposes(),
             FoldBatchNorm(),
+            *([] if precision is None else [SetPrecision(precision)]),
         ],
         "kernels": [
             Decompose(),
@@ -78,29 +84,31 @@ def emit(
     target: str,
     stage: str,
     *,
+    precision: str | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
 ) -> str:
     """The text of a stage. The program is rewritten in place."""
-    if stage not in STAGES:
-        raise CompileError(f"unknown stage {stage!r}; choose from {', '.join(STAGES)}")
-    run = _Run(program, target, stage, progress, dump_dir, more_steps=int(stage == "assembly"))
-    return run.assembly() if stage == "assembly" else program.text()
+    run = _Run(program, target, precision, progress, dump_dir)
+    is_listing = stage == run.target.listing_stage
+    run.advance(stage, more_steps=int(is_listing))
+    return run.listing() if is_listing else program.text()
 
 
 def compile_program(
     program: Program,
     target: str,
     *,
+    precision: str | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
 ) -> Contents:
     """The program is rewritten in place."""
-    run = _Run(program, target, "assembly", progress, dump_dir, more_steps=2 + bool(dump_dir))
+    run = _Run(program, target, precision, progress, dump_dir)
+    run.advance(run.target.listing_stage, more_steps=2 + bool(dump_dir))
     if dump_dir:
-        run.assembly()
-    run.announce("generate-code")
-    binary = run.target.binary(program)
+        run.listing()
+    binary = run.binary()
     run.announce("prepare-weights")
     weights = prepare_weights(program)
     plan = build_plan(program, target, binary, [weight.name for weight in weights])
@@ -117,42 +125,79 @@ class _Run:
         self,
         program: Program,
         target: str,
-        last: str,
+        precision: str | None,
         progress: Progress | None,
         dump_dir: Folder | None,
-        more_steps: int,
     ) -> None:
         self.target = check_target(target)
+        self._target_name, self._precision = target, precision
         self._program, self._progress = program, progress
         self._folder = Path(dump_dir) if dump_dir else None
-        first = _stage_of(program, target, last)
-        stages = passes_by_stage(self.target)
-        todo = [s for s in STAGES[STAGES.index(first) + 1 : STAGES.index(last) + 1] if s in stages]
-        self._done, self._total = 0, more_steps + sum(len(stages[stage]) for stage in todo)
+        self._stages = stages_of(self.target)
+        self._done = self._total = 0
+
+    def advance(self, last: str, more_steps: int) -> None:
+        program, order = self._program, self._stages.index
+        first = self._first_stage(last)
+        passes = passes_by_stage(self.target, self._precision)
+        todo = [stage for stage in passes if order(first) < order(stage) <= order(last)]
+        self._total = more_steps + sum(len(passes[stage]) for stage in todo)
 
         self._dump_weights()
-        self._dump(f"{STAGES.index(first)}-{first}.mlir", program.text)
+        self._dump(f"{order(first)}-{first}.mlir", program.text)
         for stage in todo:
-            for step in stages[stage]:
+            for step in passes[stage]:
                 self.announce(step.name)
                 step.apply(program)
             program.set("oar.stage", stage)
             if stage == "graph":
                 program.set("oar.ops", summary.count_ops(program))
             else:
-                program.set("oar.target", target)
-            self._dump(f"{STAGES.index(stage)}-{stage}.mlir", program.text)
+                program.set("oar.target", self._target_name)
+            self._dump(f"{order(stage)}-{stage}.mlir", program.text)
+
+    def _first_stage(self, last: str) -> str:
+        program, target = self._program, self._target_name
+        if last not in self._stages:
+            raise CompileError(
+                f"{target} has no stage {last!r}; choose from {', '.join(self._stages)}"
+            )
+        if program.get("oar.target", target) != target:
+            raise CompileError(
+                f"the module was lowered for the target {program.get('oar.target')}, not {target}; "
+                "name that target, or start from the stage graph"
+            )
+        stage: str = program.get("oar.stage", "import")
+        if stage not in self._stages[:-1]:
+            raise CompileError(f"the module names an unknown stage, {stage!r}")
+        if self._stages.index(stage) > self._stages.index(last):
+            raise CompileError(f"the module is at the stage {stage}, which comes after {last}")
+        if stage != "import" and self._precision not in (None, program.get("oar.precision")):
+            raise CompileError(
+                f"the precision of a module at the stage {stage} is settled; "
+                "start from the stage import to choose another"
+            )
+        return stage
 
     def announce(self, label: str) -> None:
         if self._progress is not None:
             self._progress(label, self._done, self._total)
         self._done += 1
 
-    def assembly(self) -> str:
-        self.announce("assembly")
-        text = self.target.assembly(self._program)
-        self._dump(f"{STAGES.index('assembly')}-assembly.s", lambda: text)
+    def listing(self) -> str:
+        stage = self.target.listing_stage
+        self.announce(stage)
+        text = self.target.listing(self._program)
+        self._dump(f"{self._stages.index(stage)}-{stage}{self.target.listing_suffix}", lambda: text)
         return text
+
+    def binary(self) -> Binary:
+        self.announce("generate-code")
+        binary = self.target.binary(self._program)
+        if self._folder is not None:
+            for name, data in binary.files.items():
+                self._write(name, functools.partial(Path.write_bytes, data=data))
+        return binary
 
     def _dump(self, name: str, text: Callable[[], str]) -> None:
         if self._folder is not None:
@@ -177,17 +222,3 @@ class _Run:
                 partial.unlink(missing_ok=True)
         except (OSError, safetensors.SafetensorError) as error:
             raise CompileError(f"cannot write {self._folder / name}: {error}") from None
-
-
-def _stage_of(program: Program, target: str, last: str) -> str:
-    stage: str = program.get("oar.stage", "import")
-    if stage not in STAGES[:-1]:
-        raise CompileError(f"the module names an unknown stage, {stage!r}")
-    if STAGES.index(stage) > STAGES.index(last):
-        raise CompileError(f"the module is at the stage {stage}, which comes after {last}")
-    if program.get("oar.target", target) != target:
-        raise CompileError(
-            f"the module was lowered for the target {program.get('oar.target')}, not {target}; "
-            "name that target, or start from the stage graph"
-        )
-    return stage

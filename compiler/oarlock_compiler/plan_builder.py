@@ -9,7 +9,7 @@ from mlir import ir
 
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
-from oarlock_compiler.targets.base import Binary, LaunchShape
+from oarlock_compiler.targets.base import Binary, launches_of
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
@@ -41,9 +41,9 @@ class _EntryBuilder:
         self.checks: list[plan.Check] = []
         self.states: list[plan.State] = []
         functions = launched_kernels(program)
-        self.kernels = {
-            name: (n, LaunchShape.of(op)) for n, (name, op) in enumerate(functions.items())
-        }
+        self._shapes = {name: launches_of(op) for name, op in functions.items()}
+        symbols = (shape.symbol for shapes in self._shapes.values() for shape in shapes)
+        self.kernels = {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
         self._main = program.main()
         self._weights = {name: number for number, name in enumerate(weights)}
         self._inputs = list(operations.body(self._main).arguments)
@@ -64,7 +64,7 @@ class _EntryBuilder:
                 updates.append(tuple(op.operands))
             elif op.name != "func.return":
                 self._buffers[op.result] = self._place(op, outputs)
-                steps += [self._launch(op)] if op.name == "oar.launch" else []
+                steps += self._launches(op) if op.name == "oar.launch" else []
 
         # An output that is an input, a weight or another output is copied, before any is updated.
         for number, value in enumerate(outputs):
@@ -138,16 +138,18 @@ class _EntryBuilder:
             raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
         return self._buffer("arena", 0, op.result, attribute(op, "offset")[0])
 
-    def _launch(self, op: ir.Operation) -> plan.Launch:
-        number, shape = self.kernels[attribute(op, "kernel")]
+    def _launches(self, op: ir.Operation) -> list[plan.Launch]:
         first_code = 1 + len(self.checks)
         self.checks += [plan.Check(c["kind"], c["where"]) for c in attribute(op, "checks", ())]
-        return plan.Launch(
-            number,
-            tuple(self._buffers[value] for value in (*op.operands, op.result)),
-            (first_code, *map(self._expression, shape.scalars)),
-            self._expression(shape.work),
-            self._expression(shape.grain),
-            self._expression(shape.scratch_bytes),
-            operations.where(op),
-        )
+        return [
+            plan.Launch(
+                self.kernels[shape.symbol],
+                tuple(self._buffers[value] for value in (*op.operands, op.result)),
+                (first_code, *map(self._expression, shape.scalars)),
+                self._expression(shape.work),
+                self._expression(shape.grain),
+                self._expression(shape.scratch_bytes),
+                operations.where(op),
+            )
+            for shape in self._shapes[attribute(op, "kernel")]
+        ]

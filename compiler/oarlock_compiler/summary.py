@@ -31,7 +31,9 @@ def summarize(program: Program) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "target": program.get("oar.target"),
-        "precision": _precision(stored) or _precision(arguments + returned(main)),
+        "precision": program.get("oar.precision")
+        or _precision(stored)
+        or _precision(arguments + returned(main)),
         "inputs": [
             _describe(entry["oar.name"], value) | {"optional": "oar.default" in entry}
             for entry, value in zip(input_attributes(main), arguments, strict=True)

@@ -55,6 +55,15 @@ struct Rules {
     });
   }
 
+  bool multiplies(ValueRange factors) const {
+    Type first = getElementTypeOrSelf(factors[0]), result = getElementTypeOrSelf(op->getResult(0));
+    bool widens = isa<FloatType>(first) && first.getIntOrFloatBitWidth() < 32 && result.isF32();
+    auto isLikeFirst = [&](Value factor) { return getElementTypeOrSelf(factor) == first; };
+    return require(!op->getInherentAttr("tf32").value_or(nullptr) || first.isF32(),
+                   "needs f32 operands for tf32, but got ", first) &&
+           ((widens && llvm::all_of(factors, isLikeFirst)) || keepsElementType(factors));
+  }
+
   bool fillsWith(Attribute scalar) const {
     Type expected = getElementTypeOrSelf(op->getResult(0)),
          type = cast<TypedAttr>(scalar).getType();
@@ -294,7 +303,7 @@ LogicalResult MatmulOp::verify() {
   Shape expected(lhs.begin(), rhs.size() == 2 ? lhs.begin() : lhs.end() - 2);
   expected.insert(expected.end(), {lhs.back(), rhs.back()});
   lhs.back() = rhs.back();
-  return success(rules.keepsElementType(getOperands()) &&
+  return success(rules.multiplies(getOperands()) &&
                  rules.hasShape("a right operand", getRhs(), expected) && rules.gives(lhs));
 }
 
@@ -307,8 +316,7 @@ LogicalResult ConvOp::verify() {
                      " and ", text(filter)))
     return failure();
   size_t spatial = input.size() - 2;
-  if (!rules.keepsElementType(getOperands()) ||
-      !rules.allAtLeast("strides", getStrides(), spatial, 1) ||
+  if (!rules.multiplies(getOperands()) || !rules.allAtLeast("strides", getStrides(), spatial, 1) ||
       !rules.allAtLeast("dilations", getDilations(), spatial, 1) ||
       !rules.allAtLeast("low sizes", getLow(), spatial, 0) ||
       !rules.allAtLeast("high sizes", getHigh(), spatial, 0) ||
@@ -358,7 +366,7 @@ LogicalResult AttentionOp::verify() {
   };
   Size queries = query.end()[-2], keys = key.end()[-2];
   Value mask = getMask();
-  return success(rules.keepsElementType({getQuery(), getKey(), getValue()}) &&
+  return success(rules.multiplies({getQuery(), getKey(), getValue()}) &&
                  rules.hasShape("keys", getKey(), batchOf(keys, query.back())) &&
                  rules.hasShape("values", getValue(), batchOf(keys, value.back())) &&
                  rules.gives(batchOf(queries, value.back())) &&

@@ -101,10 +101,17 @@ def build(
     return create(f"oar.{name}", operands, [result], **attributes).result
 
 
-def rebuild(op: ir.Operation, operands: Sequence[ir.Value], shape: Sequence[Size]) -> ir.Value:
-    """The same op on other operands."""
-    result = tensors.tensor_type(tuple(shape), tensors.dtype(op.result))
-    return create(op.name, operands, [result], **attributes_of(op)).result
+def rebuild(
+    op: ir.Operation,
+    operands: Sequence[ir.Value],
+    shape: Sequence[Size],
+    dtype: DType | None = None,
+    /,
+    **changed: object,
+) -> ir.Value:
+    """The same op on other operands, and perhaps with another result type or other attributes."""
+    result = tensors.tensor_type(tuple(shape), tensors.dtype(op.result) if dtype is None else dtype)
+    return create(op.name, operands, [result], **{**attributes_of(op), **changed}).result
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:

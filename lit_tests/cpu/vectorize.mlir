@@ -6,7 +6,7 @@ oar.dim n from 1 to 4096 example 128
 !x = tensor<?x64xf32, #oar.sizes<n, 64>>
 !v = tensor<?xf32, #oar.sizes<n>>
 
-// CHECK: func.func private @matmul_0({{.*}}oar.scalars = #oar.sizes<n>{{.*}}oar.work =
+// CHECK: func.func private @matmul_0({{.*}}scalars = #oar.sizes<n>{{.*}}work =
 // CHECK: module @code
 
 // CHECK-LABEL: func.func private @matmul_0.body

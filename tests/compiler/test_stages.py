@@ -33,7 +33,14 @@ def test_every_dumped_stage_resumes_to_the_same_result(tmp_path):
     (expected,) = Interpreter(layers(2))(X)
     pipeline.compile_program(layers(2), "cpu", dump_dir=tmp_path)
     stages = sorted(tmp_path.glob("*.mlir"))
-    assert [path.stem[2:] for path in stages] == list(pipeline.STAGES[:-1])
+    assert [path.stem[2:] for path in stages] == [
+        "import",
+        "graph",
+        "kernels",
+        "plan",
+        "vector",
+        "llvm",
+    ]
     for stage in stages:
         oarlock.compile(stage).save(tmp_path / "model.oar")
         assert_close(oarlock.load(tmp_path / "model.oar")(X), expected)

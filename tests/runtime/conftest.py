@@ -2,8 +2,9 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-import oarlock_runtime
 import pytest
+
+import oarlock_runtime
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from oarlock_compiler.artifact.plan import (
     Arithmetic,
     Buffer,

@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
+
 from oarlock_compiler.artifact import FORMAT_VERSION, writer
 from oarlock_compiler.artifact.plan import Weight
 from oarlock_runtime._sections import read_sections

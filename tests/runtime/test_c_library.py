@@ -5,8 +5,9 @@ import subprocess
 from pathlib import Path
 
 import hand_built
-import oarlock_runtime
 import pytest
+
+import oarlock_runtime
 
 PREFIX = Path(oarlock_runtime.get_prefix())
 LIBRARY = PREFIX / "lib" / "liboarlock.so"

@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hand_built import BIAS
+
 from oarlock_compiler.artifact.plan import Weight
 
 OAR_RUN = Path(sysconfig.get_path("scripts"), "oar-run")

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hand_built import BIAS, TABLE, N, contents, launch, times
+
 from oarlock_compiler.artifact.plan import Arithmetic, Buffer, Dimension, TensorSpec
 from oarlock_runtime import Error
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import hand_built
 import numpy as np
-import oarlock_runtime
 import pytest
 import safetensors.numpy
 from hand_built import N, affine, launch, with_entry_point, with_plan
+
+import oarlock_runtime
 from oarlock_compiler.artifact import FORMAT_VERSION, writer
 from oarlock_compiler.artifact.plan import (
     Arithmetic,

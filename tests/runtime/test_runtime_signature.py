@@ -6,6 +6,7 @@ from dataclasses import replace
 import hand_built
 import numpy as np
 import pytest
+
 from oarlock_runtime import Error
 
 X = np.ones((2, 3), np.float32)

@@ -22,6 +22,8 @@ def AbsOp : UnaryOp<"abs", NumberTensor, "Absolute value">;
 def NotOp : UnaryOp<"not", BitsTensor, "Logical or bitwise complement">;
 def FloorOp : UnaryOp<"floor", FloatTensor, "Rounds down">;
 def RoundOp : UnaryOp<"round", FloatTensor, "Rounds to the nearest integer, ties to even">;
+def RoundTf32Op : UnaryOp<"round_tf32", SizedTensorOf<[F32], "f32">,
+                          "Rounds to 10 bits of mantissa, ties away from zero">;
 def SqrtOp : UnaryOp<"sqrt", FloatTensor, "Square root">;
 def ExpOp : UnaryOp<"exp", FloatTensor, "Exponential">;
 def Expm1Op : UnaryOp<"expm1", FloatTensor, "`exp(x) - 1`, accurate near zero">;

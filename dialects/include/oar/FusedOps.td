@@ -36,13 +36,15 @@ def AttentionOp : VerifiedOp<"attention"> {
     `query` is `[batch..., queries, depth]`, `key` is `[batch..., keys, depth]` and `value` is
     `[batch..., keys, width]`. The mask is `[batch..., queries, keys]`: bools that are true where a
     key is visible, or floats to add. `causal` hides key `j` from query `i` when `j > i`. A query
-    that sees no key gives zeros.
+    that sees no key gives zeros. Types and `tf32` are as for `oar.matmul`; the weights of the
+    values are rounded like the operands.
   }];
   let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
-                       Optional<AnyOarTensor>:$mask, F64Attr:$scale, UnitAttr:$causal);
+                       Optional<AnyOarTensor>:$mask, F64Attr:$scale, UnitAttr:$causal,
+                       UnitAttr:$tf32);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
-    $query `,` $key `,` $value (`mask` $mask^)? `scale` $scale (`causal` $causal^)? attr-dict `:`
-    functional-type(operands, results)
+    $query `,` $key `,` $value (`mask` $mask^)? `scale` $scale (`causal` $causal^)?
+    (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
   }];
 }

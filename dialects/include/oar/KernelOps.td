@@ -57,6 +57,20 @@ def EvaluateOp : OarOp<"evaluate", [NoMemoryEffect]> {
   let assemblyFormat = "`(` $values `)` custom<Sizes>($size) attr-dict";
 }
 
+def ExternOp : OarOp<"extern", [NoTerminator]> {
+  let summary = "Calls a function of the target's source language";
+  let description = [{
+    The function gets the operands, and then a lambda for each region. That is how a kernel which is
+    written as a template gets its addresses and its epilogue from IR.
+  }];
+  let arguments = (ins StrAttr:$callee, Variadic<AnyType>:$inputs);
+  let results = (outs Variadic<AnyType>:$outputs);
+  let regions = (region VariadicRegion<SizedRegion<1>>:$lambdas);
+  let assemblyFormat = [{
+    $callee `(` $inputs `)` attr-dict `:` functional-type($inputs, $outputs) $lambdas
+  }];
+}
+
 def CheckOp : OarOp<"check", [MemoryEffects<[MemWrite]>]> {
   let summary = "Fails the call if `failed` is true, reporting `value` and `bound`";
   let description = "The kernel runs on. `number` indexes the launch's `checks`.";

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from mlir import ir
+from mlir.dialects import arith
 
 from oarlock_dialects import dtypes, operations, scalars
 from oarlock_dialects.dtypes import Array, DType, Number
@@ -20,6 +21,8 @@ from oarlock_dialects.tensors import dtype, shape
 # From the operands' dtype and the operands, with narrow floats already widened.
 ScalarBody = Callable[..., ir.Value]
 Simplify = Callable[[ir.Operation], ir.Value | None]
+
+_TF32_HALF_UNIT = 0x1000
 
 
 def elementwise(name: str, *operands: ir.Value) -> ir.Value:
@@ -111,6 +114,20 @@ def _erf(values: Array) -> Array:
     return np.fromiter(map(math.erf, values.flat), np.float64, values.size).reshape(values.shape)
 
 
+def _round_tf32(values: Array) -> Array:
+    rounded = (values.view(np.int32) + np.int32(_TF32_HALF_UNIT)) & np.int32(-2 * _TF32_HALF_UNIT)
+    return np.where(np.isfinite(values), rounded.view(np.float32), values)
+
+
+def _round_tf32_body(kind: DType, value: ir.Value) -> ir.Value:
+    bits = arith.bitcast(scalars.scalar_type(dtypes.I32), value)
+    bits = apply("arith.addi", bits, constant(_TF32_HALF_UNIT, dtypes.I32))
+    bits = apply("arith.andi", bits, constant(-2 * _TF32_HALF_UNIT, dtypes.I32))
+    is_finite = scalars.compare("lt", apply("math.absf", value), constant(math.inf, kind), kind)
+    return scalars.select(is_finite, arith.bitcast(value.type, bits), value)
+
+
+_arithmetic("round_tf32", _round_tf32, _round_tf32_body)
 _arithmetic("neg", np.negative, _negate)
 _arithmetic("abs", np.abs, _absolute)
 _arithmetic("not", np.invert, lambda kind, value: apply("arith.xori", value, constant(-1, kind)))

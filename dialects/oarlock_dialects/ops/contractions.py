@@ -11,7 +11,7 @@ from mlir import ir
 from oarlock_dialects import dtypes, scalars, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.operations import attribute, build, producer, rebuild
 from oarlock_dialects.ops.arithmetic import cast, elementwise
 from oarlock_dialects.ops.piecewise import pad
 from oarlock_dialects.ops.reductions import combine, reduce
@@ -30,16 +30,18 @@ from oarlock_dialects.tensors import dtype, shape
 
 
 def _multiply_add(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
-    narrow = dtype(op.result)
+    narrow = dtype(op.operands[0])
     wide = dtypes.widened(narrow)
     left, right = (scalars.convert(value, narrow, wide) for value in values[1:])
     return combine("sum", wide, values[0], combine("prod", wide, left, right))
 
 
-def _sum_of_products(left: ir.Value, right: ir.Value, axes: Sequence[int]) -> ir.Value:
+def _sum_of_products(
+    op: ir.Operation, left: ir.Value, right: ir.Value, axes: Sequence[int]
+) -> ir.Value:
     wide = dtypes.widened(dtype(left))
     products = elementwise("mul", cast(left, wide), cast(right, wide))
-    return cast(reduce("sum", products, axes), dtype(left))
+    return cast(reduce("sum", products, axes), dtype(op.result))
 
 
 def _zeros_if_empty(op: ir.Operation) -> ir.Value | None:
@@ -50,9 +52,11 @@ def _widened(operands: Sequence[Array]) -> list[Array]:
     return [operand.astype(dtypes.widened(operand.dtype), copy=False) for operand in operands]
 
 
-def matmul(left: ir.Value, right: ir.Value) -> ir.Value:
-    """`[batch..., m, k]` times `[batch..., k, n]` or `[k, n]`."""
-    return build("matmul", [left, right], [*shape(left)[:-1], *shape(right)[-1:]], dtype(left))
+def matmul(left: ir.Value, right: ir.Value, wide: bool = False, tf32: bool = False) -> ir.Value:
+    """`[batch..., m, k]` times `[batch..., k, n]` or `[k, n]`. `wide` keeps the sums' own type."""
+    result = [*shape(left)[:-1], *shape(right)[-1:]]
+    element = dtypes.widened(dtype(left)) if wide else dtype(left)
+    return build("matmul", [left, right], result, element, tf32=tf32)
 
 
 def _matmul_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
@@ -64,7 +68,7 @@ def _matmul_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
 def _simplify_matmul(op: ir.Operation) -> ir.Value | None:
     repeated, rank = producer(op.operands[1], "oar.broadcast"), tensors.rank(op.operands[1])
     if repeated and rank > 2 and attribute(repeated, "axes") == (rank - 2, rank - 1):
-        return matmul(op.operands[0], repeated.operands[0])
+        return rebuild(op, [op.operands[0], repeated.operands[0]], shape(op.result))
     return _zeros_if_empty(op)
 
 
@@ -74,14 +78,14 @@ def _decompose_matmul(op: ir.Operation) -> ir.Value:
     depth = len(domain) - 2
     batch = range(tensors.rank(right) - 2)
     left = broadcast(left, domain, range(depth + 1))
-    return _sum_of_products(left, broadcast(right, domain, [*batch, depth, depth + 1]), [depth])
+    return _sum_of_products(op, left, broadcast(right, domain, [*batch, depth, depth + 1]), [depth])
 
 
 define(
     "matmul",
     Rules(
         Kind.CONTRACTION,
-        lambda op, operands, _: dtypes.convert(np.matmul(*_widened(operands)), operands[0].dtype),
+        lambda op, operands, _: dtypes.convert(np.matmul(*_widened(operands)), dtype(op.result)),
         _matmul_reads,
         _multiply_add,
         simplify=_simplify_matmul,
@@ -116,10 +120,9 @@ def conv(
 def conv_like(
     op: ir.Operation, image: ir.Value, kernel: ir.Value, padding: Sequence[Sequence[int]] = ()
 ) -> ir.Value:
-    """A convolution with the geometry of another, but for its (low, high) padding if given."""
-    low, high = padding or (attribute(op, "low"), attribute(op, "high"))
-    strides, dilations = attribute(op, "strides"), attribute(op, "dilations")
-    return conv(image, kernel, strides, dilations, low, high, attribute(op, "groups"))
+    """A convolution with another's geometry and result, but for a (low, high) padding if given."""
+    changed = dict(zip(("low", "high"), map(tuple, padding), strict=False))
+    return rebuild(op, [image, kernel], shape(op.result), **changed)
 
 
 def padded_image(op: ir.Operation) -> ir.Value:
@@ -139,7 +142,7 @@ def _conv_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str,
     rows = patches.reshape(math.prod(outer), groups, depth * taps).transpose(1, 0, 2)
     columns = kernel.reshape(taps, depth, groups, features // groups).transpose(2, 1, 0, 3)
     result = rows @ columns.reshape(groups, depth * taps, features // groups)
-    return dtypes.convert(result.transpose(1, 0, 2).reshape(*outer, features), operands[0].dtype)
+    return dtypes.convert(result.transpose(1, 0, 2).reshape(*outer, features), dtype(op.result))
 
 
 def _conv_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
@@ -185,7 +188,7 @@ def _decompose_conv(op: ir.Operation) -> ir.Value:
     domain = [*outer, *window, depth, groups, features // groups]
     patches = broadcast(patches, domain, range(len(domain) - 1))
     kernel = broadcast(reshape(op.operands[1], domain[first:]), domain, range(first, len(domain)))
-    result = _sum_of_products(patches, kernel, range(first, first + count + 1))
+    result = _sum_of_products(op, patches, kernel, range(first, first + count + 1))
     return reshape(result, shape(op.result))
 
 

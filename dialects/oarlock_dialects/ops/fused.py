@@ -121,11 +121,10 @@ def attention(
     return build("attention", operands, result, dtype(query), scale=float(scale), causal=causal)
 
 
-def _attention(
-    op: ir.Operation, query: ir.Value, key: ir.Value, value: ir.Value, mask: ir.Value | None = None
-) -> ir.Value:
-    last = rank(query) - 1
-    scores = matmul(query, transpose(key, [*range(last - 1), last, last - 1]))
+def _attention(op: ir.Operation) -> ir.Value:
+    query, key, value, mask = [*op.operands, None][:4]
+    last, tf32 = rank(query) - 1, attribute(op, "tf32", False)
+    scores = matmul(query, transpose(key, [*range(last - 1), last, last - 1]), True, tf32)
     scores = elementwise("mul", scores, full_like(scores, attribute(op, "scale")))
     hidden = full_like(scores, -math.inf)
     if mask is not None and dtype(mask) == dtypes.BOOL:
@@ -140,11 +139,13 @@ def _attention(
     peak = reduce("max", scores, [last])
     peak = elementwise("max", peak, full_like(peak, -dtypes.largest_finite(dtype(peak))))
     powers = elementwise("exp", elementwise("sub", scores, _spread(peak, scores, [last])))
+    powers = elementwise("round_tf32", powers) if tf32 else cast(powers, dtype(value))
     # Any other row sums to at least 1. Dividing last spares a second pass of exp.
-    total = reduce("sum", powers, [last])
+    total = reduce("sum", cast(powers, dtype(scores)), [last])
     total = elementwise("max", total, full_like(total, 0.5))
-    result = matmul(powers, value)
-    return elementwise("mul", result, _spread(_reciprocal(total), result, [last]))
+    result = matmul(powers, value, True, tf32)
+    result = elementwise("mul", result, _spread(_reciprocal(total), result, [last]))
+    return cast(result, dtype(op.result))
 
 
-_define("attention", _attention)
+define("attention", Rules(Kind.FUSED, decompose=_attention))

@@ -51,6 +51,7 @@ class Stage:
     identity: Number = 0
     reduced: list[str] = field(default_factory=list)
     is_contraction: bool = False
+    is_tf32: bool = False
     fetches: list[Fetch] = field(default_factory=list)
     # Placeholders for the results of earlier stages, and for this one's running value.
     earlier: list[tuple[Stage, ir.Operation]] = field(default_factory=list)
@@ -209,6 +210,7 @@ class Bodies:
         stage = self._stage = self._new_stage(op.location, wide)
         stage.identity = reductions.identity(kind, wide)
         stage.reduced, stage.is_contraction = reduced, is_contraction
+        stage.is_tf32 = attribute(op, "tf32", False)
         with ir.InsertionPoint(stage.block):
             stage.running = _placeholder(wide)
             operands = []

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
-from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
 from oarlock_dialects.sizes import Size
@@ -72,17 +72,22 @@ class _Fusion:
     def _can_join(self, op: ir.Operation, accesses: dict[Group, set[_Access]]) -> bool:
         kind = kind_of(op)
         everywhere = [place for places in accesses.values() for place in places]
-        if kind in (Kind.VIEW, Kind.PIECEWISE) and (
-            any(len(places) > _MOST_READS_OF_A_VIEW for places in accesses.values())
-            or any(place.reshapes > _MOST_NESTED_RESHAPES for place in everywhere)
-            or any(len(group.ops) > 2 * _MOST_OPS for group in accesses)
+        is_free = kind == Kind.GENERATED or _only_widens(op)
+        if (
+            (is_free or kind in (Kind.VIEW, Kind.PIECEWISE))
+            and op.operands
+            and (
+                any(len(places) > _MOST_READS_OF_A_VIEW for places in accesses.values())
+                or any(place.reshapes > _MOST_NESTED_RESHAPES for place in everywhere)
+                or any(len(group.ops) > 2 * _MOST_OPS for group in accesses)
+            )
         ):
             return False
         if kind == Kind.VIEW:
             return True
         if kind in (Kind.SEQUENTIAL, Kind.BARRIER) or any(p.index is None for p in everywhere):
             return False
-        if kind == Kind.GENERATED:
+        if is_free:
             return True
         if len(accesses) > 1:
             return False
@@ -126,6 +131,15 @@ class _Fusion:
                 op.operands, _operand_accesses(op, group, place), strict=True
             ):
                 self._accesses[operand].setdefault(group, set()).add(access)
+
+
+def _only_widens(op: ir.Operation) -> bool:
+    """Reading a narrow float is cheaper than reading a wide copy of it, however often."""
+    return (
+        op.name == "oar.cast"
+        and dtypes.is_narrow_float(tensors.dtype(op.operands[0]))
+        and tensors.dtype(op.result) == dtypes.F32
+    )
 
 
 def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_Access]:
@@ -181,8 +195,13 @@ def _find_epilogues(body: list[ir.Operation]) -> set[ir.Value]:
     epilogues: set[ir.Value] = set()
     for op in body:
         kind = kind_of(op)
-        follows = kind == Kind.ELEMENTWISE and any(
-            operand in epilogues and len(operations.users(operand)) == 1 for operand in op.operands
+        follows = (
+            kind == Kind.ELEMENTWISE
+            and not _only_widens(op)
+            and any(
+                operand in epilogues and len(operations.users(operand)) == 1
+                for operand in op.operands
+            )
         )
         if follows or kind == Kind.CONTRACTION:
             epilogues.add(op.result)

@@ -20,6 +20,8 @@ from oarlock_dialects.sizes import Size
 
 # Marks the generic that is a matmul or a convolution. Its two inputs are the factors.
 CONTRACTION = "oar.contraction"
+# Marks one whose f32 factors are already rounded to TF32.
+TF32 = "oar.tf32"
 # The innermost loop is not split into one shorter than this: it would not fill a vector.
 _SHORTEST_INNER_LOOP = 8
 
@@ -151,6 +153,7 @@ class _Lowering:
             "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), 1]),
             CONTRACTION: stage.is_contraction,
+            TF32: stage.is_tf32,
         }
         values = [value for value, _, _ in operands]
         generic = ir.Operation.create(

@@ -16,22 +16,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from oarlock_compiler.targets.cpu import lanes, narrow_floats
 from oarlock_compiler.targets.cpu.frame import Frame
-from oarlock_compiler.targets.cpu.generics import Generic
-from oarlock_compiler.targets.cpu.lanes import Lanes, constant, minimum, select
-from oarlock_compiler.targets.cpu.memory import Pointer
 from oarlock_compiler.targets.cpu.panels import Panels
-from oarlock_compiler.targets.cpu.position import Position
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
-from oarlock_compiler.targets.cpu.vectorize_body import run_body
+from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
+from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.position import Position
+from oarlock_compiler.targets.loops.vectorize_body import run_body
 from oarlock_dialects import sizes
 from oarlock_dialects.sizes import Size
 
 # Multiply-adds that are worth handing to another thread.
 _TASK_PRODUCTS = 1 << 17
 _UNROLL = 4
-_CACHE_LINE = 64
 # Stands for the loop of a sum that has one term.
 _ONE_STEP = "_step"
 
@@ -92,7 +91,7 @@ class _ContractionKernel:
         self._sums = frame.scratch(product.dtype, rows * self._tiles.columns)
         steps = sizes.minimum(self._outer_steps, self._block_steps) * self._inner_steps
         self._panels = Panels(
-            self._start, right, self._column, self._sum, self._tiles.columns, steps
+            frame, self._start, right, self._column, self._sum, self._tiles.columns, steps
         )
 
     def _choose_block_steps(self) -> int:

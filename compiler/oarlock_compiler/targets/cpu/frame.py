@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from mlir import ir
 from mlir.dialects import llvm
 
-from oarlock_compiler.targets.cpu import lanes
-from oarlock_compiler.targets.cpu.lanes import Lanes, lanes_type
-from oarlock_compiler.targets.cpu.memory import Pointer, pointer_type
 from oarlock_compiler.targets.cpu.processor import Processor
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
+from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import I64, DType
 from oarlock_dialects.program import finish_function, new_function, returned
@@ -71,6 +71,12 @@ class Frame:
                 self.dimensions[name] = (self._scalars + (1 + len(self.dimensions))).load()
         return self.dimensions[name]
 
+    def for_each_item(self, count: Size, body: Callable[[Lanes], object]) -> None:
+        def step(item: Lanes, _: list[Lanes]) -> None:
+            body(item)
+
+        lanes.loop(self.begin, self.end, 1, step)
+
     def lanes_of(self, dtype: DType) -> int:
         return self.processor.vector_bytes // dtype.itemsize
 
@@ -89,13 +95,10 @@ class Frame:
         return start
 
     def zeros(self, dtype: DType, count: int) -> Pointer:
-        """Constant zeros, which stand in for padding so that reading it needs no branch."""
         self._zero_bytes = max(self._zero_bytes, count * dtype.itemsize)
         return Pointer(llvm.mlir_addressof(pointer_type(), f"{self._name}.zeros"), dtype)
 
     def report(self, failed: Lanes, number: int, value: Lanes, bound: Lanes) -> None:
-        """Records the first failure of the call in the error words."""
-
         def record() -> None:
             code = self._scalars.load() + number
             relaxed = llvm.AtomicOrdering.monotonic

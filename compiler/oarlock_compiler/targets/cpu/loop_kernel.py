@@ -10,12 +10,12 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock_compiler.targets.cpu import lanes
 from oarlock_compiler.targets.cpu.frame import Frame
-from oarlock_compiler.targets.cpu.generics import Generic
-from oarlock_compiler.targets.cpu.lanes import Lanes
-from oarlock_compiler.targets.cpu.position import Position, Step
-from oarlock_compiler.targets.cpu.vectorize_body import combine_lanes, run_body
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.position import Position, Step
+from oarlock_compiler.targets.loops.vectorize_body import combine_lanes, run_body
 from oarlock_dialects import dtypes, sizes
 from oarlock_dialects.sizes import Size
 

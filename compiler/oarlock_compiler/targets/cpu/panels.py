@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from oarlock_compiler.targets.cpu import lanes, narrow_floats
-from oarlock_compiler.targets.cpu.generics import Access
-from oarlock_compiler.targets.cpu.lanes import Lanes
-from oarlock_compiler.targets.cpu.memory import Pointer
-from oarlock_compiler.targets.cpu.position import LANE, Position
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.position import LANE, Position
 from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.sizes import Size
 
@@ -16,6 +17,7 @@ from oarlock_dialects.sizes import Size
 class Panels:
     def __init__(
         self,
+        frame: Frame,
         start: Position,
         access: Access,
         column: str,
@@ -28,7 +30,7 @@ class Panels:
         self._columns = start.ranges.extents[column]
         self._copy: Pointer | None = None
         if not self._is_packed(start.vector_at(column, lanes.constant(0), width, False)):
-            self._copy = start.frame.last_scratch(dtypes.widened(access.dtype), capacity * width)
+            self._copy = frame.last_scratch(dtypes.widened(access.dtype), capacity * width)
 
     def _is_packed(self, vector: Position) -> bool:
         """Whether each panel, the last included, is one run of the operand's memory."""

@@ -20,7 +20,6 @@ class Processor:
     vector_bytes: int
     vector_registers: int
     # For each core.
-    l1_bytes: int
     l2_bytes: int
 
 
@@ -31,9 +30,9 @@ _LINUX_FLAGS = {"sse4.2": "sse4_2", "bmi": "bmi1", "lzcnt": "abm", "neon": "asim
 
 # For each architecture, the most capable first.
 PROCESSORS = {
-    "x86-64-v4": Processor("x86_64", "x86-64-v4", _AVX512, 64, 32, 32 << 10, 1 << 20),
-    "x86-64-v3": Processor("x86_64", "x86-64-v3", _AVX2, 32, 16, 32 << 10, 512 << 10),
-    "aarch64": Processor("aarch64", "generic", ("neon",), 16, 32, 64 << 10, 1 << 20),
+    "x86-64-v4": Processor("x86_64", "x86-64-v4", _AVX512, 64, 32, 1 << 20),
+    "x86-64-v3": Processor("x86_64", "x86-64-v3", _AVX2, 32, 16, 512 << 10),
+    "aarch64": Processor("aarch64", "generic", ("neon",), 16, 32, 1 << 20),
 }
 
 
@@ -50,17 +49,13 @@ def _this_machine() -> Processor:
     for processor in PROCESSORS.values():
         present = all(_LINUX_FLAGS.get(feature, feature) in flags for feature in processor.features)
         if present and processor.architecture == platform.machine():
-            return dataclasses.replace(
-                processor,
-                l1_bytes=_cache_bytes(0) or processor.l1_bytes,
-                l2_bytes=_cache_bytes(2) or processor.l2_bytes,
-            )
+            return dataclasses.replace(processor, l2_bytes=_l2_bytes() or processor.l2_bytes)
     raise CompileError("this processor has neither AVX2 with FMA nor NEON; name another target")
 
 
-def _cache_bytes(index: int) -> int | None:
+def _l2_bytes() -> int | None:
     try:
-        text = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
         return int(text.strip().removesuffix("K")) << 10
     except (OSError, ValueError):
         return None

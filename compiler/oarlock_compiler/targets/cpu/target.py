@@ -2,22 +2,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from mlir.dialects import llvm
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
 from oarlock_compiler.passes.kernels.pack_weights import PackWeights
-from oarlock_compiler.targets.base import Binary
+from oarlock_compiler.targets.base import Binary, code_module
 from oarlock_compiler.targets.cpu import tiling, toolchain
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cpu.to_llvm import ToLlvm
-from oarlock_compiler.targets.cpu.vectorize import Vectorize, code_module
+from oarlock_compiler.targets.cpu.vectorize import Vectorize
 from oarlock_dialects.program import Program
 
 
 @dataclass(frozen=True)
 class CpuTarget:
+    listing_stage: ClassVar[str] = "assembly"
+    listing_suffix: ClassVar[str] = ".s"
+
     # What follows `cpu:` in the target's name. Empty means this machine.
     variant: str
 
@@ -30,7 +34,7 @@ class CpuTarget:
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         return {"vector": [Vectorize(self.variant)], "llvm": [ToLlvm()]}
 
-    def assembly(self, program: Program) -> str:
+    def listing(self, program: Program) -> str:
         return toolchain.assembly(_llvm_ir(program), find_processor(self.variant))
 
     def binary(self, program: Program) -> Binary:

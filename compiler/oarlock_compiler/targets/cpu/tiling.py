@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.processor import Processor
 
 # Each row of a tile needs a general register for its address.
 _TILE_ROWS = 6
+# Whole tiles, and enough that a panel is fetched once for 128 tokens.
+_BLOCK_ROWS = 132
+# When the sum is blocked, this many panels reuse each block of the left operand.
+_BLOCK_PANELS = 4
+_L2_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -42,16 +46,15 @@ def panel_bytes(processor: Processor) -> int:
 def choose_tiles(processor: Processor, element_bytes: int, depth: int) -> Tiles:
     """`depth` is the number of terms in each sum."""
     # The block of the left operand stays in L2 while panels of the right one stream past it.
-    budget = int(processor.l2_bytes * float(os.environ.get("L2F", 0.8))) // element_bytes
-    block_rows = int(os.environ.get("MC", 132))
-    depth_blocks = -(-depth * block_rows // budget) or 1
+    budget = int(processor.l2_bytes * _L2_SHARE) // element_bytes
+    depth_blocks = -(-depth * _BLOCK_ROWS // budget) or 1
     block_depth = -(-depth // depth_blocks) or 1
     return Tiles(
         rows=_TILE_ROWS,
         vectors=tile_vectors(processor),
         lanes=processor.vector_bytes // element_bytes,
         short_rows=_TILE_ROWS - 2,
-        block_rows=block_rows,
-        block_panels=1 if depth_blocks == 1 else int(os.environ.get("NP", 4)),
+        block_rows=_BLOCK_ROWS,
+        block_panels=1 if depth_blocks == 1 else _BLOCK_PANELS,
         block_depth=block_depth,
     )

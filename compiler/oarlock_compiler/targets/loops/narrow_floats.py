@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ml_dtypes
 
-from oarlock_compiler.targets.cpu.lanes import Lanes, constant, minimum, select
-from oarlock_compiler.targets.cpu.memory import held_as
+from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
+from oarlock_compiler.targets.loops.memory import held_as
 from oarlock_dialects import dtypes
 from oarlock_dialects.dtypes import BF16, F8E4M3FN, F8E5M2, F16, F32, I32, DType
 

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from oarlock_compiler.targets.cpu import lanes
-from oarlock_compiler.targets.cpu.frame import Frame
-from oarlock_compiler.targets.cpu.generics import Access
-from oarlock_compiler.targets.cpu.lanes import Lanes, Operand
-from oarlock_compiler.targets.cpu.memory import Pointer
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.frame import Frame
+from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.lanes import Lanes, Operand
+from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_dialects import sizes
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size

@@ -8,8 +8,8 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import llvm
 
-from oarlock_compiler.targets.cpu import lanes
-from oarlock_compiler.targets.cpu.lanes import Lanes, Operand, lanes_type
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.lanes import Lanes, Operand, lanes_type
 from oarlock_dialects import dtypes, scalars
 from oarlock_dialects.dtypes import BOOL, I32, DType
 

@@ -9,12 +9,12 @@ import numpy as np
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import value_name
-from oarlock_compiler.targets.cpu import lanes, narrow_floats
-from oarlock_compiler.targets.cpu.generics import Access, Generic
-from oarlock_compiler.targets.cpu.lanes import Lanes
-from oarlock_compiler.targets.cpu.memory import held_as
-from oarlock_compiler.targets.cpu.position import Position
-from oarlock_compiler.targets.cpu.vector_math import EXPANSIONS
+from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops.generics import Access, Generic
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import held_as
+from oarlock_compiler.targets.loops.position import Position
+from oarlock_compiler.targets.loops.vector_math import EXPANSIONS
 from oarlock_dialects import dtypes, operations
 from oarlock_dialects.operations import attribute
 

@@ -7,15 +7,14 @@ from collections.abc import Callable, Mapping
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import loop_name
-from oarlock_compiler.targets.cpu import lanes
-from oarlock_compiler.targets.cpu.frame import Frame
-from oarlock_compiler.targets.cpu.generics import Access
-from oarlock_compiler.targets.cpu.lanes import Lanes, constant, select
-from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS
-from oarlock_compiler.targets.cpu.memory import Pointer
-from oarlock_compiler.targets.cpu.narrow_floats import narrow, widen
-from oarlock_compiler.targets.cpu.position import Position
-from oarlock_compiler.targets.cpu.vector_math import EXPANSIONS
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.frame import Frame
+from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.lanes import Lanes, constant, select
+from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.narrow_floats import narrow, widen
+from oarlock_compiler.targets.loops.position import Position
+from oarlock_compiler.targets.loops.vector_math import EXPANSIONS
 from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import BOOL, F32, F64, DType
 from oarlock_dialects.operations import attribute
@@ -40,13 +39,9 @@ class _Operand:
     def for_each_line(self, axis: int, body: Callable[[Position], object]) -> tuple[Size, Size]:
         """Each line along the axis is a work item."""
         others = [loop for loop in self.loops if loop != self.loops[axis]]
-
-        def item(number: Lanes, _: list[Lanes]) -> None:
-            body(self.start.unflatten(number, others))
-
-        lanes.loop(self.start.frame.begin, self.start.frame.end, 1, item)
         count = sizes.product(self.shape[:axis] + self.shape[axis + 1 :])
-        return count, sizes.ceil_div(TASK_ELEMENTS // 8, sizes.maximum(self.shape[axis], 1))
+        self.start.frame.for_each_item(count, lambda item: body(self.start.unflatten(item, others)))
+        return count, self.shape[axis]
 
 
 def _combine(kind: str, dtype: DType, running: Lanes, value: Lanes) -> Lanes:
@@ -175,7 +170,7 @@ def _scatter(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
     return 1, 1
 
 
-# Each returns the number of work items, and how many make a task.
+# Each returns the number of work items, and the number of elements in each.
 SEQUENTIAL_KERNELS: Mapping[str, Callable[[Frame, ir.Operation], tuple[Size, Size]]] = {
     "oar.scan": _scan,
     "oar.argsort": _argsort,

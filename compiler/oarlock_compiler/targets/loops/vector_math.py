@@ -15,8 +15,15 @@ from fractions import Fraction
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from oarlock_compiler.targets.cpu import lanes
-from oarlock_compiler.targets.cpu.lanes import Lanes, apply, maximum, minimum, multiply_add, select
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.lanes import (
+    Lanes,
+    apply,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+)
 from oarlock_dialects.dtypes import F32, F64, I32, I64, DType
 
 

@@ -1,0 +1,177 @@
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.rewriting import rewrite
+from oarlock_dialects import operations, ops, tensors
+from oarlock_dialects.dtypes import BF16, F16, F32, DType
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.operations import attribute, producer, rebuild
+from oarlock_dialects.program import Program
+from oarlock_dialects.rules import RULES, Kind, kind_of
+
+PRECISIONS = ("f32", "tf32", "bf16", "f16")
+_NARROW = {"bf16": BF16, "f16": F16}
+_READ_WHOLE = ("oar.layer_norm", "oar.rms_norm", "oar.rotary")
+
+
+@dataclass(frozen=True)
+class SetPrecision(Pass):
+    """Chooses the float type that the graph computes in. Inputs, outputs and state keep theirs.
+
+    All f16 and bf16 work is first widened to f32. `tf32` then rounds the factors of matmul,
+    convolution and attention, and nothing else. `bf16` and `f16` narrow those factors, embedding
+    tables, and the activations that pass from one layer to the next; sums, norms, softmax and
+    elementwise work stay in f32.
+    """
+
+    name = "set-precision"
+    precision: str = "f32"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            choices = ", ".join(PRECISIONS)
+            raise CompileError(f"unknown precision {self.precision!r}; choose from {choices}")
+
+    def run(self, program: Program) -> None:
+        _widen(program.main())
+        if self.precision == "tf32":
+            _round_factors(program.main())
+        elif self.precision in _NARROW:
+            _Narrowing(_NARROW[self.precision]).run(program.main())
+        rewrite(program, *SIMPLIFICATIONS)
+        program.set("oar.precision", self.precision)
+
+
+def _body(function: ir.Operation) -> list[ir.Operation]:
+    return operations.ops_in(operations.body(function))
+
+
+def _is_half(value: ir.Value) -> bool:
+    return tensors.dtype(value) in _NARROW.values()
+
+
+def _widen(function: ir.Operation) -> None:
+    wide: dict[ir.Value, ir.Value] = {}
+    for op in _body(function):
+        with ir.InsertionPoint(op), op.location:
+            if op.name not in RULES:
+                for position, operand in enumerate(op.operands):
+                    if operand in wide:
+                        op.operands[position] = ops.cast(wide[operand], tensors.dtype(operand))
+            elif kind_of(op) != Kind.STORED and any(map(_is_half, [*op.operands, op.result])):
+                operands = [
+                    (wide[v] if v in wide else ops.cast(v, F32)) if _is_half(v) else v
+                    for v in op.operands
+                ]
+                shape = tensors.shape(op.result)
+                if not _is_half(op.result):
+                    op.result.replace_all_uses_with(rebuild(op, operands, shape))
+                    continue
+                fill = attribute(op, "value")
+                changed = {} if fill is None else {"value": operations.scalar_attribute(fill, F32)}
+                wide[op.result] = rebuild(op, operands, shape, F32, **changed)
+
+
+def _factors(op: ir.Operation) -> list[ir.Value]:
+    """The f32 operands that an op sums the products of."""
+    count = 3 if op.name == "oar.attention" else 2 * (kind_of(op) == Kind.CONTRACTION)
+    factors = list(op.operands)[:count]
+    # An outer product gains nothing, and models use one for the angles of their positions.
+    is_outer = op.name == "oar.matmul" and tensors.shape(factors[0])[-1] == 1
+    return [] if is_outer else [factor for factor in factors if tensors.dtype(factor) == F32]
+
+
+def _behind_views(value: ir.Value) -> ir.Value:
+    while (view := producer(value)) and kind_of(view) == Kind.VIEW:
+        value = view.operands[0]
+    return value
+
+
+def _under_views(value: ir.Value, convert: Callable[[ir.Value], ir.Value]) -> ir.Value:
+    """The same views of a converted source, so that their user can still absorb them."""
+    view = producer(value)
+    if view is None or kind_of(view) != Kind.VIEW:
+        return convert(value)
+    source = _under_views(view.operands[0], convert)
+    return rebuild(view, [source], tensors.shape(value), tensors.dtype(source))
+
+
+def _round_factors(function: ir.Operation) -> None:
+    for op in _body(function):
+        with ir.InsertionPoint(op), op.location:
+            for position, factor in enumerate(_factors(op)):
+                op.operands[position] = _under_views(
+                    factor, lambda v: ops.elementwise("round_tf32", v)
+                )
+                op.attributes["tf32"] = ir.UnitAttr.get()
+
+
+class _Narrowing:
+    def __init__(self, narrow: DType) -> None:
+        self._narrow = narrow
+
+    def run(self, function: ir.Operation) -> None:
+        body = _body(function)
+        for value in _stored_activations(body):
+            self._round_for_all_users(value)
+        for op in body:
+            with ir.InsertionPoint(op), op.location:
+                for position, factor in enumerate(_factors(op)):
+                    op.operands[position] = _under_views(factor, self._cast)
+                if _reads_table(op):
+                    operands = [_under_views(op.operands[0], self._cast), *list(op.operands)[1:]]
+                    rows = rebuild(op, operands, tensors.shape(op.result), self._narrow)
+                    op.result.replace_all_uses_with(ops.cast(rows, F32))
+
+    def _cast(self, value: ir.Value) -> ir.Value:
+        return ops.cast(value, self._narrow)
+
+    def _round_for_all_users(self, value: ir.Value) -> None:
+        """With no user left for the wide value, only the narrow one is stored."""
+        op = value.owner.operation
+        uses = [(use.owner, use.operand_number) for use in value.uses if use.owner.name in RULES]
+        with ir.InsertionPoint.after(op), op.location:
+            rounded = ops.cast(self._cast(value), F32)
+        for user, position in uses:
+            user.operands[position] = rounded
+
+
+def _reads_table(op: ir.Operation) -> bool:
+    if kind_of(op) != Kind.GATHER or tensors.dtype(op.result) != F32:
+        return False
+    table = _behind_views(op.operands[0])
+    return producer(table, "oar.weight") is not None and tensors.rank(table) > 1
+
+
+def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
+    """The f32 values that come from a layer's weights, and that a later layer reads from memory."""
+    activations: set[ir.Value] = set()
+    # For each value that is elementwise work on a contraction, that contraction's place.
+    epilogue_of: dict[ir.Value, int] = {}
+    stored: dict[ir.Value, None] = {}
+    for place, op in enumerate(body):
+        if op.name not in RULES:
+            continue
+        factors = _factors(op)
+        read = [*factors, *([op.operands[0]] if op.name in _READ_WHOLE else [])]
+        if factors:
+            epilogue_of[op.result] = place
+        elif kind_of(op) == Kind.ELEMENTWISE:
+            # Where two contractions meet, the earlier has to wait in memory.
+            meeting = {v: epilogue_of[v] for v in op.operands if v in epilogue_of}
+            if meeting:
+                epilogue_of[op.result] = max(meeting.values())
+            if op.name in ("oar.add", "oar.mul"):
+                read += [v for v, origin in meeting.items() if origin < epilogue_of[op.result]]
+        for source in map(_behind_views, read):
+            if source in activations and tensors.dtype(source) == F32:
+                stored[source] = None
+        if factors or _reads_table(op) or not activations.isdisjoint(op.operands):
+            activations.add(op.result)
+    return list(stored)

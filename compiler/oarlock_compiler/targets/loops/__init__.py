@@ -1,0 +1,1 @@
+"""Builds loops over scalars and vectors from linalg kernels, for any target."""
