@@ -11,11 +11,14 @@ export PATH := $(BIN):$(PATH)
 C_SOURCES := $(shell find dialects runtime examples tests -name '*.[ch]' -o -name '*.cpp')
 NATIVE_SOURCES := CMakeLists.txt $(C_SOURCES) \
 	$(shell find dialects runtime -name CMakeLists.txt -o -name '*.td')
+FORMATTED := $(C_SOURCES) \
+	$(shell find compiler tests -name '*.cu' -o -name '*.cuh') \
+	$(shell find compiler -name '*.h' -o -name '*.cpp')
 
-# $(call install,TABLE,KEY) installs a list of requirements from pyproject.toml.
+# $(call install,TABLE,KEY[,OPTIONS]) installs a list of requirements from pyproject.toml.
 install = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["$(1)"]["$(2)"], sep="\n")' \
-	> .venv/$(1)-$(2).txt && $(PIP) --requirement .venv/$(1)-$(2).txt
+	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
 .PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
 	test-models test-slow test-packaging bench bench-costs
@@ -48,12 +51,12 @@ lint: setup ## Check style, types and the direction of imports
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	@$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
 format: .venv/tools ## Format the sources
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	@$(BIN)/clang-format -i $(C_SOURCES)
+	@$(BIN)/clang-format -i $(FORMATTED)
 
 docs: setup ## Write docs/dialect.md from the dialect's definitions
 	$(BIN)/python dialects/write_reference.py > build/dialect.md
@@ -85,11 +88,13 @@ bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
 	@command -v cmake > /dev/null || $(PIP) cmake
 	@echo "Installing PyTorch and the test tools"
 	@$(call install,dependency-groups,test)
+	@# Apart from the rest, since PyTorch would use this Triton, and may require another.
+	@$(call install,dependency-groups,oracles,--no-deps --upgrade --target .venv/oracles)
 	@touch $@
 
 .venv/built: .venv/tools $(NATIVE_SOURCES)
 	@echo "Building Oarlock"
-	@$(PIP) --no-build-isolation --editable '.[torch]'
+	@$(PIP) --no-build-isolation --editable '.[torch,cuda]'
 	@touch $@
 
 .venv/peers: .venv/tools

@@ -1,0 +1,75 @@
+// The arithmetic of mma.sync and wgmma. The products are exact, and are added one by one in f32;
+// a tensor core rounds its sums in another way.
+#pragma once
+
+#include "block.h"
+
+namespace emulator {
+
+typedef u32 Words __attribute__((vector_size(32), aligned(4)));
+
+// Eight rows of A or columns of B, with 32 bytes of terms each: [word][row].
+typedef u32 PackedTerms[8][8];
+// The same as numbers: [term][row].
+typedef Floats Terms[16];
+
+inline u32 term_count(Factor factor) { return factor == Factor::tf32 ? 8 : 16; }
+
+inline Floats widen_f16(Words bits) {
+  const Words exponent = bits & 0x7c00, rebased = ((bits & 0x7fff) << 13) + (112 << 23);
+  const Words subnormal = (Words)((Floats)(rebased + (1 << 23)) - 0x1p-14f);
+  const Words magnitude = exponent == 0        ? subnormal
+                          : exponent == 0x7c00 ? rebased | 0x7f800000
+                                               : rebased;
+  return (Floats)(magnitude | (bits & 0x8000) << 16);
+}
+
+inline void unpack(Terms &terms, const PackedTerms &packed, Factor factor) {
+  for (u32 word = 0; word < 8; ++word) {
+    const Words bits = *(const Words *)packed[word];
+    if (factor == Factor::tf32) {
+      terms[word] = (Floats)(bits & 0xffffe000);
+    } else if (factor == Factor::bf16) {
+      terms[2 * word] = (Floats)(bits << 16);
+      terms[2 * word + 1] = (Floats)(bits & 0xffff0000);
+    } else {
+      terms[2 * word] = widen_f16(bits);
+      terms[2 * word + 1] = widen_f16(bits >> 16);
+    }
+  }
+}
+
+inline void add_products(TileSums &sums, const Terms (&a)[2], const Terms &b, u32 terms) {
+  for (u32 half = 0; half < 2; ++half) {
+    Floats columns[8];
+#pragma GCC unroll 8
+    for (u32 column = 0; column < 8; ++column)
+      columns[column] = sums[half][column];
+    for (u32 term = 0; term < terms; ++term)
+#pragma GCC unroll 8
+      for (u32 column = 0; column < 8; ++column)
+        columns[column] += a[half][term] * ((const float *)&b[term])[column];
+#pragma GCC unroll 8
+    for (u32 column = 0; column < 8; ++column)
+      sums[half][column] = columns[column];
+  }
+}
+
+// Where one of a lane's four sums is in a 16x8 tile.
+inline float &sum_of_lane(TileSums &sums, u32 lane, u32 index) {
+  return ((float *)&sums[index / 2][lane % 4 * 2 + index % 2])[lane / 4];
+}
+
+inline void take_sums(TileSums &sums, u32 lane, const float *registers) {
+#pragma GCC unroll 4
+  for (u32 index = 0; index < 4; ++index)
+    sum_of_lane(sums, lane, index) = registers[index];
+}
+
+inline void give_sums(TileSums &sums, u32 lane, float *registers) {
+#pragma GCC unroll 4
+  for (u32 index = 0; index < 4; ++index)
+    registers[index] = sum_of_lane(sums, lane, index);
+}
+
+} // namespace emulator

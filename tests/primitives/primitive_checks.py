@@ -1,0 +1,336 @@
+"""Launches of the kernels in primitive_kernels.cu, and what NumPy says that each must give.
+
+Any device can run these: the module imports nothing of Oarlock's. All results are exact, since
+the tensor cores are given small integers. The layouts are those of the PTX ISA.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+# In the order of `enum class Factor` and `enum class Major`.
+FACTORS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "tf32": np.float32}
+MAJORS = ("k", "mn")
+# The kernels that use no barrier or collective.
+PLAIN = ("indices", "widening", "narrowing", "math_f32", "math_f64", "vectors", "compare_and_swap")
+# What a kernel may lose in aligning its shared memory.
+ALIGNMENT = 1024
+SLICES = 4
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """As in a kernel's table. Extents and the box are innermost first, and strides in bytes."""
+
+    buffer: int
+    element_bytes: int
+    swizzle_bytes: int
+    box: tuple[int, int, int, int]
+    extents: tuple[int, int, int, int]
+    strides: tuple[int, int, int]
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The kernel takes the buffers, `scratch`, `error`, the tensor maps and the scalars."""
+
+    symbol: str
+    threads: int
+    buffers: list[np.ndarray]
+    scalars: tuple[int, ...] = ()
+    maps: tuple[TensorMap, ...] = ()
+    shared_bytes: int = 0
+    blocks: int = 1
+
+
+@dataclass(frozen=True)
+class Check:
+    launch: Launch
+    # What the buffers at these positions hold afterwards.
+    expected: dict[int, np.ndarray] = field(repr=False)
+
+    def verify(self, buffers: list[np.ndarray]) -> None:
+        for position, expected in self.expected.items():
+            found = buffers[position]
+            np.testing.assert_array_equal(found, expected, strict=True)
+            if found.dtype.kind == "f":
+                zeros = expected == 0
+                np.testing.assert_array_equal(np.signbit(found[zeros]), np.signbit(expected[zeros]))
+
+
+def with_primitives(device_folder: Path, kernels: str) -> str:
+    """One text that NVRTC, nvcc and the host's compiler all accept."""
+    types, *ptx = (
+        (device_folder / name).read_text()
+        for name in ("types.cuh", "primitives.cuh", "primitives_sm90.cuh")
+    )
+    return "\n".join([types, "#ifndef OAR_ON_HOST", *ptx, "#endif", kernels])
+
+
+def kernel_source(device_folder: Path) -> str:
+    kernels = Path(__file__).with_name("primitive_kernels.cu").read_text()
+    return with_primitives(device_folder, kernels)
+
+
+def random_bits(shape, dtype=np.uint32):
+    return np.random.default_rng(0).integers(np.iinfo(dtype).max, size=shape, dtype=dtype)
+
+
+def indices():
+    block, thread = np.indices((3, 96), np.uint32)
+    expected = np.stack([thread, block, np.full_like(block, 3)], axis=-1)
+    return Check(Launch("check_indices", 96, [np.zeros_like(expected)], blocks=3), {0: expected})
+
+
+def barriers():
+    values = random_bits((3, 4, 32))
+    buffers = [values, np.zeros_like(values)]
+    launch = Launch("check_barriers", 128, buffers, shared_bytes=1024, blocks=3)
+    return Check(launch, {1: values[:, ::-1]})
+
+
+def shuffle(bits):
+    values = random_bits(128, np.uint64)
+    masks = np.array([2**width - 1 for width in (1, 8, 16, 32, 64, 32, 64)], np.uint64)
+    expected = values[np.arange(128) ^ bits, None] & masks
+    launch = Launch("check_shuffle", 128, [values, np.zeros_like(expected)], (bits,))
+    return Check(launch, {1: expected})
+
+
+def widening():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    launch = Launch("check_widening", 256, [halves, np.zeros(1 << 16, np.float32)], blocks=256)
+    return Check(launch, {1: halves.astype(np.float32)})
+
+
+def narrowing():
+    # Every exponent, on and around the ties of both types.
+    ends = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001], np.uint32)
+    values = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | ends).ravel().view(np.float32)
+    with np.errstate(all="ignore"):
+        narrow = [values.astype(FACTORS[name]).view(np.uint16) for name in ("f16", "bf16")]
+    f16, bf16 = (np.where(np.isnan(values), np.uint16(0x7FFF), bits) for bits in narrow)
+    buffers = [values, np.zeros_like(f16), np.zeros_like(bf16)]
+    launch = Launch("check_narrowing", 256, buffers, blocks=values.size // 256)
+    return Check(launch, {1: f16, 2: bf16})
+
+
+def math(name):
+    dtype = {"f32": np.float32, "f64": np.float64}[name]
+    x, y = (10 * np.random.default_rng(0).standard_normal((2, 64))).astype(dtype)
+    x[:6] = [0.5, 1.5, 2.5, -0.5, -2.5, -0.25]
+    # Then a fused multiply-add gives the product's rounding error exactly, and any other zero.
+    z = -(x * y)
+    exact = ([Fraction(float(value)) for value in values] for values in (x, y, z))
+    fused = np.array([float(a * b + c) for a, b, c in zip(*exact, strict=True)], dtype)
+    with np.errstate(invalid="ignore"):
+        results = [fused, x * y + z, x / y, np.sqrt(x), np.floor(x), np.rint(x)]
+    expected = np.stack([*results, np.abs(x), np.copysign(x, y)], axis=-1)
+    buffers = [np.stack([x, y, z], axis=-1), np.zeros_like(expected)]
+    return Check(Launch(f"check_math_{name}", 64, buffers), {1: expected})
+
+
+def vectors():
+    values, expected = random_bits(1024, np.uint8), np.zeros((5, 1024), np.uint8)
+    for row, (size, lanes) in enumerate([(1, 2), (1, 16), (2, 4), (4, 4), (8, 4)]):
+        count = 32 * lanes * size
+        expected[row, :count] = values[:count].reshape(32, lanes, size)[:, ::-1].ravel()
+    launch = Launch("check_vectors", 32, [values, np.zeros_like(expected)], shared_bytes=1024)
+    return Check(launch, {1: expected})
+
+
+def compare_and_swap():
+    launch = Launch("check_compare_and_swap", 64, [np.zeros(1, np.uint64)], blocks=16)
+    return Check(launch, {0: np.array([sum(range(16 * 64 + 1))], np.uint64)})
+
+
+def copy_async():
+    values = random_bits((3, 64, 4))
+    expected = values.copy()
+    expected[:, ::3] = 0
+    launch = Launch("check_copy_async", 64, [values, np.ones_like(values)], shared_bytes=3072)
+    return Check(launch, {1: expected})
+
+
+def ldmatrix_launch(image, rows):
+    buffers = [image, rows.astype(np.uint32), *np.zeros((2, 32, 8), np.uint16)]
+    return Launch("check_ldmatrix", 32, buffers, shared_bytes=512)
+
+
+def ldmatrix():
+    image, rows = random_bits((32, 8), np.uint16), np.random.default_rng(1).permutation(32)
+    matrices = image[rows].reshape(4, 8, 8)
+    # Lane 4*r + p holds pair p of row r of each matrix.
+    straight, transposed = (
+        each.reshape(4, 32, 2).transpose(1, 0, 2).reshape(32, 8)
+        for each in (matrices, matrices.transpose(0, 2, 1))
+    )
+    return Check(ldmatrix_launch(image, rows), {2: straight, 3: transposed})
+
+
+def factors_and_product(factor, rows, columns, term_bytes):
+    """A[row, term], B[column, term], and the exact product."""
+    dtype = np.dtype(FACTORS[factor])
+    generator = np.random.default_rng(2)
+    a, b = (
+        generator.integers(-8, 9, (count, term_bytes // dtype.itemsize)).astype(dtype)
+        for count in (rows, columns)
+    )
+    product = a.astype(np.float32) @ b.astype(np.float32).T
+    if factor == "tf32":
+        # The tensor cores must ignore these bits, and not round.
+        for matrix in (a, b):
+            matrix.view(np.uint32)[...] |= generator.integers(
+                1 << 13, size=matrix.shape, dtype="u4"
+            )
+    return a, b, product
+
+
+def sums_by_thread(sums):
+    """From [row, column] to [thread, register], for one warp or four."""
+    rows, columns = sums.shape
+    # The axes are: warp, half, lane / 4; tile, lane % 4, pair.
+    split = sums.reshape(rows // 16, 2, 8, columns // 8, 4, 2)
+    return split.transpose(0, 2, 4, 3, 1, 5).reshape(2 * rows, columns // 2)
+
+
+def first_sums(shape):
+    return np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape) + np.float32(0.5)
+
+
+def mma_launch(factor, a_registers, b_registers, sums):
+    buffers = [a_registers, b_registers, sums]
+    return Launch("check_mma", 32, buffers, (list(FACTORS).index(factor),))
+
+
+def mma(factor):
+    a, b, product = factors_and_product(factor, 16, 8, 32)
+    # Lane 4*r + w holds word w of each half of row r, and for A of row r + 8 too.
+    a_registers = a.view(np.uint32).reshape(2, 8, 2, 4).transpose(1, 3, 2, 0).reshape(32, 4)
+    b_registers = b.view(np.uint32).reshape(8, 2, 4).transpose(0, 2, 1).reshape(32, 2)
+    sums = first_sums((32, 4))
+    launch = mma_launch(factor, a_registers, b_registers, sums)
+    return Check(launch, {2: sums + sums_by_thread(product)})
+
+
+def mbarrier():
+    values = random_bits((8, 32))
+    launch = Launch("check_mbarrier", 64, [values, np.zeros_like(values)], shared_bytes=288)
+    return Check(launch, {1: values[:, ::-1]})
+
+
+def swizzle(data, span):
+    """The bytes as TMA and wgmma keep them. A span of 0 or 16 is no swizzle."""
+    lines = np.ascontiguousarray(data).view(np.uint8).reshape(-1, 8, 16)
+    line, chunk = np.indices(lines.shape[:2])
+    return lines[line, chunk ^ line % max(span // 16, 1)].ravel()
+
+
+def tma_launch(tensor, span, box, corner):
+    """`tensor` has its axes in NumPy's order, and the box and its corner the other way round."""
+    size = int(np.prod(box)) * tensor.itemsize
+    tensor_map = TensorMap(
+        0, tensor.itemsize, span, box, tensor.shape[::-1], tensor.strides[-2::-1]
+    )
+    buffers = [tensor, np.zeros(size, np.uint8)]
+    return Launch("check_tma", 32, buffers, (size, *corner), (tensor_map,), ALIGNMENT + size + 8)
+
+
+def tma(span, element_bytes, place):
+    chunk = 16 // element_bytes
+    tensor = random_bits((3, 4, 20, 10 * chunk), np.dtype(f"u{element_bytes}"))
+    box = ((span or 48) // element_bytes, 8, 2, 2)
+    corner = {"inside": (chunk, 3, 1, 0), "before": (-chunk, -2, -1, -1)}.get(
+        place, (9 * chunk, 15, 3, 2)
+    )
+    margin = 128 // element_bytes
+    padded = np.pad(tensor, [(8, 8), (8, 8), (8, 8), (margin, margin)])
+    starts = np.add(corner, (margin, 8, 8, 8))
+    window = [slice(start, start + side) for start, side in zip(starts, box, strict=True)]
+    expected = swizzle(padded[tuple(window[::-1])], span)
+    return Check(tma_launch(tensor, span, box, corner), {1: expected})
+
+
+def register_counts():
+    values = random_bits((192, 256))
+    launch = Launch("check_register_counts", 384, [values, np.zeros_like(values)])
+    return Check(launch, {1: values[::-1]})
+
+
+def shared_tile(matrix, major, span):
+    """The image of matrix[row, term], which has 128 bytes of terms, and each slice's descriptor."""
+    rows, terms = matrix.shape
+    width = span // matrix.itemsize
+    # Panels that are one span wide, one after another.
+    lines = matrix if major == "k" else matrix.T
+    image = swizzle(lines.reshape(len(lines), -1, width).transpose(1, 0, 2), span)
+    panel, eight_lines = len(lines) * span, 8 * span
+    if major == "k":
+        starts = [32 * part // span * panel + 32 * part % span for part in range(SLICES)]
+        leading, stride = panel if span == 16 else 16, eight_lines
+    else:
+        starts = [part * terms // SLICES * span for part in range(SLICES)]
+        leading, stride = (eight_lines, panel) if span == 16 else (panel, eight_lines)
+    mode = {16: 0, 128: 1, 64: 2, 32: 3}[span]
+    assert image.size == rows * 128
+    return image, [s >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62 for s in starts]
+
+
+def wgmma_launch(factor, majors, a_tile, b_tile, sums, accumulates=True):
+    """Each tile is an image, and its slices' descriptors as if it were at address 0."""
+    (a_image, a_descriptors), (b_image, b_descriptors) = a_tile, b_tile
+    image = np.concatenate([a_image, b_image])
+    moved = [descriptor + (a_image.size >> 4) for descriptor in b_descriptors]
+    descriptors = np.array([a_descriptors, moved], np.uint64).T.copy()
+    form = 4 * list(FACTORS).index(factor) + 2 * MAJORS.index(majors[0]) + MAJORS.index(majors[1])
+    scalars = (image.size, 2 * sums.shape[1], form, int(accumulates))
+    buffers = [image, descriptors, sums]
+    return Launch("check_wgmma", 128, buffers, scalars, shared_bytes=ALIGNMENT + image.size)
+
+
+def wgmma(factor, a_major, b_major, columns, span, mode="add"):
+    a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
+    tiles = shared_tile(a, a_major, span), shared_tile(b, b_major, span)
+    sums = first_sums((128, columns // 2))
+    launch = wgmma_launch(factor, (a_major, b_major), *tiles, sums, mode == "add")
+    return Check(launch, {2: (sums if mode == "add" else 0) + sums_by_thread(product)})
+
+
+WGMMA_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, MAJORS), ("tf32", "k", "k")]
+
+
+def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
+    """By name, a function that makes each check whose primitives the architecture has."""
+    simple = (
+        indices,
+        barriers,
+        widening,
+        narrowing,
+        vectors,
+        compare_and_swap,
+        copy_async,
+        ldmatrix,
+    )
+    calls = [(function,) for function in simple]
+    calls += [(shuffle, bits) for bits in (1, 6, 16, 31)]
+    calls += [(math, "f32"), (math, "f64"), *((mma, factor) for factor in FACTORS)]
+    if architecture != "sm_80":
+        calls += [(mbarrier,), (register_counts,)]
+        places = ("inside", "before", "after")
+        calls += itertools.product([tma], (0, 32, 64, 128), (2, 4), places)
+        calls += [(tma, 128, 1, "after"), (tma, 128, 8, "after")]
+    if architecture == "sm_90a":
+        calls += [(wgmma, *form, n, 128) for form in WGMMA_FORMS for n in (64, 128, 256)]
+        calls += [(wgmma, *form, 128, span) for form in WGMMA_FORMS for span in (16, 32, 64)]
+        calls += [(wgmma, "bf16", "k", "k", 64, 128, "replace")]
+    return {
+        "-".join([function.__name__, *map(str, arguments)]): functools.partial(function, *arguments)
+        for function, *arguments in calls
+    }
