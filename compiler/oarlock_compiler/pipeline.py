@@ -12,7 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 from oarlock_compiler import summary
+from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.binding_builder import build_binding
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
@@ -22,6 +24,7 @@ from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.passes.graph.simplify import Simplify
 from oarlock_compiler.passes.graph.sink_transposes import SinkTransposes
 from oarlock_compiler.passes.kernels.decompose import Decompose
+from oarlock_compiler.passes.kernels.derive_bind import DeriveBind
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
@@ -30,11 +33,14 @@ from oarlock_compiler.plan_builder import build_plan
 from oarlock_compiler.stored_weights import prepare_weights
 from oarlock_compiler.targets.base import Binary, Target
 from oarlock_compiler.targets.cpu.target import CpuTarget
+from oarlock_compiler.targets.cuda.target import CudaTarget, SimtTarget
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
 _TARGETS: Mapping[str, Callable[[str], Target]] = {
     "cpu": CpuTarget,
+    "cuda": CudaTarget,
+    "simt": SimtTarget,
 }
 _WEIGHTS_FILE = "weights.safetensors"
 
@@ -46,7 +52,7 @@ Folder = str | os.PathLike[str]
 def check_target(name: str) -> Target:
     device, colon, variant = name.partition(":")
     if device not in _TARGETS or (colon and not variant):
-        raise CompileError(f"unknown target {name!r}; choose cpu or a variant of it")
+        raise CompileError(f"unknown target {name!r}; choose cpu, cuda:sm_90, simt or a variant of one")
     return _TARGETS[device](variant)
 
 
@@ -71,6 +77,7 @@ def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, S
             SinkTransposes(),
             *target.layout_passes(),
             HoistWeights(),
+            DeriveBind(),
             FormKernels(),
             LowerToLinalg(),
         ],
@@ -111,8 +118,11 @@ def compile_program(
     binary = run.binary()
     run.announce("prepare-weights")
     weights = prepare_weights(program)
-    plan = build_plan(program, target, binary, [weight.name for weight in weights])
+    names = [weight.name for weight in weights]
+    plan, recipe = build_binding(program, build_plan(program, target, binary, names), names)
     sections = {"summary": json.dumps(summary.summarize(program)).encode()}
+    if recipe.parameters:
+        sections[binding.SECTION] = binding.encode_binding(recipe)
     if signature := program.get("oar.signature"):
         sections["signature"] = signature.encode()
     return Contents(plan, binary.code, weights, sections)

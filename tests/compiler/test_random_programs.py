@@ -16,6 +16,12 @@ def test_compiled_code_agrees_with_the_interpreter(seed):
     assert_matches_interpreter(*random_program(seed), tolerance=1e-4)
 
 
+@pytest.mark.parametrize("seed", [*range(300, 312), *SEEDS[24:]])
+def test_gpu_code_agrees_with_the_interpreter(seed):
+    target = ("simt", "simt:sm_80", "simt:warp64")[seed % 3]
+    assert_matches_interpreter(*random_program(seed), target, tolerance=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(1000, 1008))
 def test_each_pass_keeps_the_meaning(seed):
     program, (_, inputs, _) = random_program(seed)

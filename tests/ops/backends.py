@@ -1,5 +1,6 @@
 """The ways to run a program, and the comparison of their results. It needs no torch."""
 
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,10 +37,10 @@ def interpret(program):
     return run
 
 
-def compile_for_cpu(program):
+def compile_for(target, program):
     # Compiling rewrites a program, so it gets a copy.
     contents = compile_program(
-        Program(Program.parse(program.text()).module, program.weights), "cpu"
+        Program(Program.parse(program.text()).module, program.weights), target
     )
     with tempfile.TemporaryDirectory() as folder:
         write_artifact(contents, Path(folder, "case.oar"))
@@ -47,7 +48,10 @@ def compile_for_cpu(program):
 
 
 # Each turns a program into a function that is called as the source model is.
-BACKENDS = {"interpreter": interpret, "cpu": compile_for_cpu}
+BACKENDS = {
+    "interpreter": interpret,
+    **{target: functools.partial(compile_for, target) for target in ("cpu", "simt", "simt:sm_80")},
+}
 
 
 def assert_same(actual, expected, where="result", exact=False, tolerance=None):

@@ -47,5 +47,5 @@ class Pass(ABC):
 
 
 def run_upstream(pipeline: str, module: ir.Operation) -> None:
-    """Runs MLIR's own passes, given as in `--pass-pipeline`, on a `builtin.module`."""
-    PassManager.parse(f"builtin.module({pipeline})", CONTEXT).run(module)
+    """Runs MLIR's own passes, given as in `--pass-pipeline`, on a module."""
+    PassManager.parse(f"{module.name}({pipeline})", CONTEXT).run(module)

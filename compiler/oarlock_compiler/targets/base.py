@@ -14,7 +14,7 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_dialects.sizes import Size
 
-CODE = "code"
+_CODE = "code"
 _LAUNCHES = "oar.launches"
 _COUNTS = ("work", "grain", "scratch_bytes")
 
@@ -70,12 +70,21 @@ def launches_of(kernel: ir.Operation) -> list[LaunchShape]:
     ]
 
 
+def new_code_module(program: Program, kind: str) -> ir.Operation:
+    """`kind` is the name of the op."""
+    name = operations.to_attributes({"sym_name": _CODE})
+    with ir.InsertionPoint(program.module.body):
+        code = ir.Operation.create(kind, attributes=name, regions=1).operation
+    code.regions[0].blocks.append()
+    return code
+
+
 def code_module(program: Program) -> ir.Operation:
     """The nested module that holds the generated code."""
     for op in operations.ops_in(program.module.body):
-        if op.name.endswith(".module") and operations.attribute(op, "sym_name") == CODE:
+        if op.name.endswith(".module") and operations.attribute(op, "sym_name") == _CODE:
             return op
-    raise CompileError(f"the module has no @{CODE}: its kernels have not been generated")
+    raise CompileError(f"the module has no @{_CODE}: its kernels have not been generated")
 
 
 class Target(Protocol):
@@ -88,6 +97,9 @@ class Target(Protocol):
 
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         """The passes that lead from the stage `plan` to each of the target's own stages."""
+
+    def require_tools(self) -> None:
+        """Refuses at once if `binary` would lack a program or a library."""
 
     def listing(self, program: Program) -> str: ...
 

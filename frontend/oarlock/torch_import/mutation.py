@@ -50,8 +50,9 @@ def functionalize(exported: ExportedProgram) -> ExportedProgram:
     module.recompile()
     table = torch.export.default_decompositions()
     revealing = {op: table[op] for op in table if op._opname in _UNDECLARED_VIEWS}
-    updated: ExportedProgram = exported._update(module, exported.graph_signature)
-    return updated.run_decompositions(revealing)
+    updated = exported._update(module, exported.graph_signature)
+    functional: ExportedProgram = updated.run_decompositions(revealing)
+    return functional
 
 
 def needs_functionalizing(module: fx.GraphModule) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 from mlir import ir
@@ -11,6 +12,7 @@ from mlir.dialects import llvm
 
 from oarlock_compiler.targets.cpu.processor import Processor
 from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.frame import record_failure
 from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
 from oarlock_dialects import operations, sizes, tensors
@@ -28,6 +30,10 @@ class Frame:
     The code goes into a second function that takes each buffer as an argument, because only there
     can LLVM be told that the result overlaps no operand.
     """
+
+    has_aligned_buffers: ClassVar[bool] = False
+    rounds_to_bf16: ClassVar[bool] = False
+    index_dtype = I64
 
     def __init__(self, kernel: ir.Operation, processor: Processor, ranges: Ranges) -> None:
         self.processor = processor
@@ -99,21 +105,7 @@ class Frame:
         return Pointer(llvm.mlir_addressof(pointer_type(), f"{self._name}.zeros"), dtype)
 
     def report(self, failed: Lanes, number: int, value: Lanes, bound: Lanes) -> None:
-        def record() -> None:
-            code = self._scalars.load() + number
-            relaxed = llvm.AtomicOrdering.monotonic
-            none = lanes.constant(0).value
-            exchange = llvm.cmpxchg(self._error.address, none, code.value, relaxed, relaxed)
-            is_first = llvm.extractvalue(lanes_type(failed.dtype), exchange, [1])
-            culprit = lanes.select(failed, value, -(2**63)).reduce(lanes.maximum)
-
-            def describe() -> None:
-                (self._error + 1).store(culprit)
-                (self._error + 2).store(bound)
-
-            lanes.branch(Lanes(is_first, failed.dtype), describe)
-
-        lanes.branch(failed.any(), record)
+        record_failure(self._error, self._scalars.load() + number, failed, value, bound)
 
     def _build_entry(self) -> None:
         entry = new_function(self._name)

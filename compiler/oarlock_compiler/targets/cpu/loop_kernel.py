@@ -12,10 +12,10 @@ from mlir import ir
 
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.generics import Generic, goes_by_rows, outer_and_inner_loops
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.position import Position, Step
-from oarlock_compiler.targets.loops.vectorize_body import combine_lanes, run_body
+from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body
 from oarlock_dialects import dtypes, sizes
 from oarlock_dialects.sizes import Size
 
@@ -34,22 +34,8 @@ class _LoopKernel:
     def __init__(self, frame: Frame, generics: Sequence[Generic]) -> None:
         self._frame = frame
         *self._reductions, self._last = generics
-        self._outer = self._reductions[0].parallel if self._reductions else self._last.parallel
-        self._inner = self._last.parallel[len(self._outer) :]
-        self._by_rows = bool(self._inner) or not self._outer or self._reduces_runs()
-
-    def _reduces_runs(self) -> bool:
-        """Whether lanes along the reductions need fewer gathers than lanes across them."""
-        along = across = 0
-        for generic in self._reductions:
-            if not generic.reduced:
-                continue
-            short = generic.ranges.at_most(generic.extent(generic.reduced[-1]), 3)
-            for access in generic.accesses():
-                along += short or sizes.slope(access.offset, generic.reduced[-1]) not in (0, 1)
-                across += sizes.slope(access.offset, self._outer[-1]) not in (0, 1)
-        narrow = self._last.ranges.at_most(self._last.extent(self._outer[-1]), 3)
-        return along < across + (narrow and bool(self._reductions))
+        self._outer, self._inner = outer_and_inner_loops(generics)
+        self._by_rows = goes_by_rows(generics)
 
     def build(self) -> tuple[Size, Size]:
         last, outer = self._last, self._outer
@@ -147,4 +133,4 @@ class _LoopKernel:
             generic.identity, generic.dtype, self._width(generic, generic.reduced[-1])
         )
         (partial,) = self._vector_nest(position, generic, generic.reduced, step, [start])
-        return combine_lanes(generic, partial)
+        return partial.reduce(combiner_of(generic))

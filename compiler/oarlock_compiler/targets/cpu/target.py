@@ -37,6 +37,9 @@ class CpuTarget:
     def listing(self, program: Program) -> str:
         return toolchain.assembly(_llvm_ir(program), find_processor(self.variant))
 
+    def require_tools(self) -> None:
+        toolchain.find_linker(find_processor(self.variant))
+
     def binary(self, program: Program) -> Binary:
         processor = find_processor(self.variant)
         code = toolchain.shared_object(_llvm_ir(program), processor)

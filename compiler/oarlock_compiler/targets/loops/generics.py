@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import loop_name, rename
-from oarlock_compiler.passes.kernels.lower_to_linalg import CONTRACTION
+from oarlock_compiler.passes.kernels.lower_to_linalg import CONTRACTION, TF32
 from oarlock_dialects import operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import DType, Number
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
@@ -46,6 +48,7 @@ class Generic:
         self.op = op
         self.body = operations.body(op)
         self.is_contraction = CONTRACTION in op.attributes
+        self.is_tf32 = TF32 in op.attributes
         self.dtype = tensors.dtype(op.result)
         identity = ops.splat_value(op.operands[len(op.operands) - 1])
         assert identity is not None
@@ -78,3 +81,37 @@ class Generic:
     def result_offset(self) -> Size:
         index = [sizes.dimension(loop) for loop in self.parallel]
         return sizes.flatten_index(index, tensors.shape(self.op.result))
+
+
+def generics_of(kernel: ir.Operation, ranges: Ranges) -> list[Generic]:
+    """The reductions, and then the generic that gives the result."""
+    body = operations.ops_in(operations.body(kernel))
+    generics = [Generic(op, ranges) for op in body if op.name == "linalg.generic"]
+    if not generics:
+        raise CompileError(f"{operations.where(kernel)} must be lowered to linalg first")
+    return generics
+
+
+def outer_and_inner_loops(generics: Sequence[Generic]) -> tuple[list[str], list[str]]:
+    """The result's loops that are around the reductions, and those that come after them."""
+    outer = generics[0].parallel
+    return outer, generics[-1].parallel[len(outer) :]
+
+
+def goes_by_rows(generics: Sequence[Generic]) -> bool:
+    """Whether lanes should run along the reductions, and not across the last outer loop."""
+    *reductions, last = generics
+    outer, inner = outer_and_inner_loops(generics)
+    if inner or not outer:
+        return True
+    # The gathers that each way needs.
+    along = across = 0
+    for generic in reductions:
+        if not generic.reduced:
+            continue
+        short = generic.ranges.at_most(generic.extent(generic.reduced[-1]), 3)
+        for access in generic.accesses():
+            along += short or sizes.slope(access.offset, generic.reduced[-1]) not in (0, 1)
+            across += sizes.slope(access.offset, outer[-1]) not in (0, 1)
+    narrow = last.ranges.at_most(last.extent(outer[-1]), 3)
+    return along < across + (narrow and bool(reductions))

@@ -42,6 +42,10 @@ class Lanes:
         """For integers that are not negative."""
         return apply("arith.divui", self, other)
 
+    def __mod__(self, other: Operand) -> Lanes:
+        """For integers that are not negative."""
+        return apply("arith.remui", self, other)
+
     def __neg__(self) -> Lanes:
         return apply("arith.negf", self) if dtypes.is_float(self.dtype) else 0 - self
 
@@ -53,6 +57,9 @@ class Lanes:
 
     def __or__(self, other: Operand) -> Lanes:
         return apply("arith.ori", self, other)
+
+    def __xor__(self, other: Operand) -> Lanes:
+        return apply("arith.xori", self, other)
 
     def __invert__(self) -> Lanes:
         return apply("arith.xori", self, -1)
@@ -94,6 +101,14 @@ class Lanes:
         result = ir.Operation.create(name, [lanes_type(dtype, self.width)], [self.value]).result
         return Lanes(result, dtype, self.width)
 
+    def resize(self, dtype: DType) -> Lanes:
+        """As an integer of another width, in which it fits."""
+        if dtype == self.dtype:
+            return self
+        return self.cast(
+            "arith.extsi" if dtype.itemsize > self.dtype.itemsize else "arith.trunci", dtype
+        )
+
     def reinterpret(self, dtype: DType) -> Lanes:
         return self.cast("arith.bitcast", dtype)
 
@@ -102,12 +117,17 @@ class Lanes:
             return self
         return Lanes(vector.broadcast(lanes_type(self.dtype, width), self.value), self.dtype, width)
 
+    def lane(self, number: int) -> Lanes:
+        if self.width is None:
+            return self
+        return Lanes(vector.extract(self.value, [], [number]), self.dtype)
+
     def reduce(self, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
         """Combines the lanes pairwise into a scalar."""
         if self.width is None:
             return self
         if self.width == 1:
-            return Lanes(vector.extract(self.value, [], [0]), self.dtype)
+            return self.lane(0)
         half = self.width // 2
         low, high = (self.shuffle(self, range(start, start + half)) for start in (0, half))
         return combine(low, high).reduce(combine)
@@ -144,7 +164,7 @@ def lane_numbers(width: int, dtype: DType = I64) -> Lanes:
 
 def first_lanes(count: Lanes, width: int) -> Lanes:
     """A mask of the lanes below a count that is at most the width."""
-    return lane_numbers(width, I32) < count.cast("arith.trunci", I32)
+    return lane_numbers(width, I32) < count.resize(I32)
 
 
 def align(*operands: Operand) -> list[Lanes]:
@@ -210,19 +230,19 @@ def _yield(results: Sequence[Lanes] | None, models: Sequence[Lanes]) -> None:
 def loop(
     start: Operand,
     stop: Operand,
-    step: int,
+    step: Operand,
     body: Callable[[Lanes, list[Lanes]], Sequence[Lanes] | None],
     carried: Sequence[Lanes] = (),
 ) -> list[Lanes]:
-    """`for i in range(start, stop, step): carried = body(i, carried)`, over i64."""
-    bounds = [x if isinstance(x, Lanes) else constant(x) for x in (start, stop, step)]
+    """`for i in range(start, stop, step): carried = body(i, carried)`. A bound gives the type."""
+    bounds = align(start, stop, step)
     types = [item.value.type for item in carried]
     op = ir.Operation.create("scf.for", types, [x.value for x in (*bounds, *carried)], regions=1)
 
     def build(arguments: Sequence[ir.Value]) -> None:
-        _yield(body(Lanes(arguments[0], I64), _like(arguments[1:], carried)), carried)
+        _yield(body(Lanes(arguments[0], bounds[0].dtype), _like(arguments[1:], carried)), carried)
 
-    _fill(op.regions[0], [lanes_type(I64), *types], build)
+    _fill(op.regions[0], [bounds[0].value.type, *types], build)
     return _like(op.results, carried)
 
 
@@ -255,6 +275,18 @@ def branch(
     _fill(op.regions[0], [], lambda _: _yield(then(), carried))
     _fill(op.regions[1], [], lambda _: _yield(otherwise() if otherwise else carried, carried))
     return _like(op.results, carried)
+
+
+def when(condition: Lanes | None, then: Callable[[], object]) -> None:
+    """With no condition, always."""
+
+    def body() -> None:
+        then()
+
+    if condition is None:
+        body()
+    else:
+        branch(condition, body)
 
 
 def copy_op(op: ir.Operation, operands: Sequence[Lanes], dtype: DType) -> Lanes:

@@ -15,6 +15,8 @@ from oarlock_dialects.dtypes import BOOL, I32, DType
 
 # How LLVM's dialect marks an index of a getelementptr that is an operand.
 _DYNAMIC_INDEX = -(2**31)
+# The most bytes that a GPU thread moves at once, and so the most alignment that is of any use.
+WIDEST_ACCESS = 16
 
 
 def held_as(dtype: DType) -> DType:
@@ -24,13 +26,17 @@ def held_as(dtype: DType) -> DType:
     return dtypes.signless(dtype)
 
 
-def pointer_type() -> ir.Type:
-    return llvm.PointerType.get()
+def pointer_type(space: int = 0) -> ir.Type:
+    return llvm.PointerType.get(space)
+
+
+def vector_alignment(dtype: DType, width: int | None) -> int:
+    return min(WIDEST_ACCESS, dtype.itemsize * (width or 1))
 
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """Alignment is never assumed beyond that of one element."""
+    """An access that is `aligned` has its `vector_alignment`; any other, that of one element."""
 
     address: ir.Value
     dtype: DType
@@ -43,7 +49,7 @@ class Pointer:
         """A vector of offsets gives a vector of pointers, for `gather`."""
         if not isinstance(offset, Lanes):
             offset = lanes.constant(offset)
-        kind = pointer_type()
+        kind = self.address.type
         kind = ir.VectorType.get([offset.width], kind) if offset.width else kind
         attributes = {
             "rawConstantIndices": ir.DenseI32ArrayAttr.get([_DYNAMIC_INDEX]),
@@ -59,21 +65,25 @@ class Pointer:
     def unless(self, condition: Lanes, other: Pointer) -> Pointer:
         return Pointer(scalars.select(condition.value, other.address, self.address), self.dtype)
 
-    def load(self, width: int | None = None, mask: Lanes | None = None) -> Lanes:
+    def load(
+        self, width: int | None = None, mask: Lanes | None = None, aligned: bool = False
+    ) -> Lanes:
         """Lanes that the mask leaves out are zero, and their memory is not touched."""
         if mask is not None:
             return self._masked("llvm.intr.masked.load", mask)
         kind = lanes_type(self._stored, width)
-        return self._held(llvm.load(kind, self.address, alignment=self._stored.itemsize), width)
+        alignment = vector_alignment(self.dtype, width if aligned else None)
+        return self._held(llvm.load(kind, self.address, alignment=alignment), width)
 
     def gather(self, offsets: Lanes, mask: Lanes | None) -> Lanes:
         mask = lanes.constant(True, BOOL, offsets.width) if mask is None else mask
         return (self + offsets)._masked("llvm.intr.masked.gather", mask)
 
-    def store(self, value: Lanes, mask: Lanes | None = None) -> None:
+    def store(self, value: Lanes, mask: Lanes | None = None, aligned: bool = False) -> None:
         value = value.cast("arith.extui", self._stored) if self.dtype == BOOL else value
         if mask is None:
-            llvm.store(value.value, self.address, alignment=self._stored.itemsize)
+            alignment = vector_alignment(self.dtype, value.width if aligned else None)
+            llvm.store(value.value, self.address, alignment=alignment)
         else:
             operands = [value.value, self.address, mask.value]
             ir.Operation.create("llvm.intr.masked.store", [], operands, self._alignment())

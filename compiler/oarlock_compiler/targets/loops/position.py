@@ -10,8 +10,9 @@ from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.frame import Frame
 from oarlock_compiler.targets.loops.generics import Access
 from oarlock_compiler.targets.loops.lanes import Lanes, Operand
-from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.memory import Pointer, held_as, vector_alignment
 from oarlock_dialects import sizes
+from oarlock_dialects.dtypes import DType
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
 
@@ -54,6 +55,18 @@ class Position:
             values[loop] = item - outer * self.size(self.ranges.extents[loop])
             item = outer
         return self.at({**values, loops[0]: item} if loops else {})
+
+    def run(self, item: Lanes, loops: Sequence[str], width: int | None) -> Position:
+        """Lanes at consecutive row-major counts over some loops, from a multiple of the width."""
+        if width is None:
+            return self.unflatten(item, loops)
+        extents = [self.ranges.extents[loop] for loop in loops]
+        if len(loops) == 1 or extents[-1] % width == 0:
+            at = self.unflatten(item, loops)
+            return at.vector_at(loops[-1], at.values[loops[-1]], width, extents[-1] % width != 0)
+        items = lanes.lane_numbers(width, item.dtype) + item
+        mask = items < self.size(sizes.product(extents))
+        return dataclasses.replace(self.unflatten(items, loops), width=width, mask=mask)
 
     def nest(self, loops: Sequence[str], step: Step, carried: Sequence[Lanes] = ()) -> list[Lanes]:
         """Plain loops over their whole extents, outermost first."""
@@ -114,30 +127,47 @@ class Position:
 
     def load(self, access: Access) -> Lanes:
         """A scalar if the lanes read one element, a vector load if they read a run, or a gather."""
-        offset = self.by_lane(access.offset)
-        varying = {LANE, *(name for name, value in self.values.items() if value.width)}
-        spread = sizes.total(
-            term
-            for term in map(sizes.from_term, sizes.terms(offset))
-            if sizes.names(term) & varying
-        )
-        pointer = self.frame.operands[access.source] + self._evaluate(offset - spread)
+        first, spread = self._split(access.offset)
+        pointer = self.frame.operands[access.source] + self._evaluate(first)
         inside = self.holds(access.guards)
-        is_run = spread == sizes.dimension(LANE)
-        if inside is not None and inside.width is None and (is_run or spread == 0):
-            zeros = self.frame.zeros(access.dtype, self.width or 1)
-            pointer, inside = pointer.unless(~inside, zeros), None
-        if spread == 0 and inside is None:
-            return pointer.load()
-        mask = self.masked(inside)
+        is_run, aligned = spread == sizes.dimension(LANE), self._is_aligned(first, access.dtype)
+        if (is_run or spread == 0) and (inside is None or inside.width is None):
+            width, mask = (self.width, self.mask) if is_run else (None, None)
+            if inside is None:
+                return pointer.load(width, mask, aligned)
+            if zeros := self.frame.zeros(access.dtype, self.width or 1):
+                return pointer.unless(~inside, zeros).load(width, mask)
+            nothing = lanes.constant(0, held_as(access.dtype), width)
+            return lanes.branch(inside, lambda: [pointer.load(width, mask, aligned)], [nothing])[0]
         if is_run:
-            return pointer.load(self.width, mask)
-        return pointer.gather(self._evaluate(spread).spread(self.width), mask)
+            return pointer.load(self.width, self.masked(inside))
+        return pointer.gather(self._evaluate(spread).spread(self.width), self.masked(inside))
+
+    def aligned_run(self, access: Access) -> Pointer | None:
+        """Where the lanes' elements start, if they are one aligned vector, guarded as a whole."""
+        first, spread = self._split(access.offset)
+        is_whole = self.mask is None and all(self._split(g)[1] == 0 for g in access.guards)
+        if is_whole and spread == sizes.dimension(LANE) and self._is_aligned(first, access.dtype):
+            return self.frame.operands[access.source] + self._evaluate(first)
+        return None
 
     def store(self, pointer: Pointer, offset: Size, value: Lanes) -> None:
-        """The offset must be a run along the vector loop."""
-        first = sizes.substitute(self.by_lane(offset), {LANE: 0})
-        (pointer + self._evaluate(first)).store(value.spread(self.width), self.mask)
+        """The pointer is the start of a buffer, and the offset a run along the vector loop."""
+        first = self._split(offset)[0]
+        aligned = self._is_aligned(first, pointer.dtype)
+        (pointer + self._evaluate(first)).store(value.spread(self.width), self.mask, aligned)
+
+    def _split(self, size: Size) -> tuple[Size, Size]:
+        """The part that all lanes have in common, and the rest."""
+        size = self.by_lane(size)
+        varying = {LANE, *(name for name, value in self.values.items() if value.width)}
+        terms = map(sizes.from_term, sizes.terms(size))
+        spread = sizes.total(term for term in terms if sizes.names(term) & varying)
+        return size - spread, spread
+
+    def _is_aligned(self, offset: Size, dtype: DType) -> bool:
+        unit = vector_alignment(dtype, self.width) // dtype.itemsize
+        return self.frame.has_aligned_buffers and offset % unit == 0
 
     def holds(self, guards: Iterable[Size]) -> Lanes | None:
         result = None
@@ -158,11 +188,11 @@ class Position:
         terms = [self._evaluate_term(term) for term in sizes.terms(size)]
         for term in sorted(terms, key=lambda term: term.width or 0):
             result = term if result is None else result + term
-        return lanes.constant(0) if result is None else result
+        return lanes.constant(0, self.frame.index_dtype) if result is None else result
 
     def _evaluate_term(self, term: sizes.Term) -> Lanes:
         coefficient, factors = term
-        result = lanes.constant(coefficient)
+        result = lanes.constant(coefficient, self.frame.index_dtype)
         for factor in sorted(map(self._evaluate_atom, factors), key=lambda f: f.width or 0):
             result = result * factor
         return result
@@ -171,7 +201,7 @@ class Position:
         name, operands = atom
         if not operands:
             if name == LANE and self.width is not None:
-                return lanes.lane_numbers(self.width)
+                return lanes.lane_numbers(self.width, self.frame.index_dtype)
             if name == VECTOR and self.across is not None and self.width is not None:
                 return self.values[self.across] // self.width
             return self.values[name] if name in self.values else self.frame.dimension(name)
@@ -183,5 +213,5 @@ class Position:
         if self.lane_ranges().at_most(0, operands[0]):
             return left // divisor
         # floor(x / d) is ~(~x / d) when x is negative.
-        sign = left >> 63
-        return lanes.apply("arith.xori", lanes.apply("arith.xori", left, sign) // divisor, sign)
+        sign = left >> (8 * left.dtype.itemsize - 1)
+        return ((left ^ sign) // divisor) ^ sign

@@ -15,7 +15,7 @@ from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.narrow_floats import narrow, widen
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vector_math import EXPANSIONS
-from oarlock_dialects import dtypes, sizes, tensors
+from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.dtypes import BOOL, F32, F64, DType
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import reductions
@@ -132,47 +132,63 @@ def _argsort(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
     return source.for_each_line(attribute(op, "axis"), lambda line: _Heap(source, line, op).sort())
 
 
-def _scatter(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
-    """One work item, since updates may meet at one element and their order is defined."""
-    base, updates, *indices = (_Operand(frame, operand) for operand in op.operands)
-    kind, dtype = attribute(op, "kind"), base.dtype
-    base.start.nest(
-        base.loops, lambda at, _: at.store(frame.result, base.offset, at.load(base.access))
-    )
+class Scatter:
+    """Updates may meet at one element, and their order is defined."""
 
-    def update(at: Position, _: list[Lanes]) -> None:
+    def __init__(self, frame: Frame, op: ir.Operation) -> None:
+        self._frame, self._op = frame, op
+        self.base, self.updates, *self._indices = (_Operand(frame, value) for value in op.operands)
+        # Updates that differ in one of these loops never meet.
+        self.independent_loops = [
+            loop for axis, loop in enumerate(self.updates.loops) if axis in attribute(op, "axes")
+        ]
+
+    def copy_base(self, at: Position) -> None:
+        at.store(self._frame.result, self.base.offset, at.load(self.base.access))
+
+    def update(self, at: Position) -> None:
+        op, dtype = self._op, self.base.dtype
         offset, is_valid = constant(0), constant(True, BOOL)
-        remaining = iter(indices)
-        for length, axis in zip(base.shape, attribute(op, "axes"), strict=True):
+        remaining = iter(self._indices)
+        for length, axis in zip(self.base.shape, attribute(op, "axes"), strict=True):
             bound = at.size(length)
             if axis == -1:
                 given = position = next(remaining).load(at)
-                position = (
-                    select(given < 0, given + bound, given) if attribute(op, "wrap") else given
-                )
+                if attribute(op, "wrap"):
+                    position = select(given < 0, given + bound, given)
                 is_bad = (position < 0) | (position >= bound)
-                frame.report(is_bad, 0, given, bound)
+                self._frame.report(is_bad, 0, given, bound)
                 is_valid = is_valid & ~is_bad
             else:
-                position = at.values[updates.loops[axis]]
+                position = at.values[self.updates.loops[axis]]
             offset = offset * bound + position
 
         def write() -> None:
-            target, value = frame.result + offset, at.load(updates.access)
-            if kind != "replace":
+            target, value = self._frame.result + offset, at.load(self.updates.access)
+            if (kind := attribute(op, "kind")) != "replace":
                 old, new = widen(target.load(), dtype), widen(value, dtype)
                 value = narrow(_combine(kind, dtypes.widened(dtype), old, new), dtype)
             target.store(value)
 
         lanes.branch(is_valid, write)
 
-    updates.start.nest(updates.loops, update)
+
+def _scatter(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
+    """As one work item."""
+    scatter = Scatter(frame, op)
+    scatter.base.start.nest(scatter.base.loops, lambda at, _: scatter.copy_base(at))
+    scatter.updates.start.nest(scatter.updates.loops, lambda at, _: scatter.update(at))
     return 1, 1
 
 
-# Each returns the number of work items, and the number of elements in each.
+# Each returns the number of work items, and the number of elements in each. Offsets are i64.
 SEQUENTIAL_KERNELS: Mapping[str, Callable[[Frame, ir.Operation], tuple[Size, Size]]] = {
     "oar.scan": _scan,
     "oar.argsort": _argsort,
     "oar.scatter": _scatter,
 }
+
+
+def sequential_op(kernel: ir.Operation) -> ir.Operation | None:
+    body = operations.ops_in(operations.body(kernel))
+    return next((op for op in body if op.name in SEQUENTIAL_KERNELS), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from mlir import ir
@@ -47,16 +47,27 @@ def run_body(
         elif op.name == "oar.read":
             values[op.result] = _with_data(position, op, 1, values).load(Access.of(op))
         elif op.name == "oar.evaluate":
-            values[op.result] = _with_data(position, op, 0, values).size(attribute(op, "size")[0])
+            size = _with_data(position, op, 0, values).size(attribute(op, "size")[0])
+            values[op.result] = size.resize(dtypes.I64)
+        elif position.frame.rounds_to_bf16 and _rounds_to_bf16(op):
+            rounded = values[op.operands[0]].cast(op.name, dtypes.BF16)
+            values[op.result] = rounded.reinterpret(held_as(dtypes.BF16))
         else:
             values[op.result] = compute(op, *(values[operand] for operand in op.operands))
     return values[terminator.operands[0]]
 
 
+def _rounds_to_bf16(op: ir.Operation) -> bool:
+    return op.name == "arith.truncf" and dtypes.from_mlir(op.result.type) == dtypes.BF16
+
+
 def _with_data(
     position: Position, op: ir.Operation, first: int, values: Mapping[ir.Value, Lanes]
 ) -> Position:
-    data = {value_name(n): values[operand] for n, operand in enumerate(list(op.operands)[first:])}
+    data = {
+        value_name(number): values[operand].resize(position.frame.index_dtype)
+        for number, operand in enumerate(list(op.operands)[first:])
+    }
     return position.within(position.ranges.with_loops(dict.fromkeys(data, _INDEX_LIMIT))).at(data)
 
 
@@ -77,7 +88,7 @@ def compute(op: ir.Operation, *operands: Lanes) -> Lanes:
     return lanes.copy_op(op, operands, held_as(dtype))
 
 
-def combine_lanes(generic: Generic, partial: Lanes) -> Lanes:
-    """The result of a reduction from a vector of partial results."""
-    combiner = operations.ops_in(generic.body)[-1].operands[0].owner.operation
-    return partial.reduce(functools.partial(compute, combiner))
+def combiner_of(generic: Generic) -> Callable[[Lanes, Lanes], Lanes]:
+    """What joins two partial results of a reduction."""
+    last_step = operations.ops_in(generic.body)[-1].operands[0].owner.operation
+    return functools.partial(compute, last_step)

@@ -1,0 +1,97 @@
+// A matmul with mma.sync, fed by a pipeline of asynchronous copies.
+//
+//   locate(place, item)                     fills in a Place
+//   finish(sums, batch, split, row, column) takes eight adjacent sums
+//   fetch(chunk, batch, index, term)        starts to fill one chunk of a factor's tile
+
+template <Factor F, Major M, u32 COUNT, u32 THREADS, class Index, class Fetch>
+OAR_DEVICE void fetch_tile(u8 *tile, Index batch, Index origin, Index step, Fetch fetch) {
+  static_assert(COUNT % PANEL_LINES == 0 && COUNT * 8 % THREADS == 0, "threads share it evenly");
+  const Index term = step * STEP_TERMS<F>;
+  const u32 chunk = thread_index() % 8;
+  OAR_UNROLL
+  for (u32 first = 0; first < COUNT; first += THREADS / 8) {
+    const u32 line = first + thread_index() / 8;
+    u8 *destination = tile + chunk_offset(line, chunk);
+    if constexpr (M == Major::k)
+      fetch(destination, batch, origin + line, term + chunk * CHUNK_TERMS<F>);
+    else
+      fetch(destination, batch, origin + (line / PANEL_LINES * 64 + chunk * 8),
+            term + line % PANEL_LINES);
+  }
+}
+
+// One slice of 16 rows or columns, as four matrices. A lane names the one whose address it gives
+// by its half of those 16, and its half of the slice.
+template <Major M>
+OAR_DEVICE void load_fragment(u32 (&words)[4], const u8 *tile, u32 first, u32 slice, u32 index_half,
+                              u32 slice_half) {
+  const u32 index = first + 8 * index_half, line = thread_index() % 8;
+  if constexpr (M == Major::k)
+    load_matrices<false>(words, tile + chunk_offset(index + line, 2 * slice + slice_half));
+  else
+    load_matrices<true>(
+        words, tile + chunk_offset(index / 64 * PANEL_LINES + 16 * slice + 8 * slice_half + line,
+                                   index % 64 / 8));
+}
+
+template <Factor F, Major A, Major B, u32 ROWS, u32 COLUMNS, u32 STAGES, class Index, class Locate,
+          class Finish, class FetchLeft, class FetchRight>
+OAR_DEVICE void mma_gemm(Index items, Locate locate, Finish finish, FetchLeft fetch_left,
+                         FetchRight fetch_right) {
+  // Warps stand in two rows, and each has a column of patches.
+  constexpr u32 WARPS = 2 * COLUMNS / PATCH_COLUMNS, PATCHES = ROWS / 2 / PATCH_ROWS;
+  constexpr u32 LEFT_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
+  static_assert(STAGES >= 2 && WARPS * PATCH_BYTES <= STAGES * STAGE_BYTES, "memory is reused");
+  u8 *const tiles = first_tile();
+  const u32 warp = thread_index() / 32, matrix = thread_index() % 32 / 8;
+  const u32 row = warp % 2 * (ROWS / 2), column = warp / 2 * PATCH_COLUMNS;
+
+  for (Index item = block_index(); item < items; item += block_count()) {
+    Place<Index> place;
+    locate((u8 *)&place, item);
+    const Index steps = place.stop_step - place.first_step;
+    float sums[PATCHES][4][4] = {};
+
+    // A step is fetched STAGES - 1 turns before it is multiplied, into the stage just freed.
+    u32 stage = 0;
+    OAR_ROLLED
+    for (Index turn = 0; turn < steps + (STAGES - 1); ++turn) {
+      copy_async_wait<STAGES - 2>();
+      block_barrier();
+      if (turn < steps) {
+        u8 *left = tiles + stage * STAGE_BYTES;
+        const Index step = place.first_step + turn;
+        fetch_tile<F, A, ROWS, 32 * WARPS>(left, place.batch, place.row, step, fetch_left);
+        fetch_tile<F, B, COLUMNS, 32 * WARPS>(left + LEFT_BYTES, place.batch, place.column, step,
+                                              fetch_right);
+      }
+      copy_async_commit();
+      stage = stage == STAGES - 1 ? 0 : stage + 1;
+      if (turn < STAGES - 1)
+        continue;
+
+      const u8 *left = tiles + stage * STAGE_BYTES, *right = left + LEFT_BYTES;
+      OAR_UNROLL
+      for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice) {
+        u32 a[4], b[2][4];
+        load_fragment<B>(b[0], right, column, slice, matrix / 2, matrix % 2);
+        load_fragment<B>(b[1], right, column + 16, slice, matrix / 2, matrix % 2);
+        OAR_UNROLL
+        for (u32 patch = 0; patch < PATCHES; ++patch) {
+          load_fragment<A>(a, left, row + patch * PATCH_ROWS, slice, matrix % 2, matrix / 2);
+          OAR_UNROLL
+          for (u32 block = 0; block < 4; ++block)
+            mma<F>(sums[patch][block], a, b[block / 2][block % 2 * 2],
+                   b[block / 2][block % 2 * 2 + 1]);
+        }
+      }
+    }
+
+    // The stages become the patches' staging, once every warp has read them.
+    copy_async_wait<0>();
+    block_barrier();
+    finish_patches<PATCHES, 1>((const float *)sums, tiles + warp * PATCH_BYTES, place, row, column,
+                               finish);
+  }
+}

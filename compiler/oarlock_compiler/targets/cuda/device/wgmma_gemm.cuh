@@ -1,0 +1,109 @@
+// A persistent matmul for sm_90. One thread of the first warpgroup fills a ring of stages through
+// TMA, and runs on into the next tile. Each other warpgroup multiplies 64 rows with wgmma.
+//
+//   locate(place, item)                     fills in a Place
+//   finish(sums, batch, split, row, column) takes eight adjacent sums
+
+// A place in the ring, and the parity of its lap.
+template <u32 STAGES> struct Ring {
+  u32 stage = 0, lap = 0;
+
+  OAR_METHOD void advance() {
+    if (++stage == STAGES) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+template <Major M, u32 COUNT, class Index>
+OAR_DEVICE void load_tile(u8 *tile, const TensorMap *map, u64 *full, i32 origin, i32 term,
+                          const Index (&batch)[2]) {
+  if constexpr (M == Major::k) {
+    tma_load(tile, map, full, term, origin, batch[0], batch[1]);
+  } else {
+    OAR_UNROLL
+    for (u32 first = 0; first < COUNT; first += PANEL_LINES)
+      tma_load(tile + first * LINE_BYTES, map, full, origin + first, term, batch[0], batch[1]);
+  }
+}
+
+template <Factor F, Major A, Major B, u32 ROWS, u32 COLUMNS, u32 STAGES, class Index, class Locate,
+          class Finish>
+OAR_DEVICE void wgmma_gemm(Index items, const TensorMap *left_map, const TensorMap *right_map,
+                           Locate locate, Finish finish) {
+  constexpr u32 WARPS = ROWS / PATCH_ROWS;
+  constexpr u32 LEFT_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
+  // Three warpgroups start with 168 registers each, which is too few for 128 sums.
+  constexpr bool TRADES_REGISTERS = ROWS == 128 && COLUMNS == 256;
+  static_assert(ROWS % 64 == 0 && STAGES >= 2, "a stage is freed while the next is multiplied");
+  u8 *const tiles = first_tile(), *const staging = tiles + STAGES * STAGE_BYTES;
+  u64 *const full = (u64 *)(staging + WARPS * PATCH_BYTES), *const empty = full + STAGES;
+
+  if (thread_index() == 0) {
+    for (u32 stage = 0; stage < STAGES; ++stage) {
+      mbarrier_init(full + stage, 1);
+      mbarrier_init(empty + stage, WARPS);
+    }
+    async_proxy_fence();
+  }
+  block_barrier();
+
+  Ring<STAGES> ring;
+  Place<Index> place;
+  if (thread_index() < 128) {
+    if constexpr (TRADES_REGISTERS)
+      release_registers<56>();
+    if (thread_index() != 0)
+      return;
+    for (Index item = block_index(); item < items; item += block_count()) {
+      locate((u8 *)&place, item);
+      OAR_ROLLED
+      for (u32 step = place.first_step; step < (u32)place.stop_step; ++step, ring.advance()) {
+        u8 *left = tiles + ring.stage * STAGE_BYTES;
+        u64 *filled = full + ring.stage;
+        const i32 term = step * STEP_TERMS<F>;
+        mbarrier_wait(empty + ring.stage, ring.lap ^ 1);
+        mbarrier_arrive_expecting(filled, STAGE_BYTES);
+        load_tile<A, ROWS>(left, left_map, filled, place.row, term, place.left_batch);
+        load_tile<B, COLUMNS>(left + LEFT_BYTES, right_map, filled, place.column, term,
+                              place.right_batch);
+      }
+    }
+  } else {
+    if constexpr (TRADES_REGISTERS)
+      claim_registers<224>();
+    const u32 warp = thread_index() / 32 - 4;
+    const bool speaks_for_warp = thread_index() % 32 == 0;
+    for (Index item = block_index(); item < items; item += block_count()) {
+      locate((u8 *)&place, item);
+      const u32 steps = place.stop_step - place.first_step;
+      float sums[COLUMNS / 2] = {};
+      u32 previous = 0;
+      pin_registers(sums);
+      OAR_ROLLED
+      for (u32 step = 0; step < steps; ++step, ring.advance()) {
+        const u32 start = shared_address(tiles + ring.stage * STAGE_BYTES);
+        const u32 left = start + warp / 4 * 64 * LINE_BYTES, right = start + LEFT_BYTES;
+        mbarrier_wait(full + ring.stage, ring.lap);
+        wgmma_fence();
+        OAR_UNROLL
+        for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice)
+          wgmma<F, A, B>(sums, tile_descriptor<A>(left, slice), tile_descriptor<B>(right, slice),
+                         true);
+        wgmma_commit();
+        // This step stays in flight. The one before has been read, so its stage is free.
+        wgmma_wait<1>();
+        if (step > 0 && speaks_for_warp)
+          mbarrier_arrive(empty + previous);
+        previous = ring.stage;
+      }
+      wgmma_wait<0>();
+      pin_registers(sums);
+      if (speaks_for_warp)
+        mbarrier_arrive(empty + previous);
+      finish_patches<1, COLUMNS / PATCH_COLUMNS>(sums, staging + warp * PATCH_BYTES, place,
+                                                 warp * PATCH_ROWS, 0, finish);
+    }
+  }
+}

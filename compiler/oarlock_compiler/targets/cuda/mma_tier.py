@@ -1,0 +1,75 @@
+"""The tier for sm_80 and later, which takes any layout: see device/mma_gemm.cuh."""
+
+from __future__ import annotations
+
+import functools
+
+from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.targets.cuda import templates
+from oarlock_compiler.targets.cuda.architectures import Architecture
+from oarlock_compiler.targets.cuda.templates import LINE_BYTES, SWIZZLE_PERIOD, Lambda
+from oarlock_compiler.targets.gpu.contraction import Contraction, Factor, Tier, Tiling, suffix_of
+from oarlock_compiler.targets.gpu.frame import SHARED, Frame
+from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS, Pointer
+from oarlock_dialects import operations
+
+_MOST_STAGES = 4
+# Warps stand in two rows, and each has this many columns of the tile.
+_WARP_COLUMNS = 32
+
+
+def mma_tier(contraction: Contraction, architecture: Architecture) -> Tier:
+    depth = templates.step_terms(contraction)
+    width = choose_width(contraction.shape.columns, (128, 64), contraction.ranges)
+    return Tier(
+        [Tile(128, width, depth), Tile(64, 64, depth)], functools.partial(_build, architecture)
+    )
+
+
+def _build(
+    architecture: Architecture, contraction: Contraction, variant: Variant
+) -> list[LaunchShape]:
+    assert variant.tile is not None
+    warps = 2 * variant.tile.columns // _WARP_COLUMNS
+    frame = Frame(contraction.kernel, 32 * warps, suffix_of("mma", variant))
+    tiling = Tiling(contraction, variant, frame)
+    stage_bytes = (variant.tile.rows + variant.tile.columns) * LINE_BYTES
+    stages = min(_MOST_STAGES, (architecture.shared_bytes - SWIZZLE_PERIOD) // stage_bytes)
+    frame.shared_bytes = SWIZZLE_PERIOD + stages * stage_bytes
+    factors = zip(
+        (contraction.left, contraction.right), templates.depth_major(contraction), strict=True
+    )
+    fetches = [
+        Lambda(
+            SHARED, factor.access.dtype, 3, functools.partial(_fetch, tiling, factor, along_depth)
+        )
+        for factor, along_depth in factors
+    ]
+    with frame.building():
+        templates.call_template("mma_gemm", contraction, tiling, [stages], lambdas=fetches)
+    return tiling.launches()
+
+
+def _fetch(
+    tiling: Tiling,
+    factor: Factor,
+    along_depth: bool,
+    shared: Pointer,
+    batch: Lanes,
+    index: Lanes,
+    term: Lanes,
+) -> None:
+    """One chunk: by an asynchronous copy if it is one aligned run, or else through registers."""
+    width = WIDEST_ACCESS // factor.access.dtype.itemsize
+    chunk = tiling.chunk(factor, batch, index, term, width, along_depth)
+    source = chunk.position.aligned_run(factor.access)
+    if source is None:
+        shared.store(chunk.load(), aligned=True)
+        return
+    is_data = chunk.position.holds(factor.access.guards)
+    is_inside = chunk.is_inside if is_data is None else chunk.is_inside & is_data
+    source = source.unless(~is_inside, tiling.frame.operands[factor.access.source])
+    operands = [shared.address, source.address, is_inside.value]
+    operations.create("oar.extern", operands, [], callee="copy_async")

@@ -1,0 +1,207 @@
+"""Kernels of elementwise work and reductions, and with them matrix-vector products.
+
+A team of threads finishes each work item. Either the item is a row, and the team's vectors run
+along each reduction in turn; or it is one vector of results, and the team divides the terms of
+each. Neighbouring threads touch neighbouring vectors both ways.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from mlir import ir
+
+from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
+from oarlock_compiler.targets.gpu.frame import Frame, Kernel
+from oarlock_compiler.targets.gpu.team import Team
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.generics import Generic, goes_by_rows, outer_and_inner_loops
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
+from oarlock_compiler.targets.loops.position import Position, Step
+from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body
+from oarlock_dialects import sizes, tensors
+from oarlock_dialects.sizes import Size
+
+_MOST_LANES = 8
+_LARGEST_TEAM = 1024
+# Interleaved teams leave this many neighbours reading one run of memory.
+_FEWEST_INTERLEAVED = 8
+# The threads that keep a multiprocessor busy.
+_BUSY_THREADS = 1024
+# A dynamic size is taken to be at least this, since examples tend to be small.
+_TYPICAL_SIZE = 128
+# In a transposition, so many neighbours write one 32-byte sector, and the next read along another.
+_SECTOR_VECTORS = 2
+
+
+def build_loop_kernel(
+    kernel: Kernel, generics: Sequence[Generic], suffix: str = "", is_chosen: Size = 1
+) -> LaunchShape:
+    return _LoopKernel(kernel, generics, suffix).build(is_chosen)
+
+
+def _power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+class _LoopKernel:
+    def __init__(self, kernel: Kernel, generics: Sequence[Generic], suffix: str) -> None:
+        self._kernel = kernel
+        *self._reductions, self._last = generics
+        self._outer, self._inner = outer_and_inner_loops(generics)
+        self._by_rows = goes_by_rows(generics)
+        # The lanes of an item, and the number of items along its last loop.
+        self._width = None if self._by_rows else self._choose_width(generics, self._outer[-1])
+        self._vectors = sizes.ceil_div(self._last.count(self._outer[-1:]), self._width or 1)
+        self._items = self._last.count(self._outer[:-1]) * self._vectors
+        self._team_size = self._row_team() if self._by_rows else self._interleaved_team()
+        self._frame = Frame(kernel, max(BLOCK_THREADS, self._team_size), suffix)
+
+    def _choose_width(self, generics: Sequence[Generic], loop: str) -> int | None:
+        """Enough lanes that the narrowest run along the loop takes a whole access."""
+        accesses = [access for generic in generics for access in generic.accesses()]
+        runs = [access.dtype for access in accesses if sizes.slope(access.offset, loop) == 1]
+        if loop in generics[-1].parallel:
+            runs.append(tensors.dtype(self._kernel.buffers[-1]))
+        width = min(
+            _MOST_LANES, WIDEST_ACCESS // min((t.itemsize for t in runs), default=WIDEST_ACCESS)
+        )
+        # A lone loop can end in a partial vector, and leave the others aligned.
+        is_lone = not self._reductions and len(self._outer) == 1
+        while not is_lone and generics[-1].extent(loop) % width != 0:
+            width //= 2
+        return width if width > 1 else None
+
+    def _row_width(self, generic: Generic, loops: list[str]) -> int | None:
+        return self._choose_width([generic], loops[-1]) if loops else None
+
+    def _typical_length(self, size: Size) -> int:
+        dimensions = self._kernel.ranges.dimensions.values()
+        values = {d.name: max(d.example, min(d.maximum, _TYPICAL_SIZE)) for d in dimensions}
+        return max(1, sizes.evaluate(size, values))
+
+    def _threads_to_spare(self) -> int:
+        """For each item, at the example sizes."""
+        items = max(1, self._kernel.ranges.example(self._items))
+        return self._kernel.gpu.multiprocessors * _BUSY_THREADS // items
+
+    def _row_team(self) -> int:
+        passes = [(g, g.reduced) for g in self._reductions] + [(self._last, self._inner)]
+        vectors = max(
+            self._typical_length(generic.count(loops)) // (self._row_width(generic, loops) or 1)
+            for generic, loops in passes
+        )
+        # A warp at least, and 2 to 8 vectors for each member, as few as there are threads for.
+        wanted = max(min(vectors, self._kernel.gpu.warp_size), vectors // 8)
+        wanted = max(wanted, min(vectors // 2, self._threads_to_spare()))
+        return min(_power_of_two_above(wanted), _LARGEST_TEAM)
+
+    def _interleaved_team(self) -> int:
+        terms = max((self._typical_length(g.count(g.reduced)) for g in self._reductions), default=1)
+        wanted = min(terms // 8, self._threads_to_spare())
+        return min(_power_of_two_above(wanted), BLOCK_THREADS // _FEWEST_INTERLEAVED)
+
+    def build(self, is_chosen: Size) -> LaunchShape:
+        frame = self._frame
+        with frame.building():
+            team = Team(frame, self._team_size, not self._by_rows)
+            count = frame.size(self._items)
+
+            def block(number: Lanes) -> None:
+                item = number * team.in_a_block + team.number
+                if team.size == 1:
+                    lanes.when(item < count, lambda: self._item(team, item, None))
+                else:
+                    # A team past the end repeats the last item, so as to meet every barrier.
+                    self._item(team, lanes.minimum(item, count - 1), item < count)
+
+            frame.for_each_block((count + (team.in_a_block - 1)) // team.in_a_block, block)
+        return frame.launch(sizes.ceil_div(self._items, team.in_a_block) * is_chosen)
+
+    def _item(self, team: Team, item: Lanes, is_real: Lanes | None) -> None:
+        start, width = Position(self._frame, self._last.ranges), self._width
+        if width is None:
+            self._finish(team, start.unflatten(item, self._outer), is_real)
+            return
+        loop = self._outer[-1]
+        at, vector = self._locate_vector(start, item)
+        first, extent = vector * width, self._last.extent(loop)
+
+        def finish(is_partial: bool) -> None:
+            self._finish(team, at.vector_at(loop, first, width, is_partial), is_real)
+
+        if extent % width == 0:
+            finish(False)
+        else:
+            is_whole = first + width <= at.size(extent)
+            lanes.branch(is_whole, lambda: finish(False), (), lambda: finish(True))
+
+    def _locate_vector(self, start: Position, item: Lanes) -> tuple[Position, Lanes]:
+        """The position in all outer loops but the last, and the number of the vector in that."""
+        *others, last = self._outer
+        read_along = [
+            loop
+            for access in self._last.accesses()
+            if sizes.slope(access.offset, last) not in (0, 1)
+            for loop in others
+            if sizes.slope(access.offset, loop) == 1
+        ]
+        near = _SECTOR_VECTORS if read_along and self._vectors % _SECTOR_VECTORS == 0 else 1
+        order = [*(loop for loop in others if loop not in read_along[:1]), "_far", *read_along[:1]]
+        ranges = start.ranges.with_loops({"_far": self._vectors // near})
+        at = start.within(ranges).unflatten(item // near, order)
+        return at.within(start.ranges), at.values["_far"] * near + item % near
+
+    def _finish(self, team: Team, position: Position, is_real: Lanes | None) -> None:
+        reduced: dict[ir.Value, Lanes] = {}
+        for generic in self._reductions:
+            at = position.within(generic.ranges)
+            reduced[generic.op.result] = self._reduce(team, generic, at, reduced)
+
+        def store(at: Position, _: list[Lanes]) -> None:
+            result = run_body(self._last, at, reduced)
+            at.store(self._frame.result, self._last.result_offset(), result)
+
+        def store_all() -> None:
+            width = self._row_width(self._last, self._inner)
+            self._share(team, position, self._inner, width, store)
+
+        lanes.when(is_real, store_all)
+
+    def _reduce(
+        self, team: Team, generic: Generic, position: Position, reduced: dict[ir.Value, Lanes]
+    ) -> Lanes:
+        def step(at: Position, carried: list[Lanes]) -> list[Lanes]:
+            return [run_body(generic, at, reduced, carried[0])]
+
+        width = self._row_width(generic, generic.reduced) if self._by_rows else None
+        start = lanes.constant(generic.identity, generic.dtype, width or position.width)
+        (partial,) = self._share(team, position, generic.reduced, width, step, [start])
+        combine = combiner_of(generic)
+        if width:
+            partial = functools.reduce(combine, map(partial.lane, range(width)))
+        return team.all_reduce(partial, combine)
+
+    def _share(
+        self,
+        team: Team,
+        position: Position,
+        loops: Sequence[str],
+        width: int | None,
+        step: Step,
+        carried: Sequence[Lanes] = (),
+    ) -> list[Lanes]:
+        """This member's part of some loops. The width divides the last."""
+        if team.size == 1 and width is None:
+            return position.nest(loops, step, carried)
+        count = position.size(sizes.product(position.ranges.extents[loop] for loop in loops))
+        return lanes.loop(
+            team.member * (width or 1),
+            count,
+            team.size * (width or 1),
+            lambda item, values: step(position.run(item, loops, width), values),
+            carried,
+        )

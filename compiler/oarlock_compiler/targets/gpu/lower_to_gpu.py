@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import Pass, run_upstream
+from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
+from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
+from oarlock_compiler.targets.gpu.description import Gpu
+from oarlock_compiler.targets.gpu.frame import Kernel
+from oarlock_compiler.targets.gpu.index_type import choose_index_dtype
+from oarlock_compiler.targets.gpu.loop_kernel import build_loop_kernel
+from oarlock_compiler.targets.gpu.sequential_kernels import build_sequential_kernel
+from oarlock_compiler.targets.gpu.simt_tier import simt_tier
+from oarlock_compiler.targets.gpu.tiling import choose_variants
+from oarlock_compiler.targets.loops.generics import generics_of
+from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
+from oarlock_dialects import operations, tensors
+from oarlock_dialects.dtypes import I64
+from oarlock_dialects.program import Program, returned
+from oarlock_dialects.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class LowerToGpu(Pass):
+    """Turns linalg kernels into functions of the gpu dialect, in a nested module `@code`.
+
+    Each kernel stays as a declaration that says how to launch them. A contraction gets a function
+    for each tile that some size in its range calls for.
+    """
+
+    name = "lower-to-gpu"
+    warp_size: int = 32
+    # 0 for a chip that has none.
+    shuffles: int = 1
+    multiprocessors: int = 132
+
+    def tier(self, contraction: Contraction) -> Tier:
+        """A target with matrix instructions overrides this."""
+        return simt_tier(contraction)
+
+    def run(self, program: Program) -> None:
+        gpu = Gpu(self.warp_size, bool(self.shuffles), self.multiprocessors)
+        code, ranges = new_code_module(program, "gpu.module"), program.ranges()
+        with ir.InsertionPoint(operations.body(code)):
+            for op in launched_kernels(program).values():
+                with op.location:
+                    declare_kernel(op, self._build(op, gpu, ranges))
+        run_upstream("canonicalize, cse", code)
+
+    def _build(self, op: ir.Operation, gpu: Gpu, ranges: Ranges) -> list[LaunchShape]:
+        if tensors.element_count(returned(op)[0]) == 0:
+            return []
+        if sequential := sequential_op(op):
+            return build_sequential_kernel(Kernel(op, gpu, ranges, I64), sequential)
+        generics = generics_of(op, ranges)
+        kernel = Kernel(op, gpu, ranges, choose_index_dtype(generics))
+        if not generics[0].is_contraction:
+            return [build_loop_kernel(kernel, generics)]
+
+        contraction = Contraction(kernel, *generics)
+        tier = self.tier(contraction)
+        launches = []
+        for variant in choose_variants(contraction.shape, tier.tiles, gpu.multiprocessors, ranges):
+            if variant.tile is None:
+                launches.append(build_loop_kernel(kernel, generics, "_vector", variant.is_chosen))
+            else:
+                launches += tier.build(contraction, variant)
+        return launches

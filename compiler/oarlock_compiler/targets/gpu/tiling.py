@@ -1,0 +1,80 @@
+"""Chooses a contraction's tiles. Sizes may be symbolic, so that each call makes its own choice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oarlock_dialects import sizes
+from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.sizes import Size
+
+# Up to this many rows, reading the right operand once for each beats filling a tile with zeros.
+_MOST_VECTOR_ROWS = 2
+# A part of a sum must be long enough to pay for the launch that adds the parts up.
+_FEWEST_SPLIT_STEPS = 8
+_MOST_SPLITS = 16
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    batches: Size
+    rows: Size
+    columns: Size
+    depth: Size
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    # The terms of the sum in one step.
+    depth: int
+
+    def count(self, shape: GemmShape) -> Size:
+        across = sizes.ceil_div(shape.columns, self.columns)
+        return shape.batches * sizes.ceil_div(shape.rows, self.rows) * across
+
+
+@dataclass(frozen=True)
+class Variant:
+    """With no tile, it is the matrix-vector kernel."""
+
+    tile: Tile | None
+    # 1 at the sizes that it serves, and 0 at the others.
+    is_chosen: Size
+    # The number of blocks that share each tile's sum.
+    splits: Size = 1
+
+
+def at_least(size: Size, limit: Size, ranges: Ranges) -> Size:
+    """1 or 0."""
+    return ranges.apply("min", ranges.apply("max", size - limit + 1, 0), 1)
+
+
+def choose_variants(
+    shape: GemmShape, tiles: Sequence[Tile], multiprocessors: int, ranges: Ranges
+) -> list[Variant]:
+    """Exactly one serves any size. `tiles` runs from the most efficient to the smallest."""
+    undecided = at_least(shape.rows, _MOST_VECTOR_ROWS + 1, ranges)
+    variants = [Variant(None, 1 - undecided)]
+    *larger, smallest = tiles
+    for tile in larger:
+        fits = at_least(shape.rows, tile.rows // 2 + 1, ranges)
+        fills = fits * at_least(tile.count(shape), -(-multiprocessors // 2), ranges)
+        variants.append(Variant(tile, undecided * fills))
+        undecided *= 1 - fills
+
+    idle = multiprocessors // ranges.apply("max", smallest.count(shape), 1)
+    longest = ranges.apply(
+        "min", shape.depth // (smallest.depth * _FEWEST_SPLIT_STEPS), _MOST_SPLITS
+    )
+    splits = ranges.apply("max", ranges.apply("min", idle, longest), 1)
+    variants.append(Variant(smallest, undecided, splits))
+    return [variant for variant in variants if variant.is_chosen != 0]
+
+
+def choose_width(columns: Size, widths: Sequence[int], ranges: Ranges) -> int:
+    """The first width whose last tile wastes at most an eighth of the work, or else the last."""
+    count = columns if isinstance(columns, int) else ranges.interval(columns)[1]
+    return next((width for width in widths if -count % width <= count // 8), widths[-1])
