@@ -1,8 +1,17 @@
-"""Rules for the whole suite, and the table of errors that it prints at the end."""
+"""Rules for the whole suite, and the tables of errors that it prints at the end."""
 
 import os
 
 import pytest
+
+# By the name of a test's property.
+TABLES = {
+    "relative_error": ("largest error against PyTorch, over the largest output", "{:8.1e}".format),
+    "bf16_ratios": (
+        "error in bf16, over that of PyTorch in bf16",
+        lambda ratios: "  ".join(f"{target} {ratio:.2f}" for target, ratio in ratios.items()),
+    ),
+}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,13 +38,14 @@ def _refuse_skip_in_ci(report):
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
-    errors = {
-        report.head_line: value
-        for report in reports
-        for name, value in getattr(report, "user_properties", ())
-        if name == "relative_error"
-    }
-    if errors:
-        terminalreporter.section("largest error against PyTorch, over the largest output")
-        for test, error in sorted(errors.items()):
-            terminalreporter.line(f"{error:8.1e}  {test}")
+    for key, (title, describe) in TABLES.items():
+        rows = {
+            report.head_line: value
+            for report in reports
+            for name, value in getattr(report, "user_properties", ())
+            if name == key
+        }
+        if rows:
+            terminalreporter.section(title)
+            for test, value in sorted(rows.items()):
+                terminalreporter.line(f"{describe(value)}  {test}")

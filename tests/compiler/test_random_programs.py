@@ -3,7 +3,7 @@ from compiled import assert_close, assert_matches_interpreter
 from random_programs import random_program
 
 from oarlock_compiler import pipeline
-from oarlock_compiler.passes.kernels.hoist_weights import PREPARE
+from oarlock_compiler.parameters import PREPARE
 from oarlock_compiler.stored_weights import prepare_weights
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program

@@ -11,11 +11,11 @@ TOLERANCE = 1e-4
 SIZES = [(1, 1, 1), (3, 1, 2), (1, 19, 1), (2, 67, 35), (5, 8, 8)]
 
 
-def load_reference(name):
+def load_reference(name, dtype=torch.float32):
     """The model as a user of transformers would load it, with none of Oarlock's settings."""
     config = transformers.AutoConfig.from_pretrained(name)
     model_class = getattr(transformers, config.architectures[0])
-    return model_class.from_pretrained(name, dtype=torch.float32).eval()
+    return model_class.from_pretrained(name, dtype=dtype).eval()
 
 
 def largest_error(model, reference, sizes=SIZES) -> float:

@@ -91,6 +91,10 @@ def expression(op: ir.Operation, operands: Sequence[str], spellings: Spellings) 
         if key in spellings.ops:
             return spellings.ops[key].format(*operands)
     match name:
+        case "sitofp" | "uitofp" if narrow:
+            # MLIR merges the two roundings of such a cast, and PyTorch does not.
+            wide = f"(float){_arithmetic(name, operands, source, 'float')}"
+            return spellings.ops[f"arith.truncf {narrow.pop()}"].format(wide)
         case "select":
             return "{} ? {} : {}".format(*operands)
         case "negf":

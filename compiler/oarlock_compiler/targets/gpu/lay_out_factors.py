@@ -16,10 +16,11 @@ from oarlock_dialects.rules import Kind, kind_of
 
 @dataclass(frozen=True)
 class LayOutFactors(Pass):
-    """Stores the constant right operand of each contraction with its sum's terms adjacent.
+    """Stores each contraction's factors with the terms of the sum adjacent, where that is free.
 
-    Every tier copies that layout in whole vectors, whatever the number of columns. A linear layer's
-    weight, and so an embedding that is tied to one, has it already and stays as it is.
+    Every tier copies that layout in whole vectors, and a tensor map can describe it. A constant
+    right operand is rearranged ahead of time; a linear layer's weight, and so an embedding tied to
+    one, stays as it is. A left operand whose heads are merged is written that way by its producer.
     """
 
     name = "lay-out-factors"
@@ -29,13 +30,27 @@ class LayOutFactors(Pass):
         for op in operations.ops_in(operations.body(program.main())):
             if kind_of(op) != Kind.CONTRACTION or op.result in constants:
                 continue
-            if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
-                with ir.InsertionPoint(op), op.location:
-                    _lay_out(op)
+            with ir.InsertionPoint(op), op.location:
+                if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
+                    _lay_out_constant(op)
+            if op.operands[0] not in constants:
+                _store_merged_axes(op.operands[0])
         clean_up(program)
 
 
-def _lay_out(op: ir.Operation) -> None:
+def _store_merged_axes(factor: ir.Value) -> None:
+    reshape = producer(factor, "oar.reshape")
+    transpose = reshape and producer(reshape.operands[0], "oar.transpose")
+    if reshape is None or transpose is None:
+        return
+    source, order = transpose.operands[0], attribute(transpose, "permutation")
+    is_computed = kind_of(producer(source)) in (Kind.ELEMENTWISE, Kind.CONTRACTION)
+    if is_computed and len(operations.users(source)) == 1 and order[-1] == len(order) - 1:
+        with ir.InsertionPoint(reshape), reshape.location:
+            reshape.operands[0] = ops.materialize(transpose.result)
+
+
+def _lay_out_constant(op: ir.Operation) -> None:
     *outer, columns = range(tensors.rank(op.operands[1]))
     batch = len(outer) - 1 if op.name == "oar.matmul" else 0
     order = [*outer[:batch], columns, *outer[batch:]]

@@ -22,13 +22,13 @@ OAR_DEVICE u8 *first_tile() {
   return start + (-shared_address(start)) % SWIZZLE_PERIOD;
 }
 
-// wgmma's name for one slice of the tile at a shared address.
+// wgmma's name for one slice of the tile at a shared address. Its fields count 16 bytes.
 template <Major M> OAR_DEVICE u64 tile_descriptor(u32 address, u32 slice) {
-  const u64 start = address + slice * (M == Major::k ? 32 : 16 * LINE_BYTES);
+  const u32 start = (address & 0x3ffff) / 16 + slice * (M == Major::k ? 2 : LINE_BYTES);
   // The stride between panels, which Major::k ignores, and that between groups of eight lines.
   const u64 leading = M == Major::k ? 16 : PANEL_LINES * LINE_BYTES, stride = SWIZZLE_PERIOD;
   const u64 swizzle_128 = 1;
-  return (start & 0x3ffff) >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | swizzle_128 << 62;
+  return start + (leading / 16 << 16) + (stride / 16 << 32) + (swizzle_128 << 62);
 }
 
 // A work item, as `locate` fills it in. Only a tensor map needs the batch's coordinates.
