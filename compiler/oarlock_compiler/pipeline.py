@@ -15,6 +15,7 @@ from oarlock_compiler import summary
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.binding_builder import build_binding
+from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
@@ -52,7 +53,9 @@ Folder = str | os.PathLike[str]
 def check_target(name: str) -> Target:
     device, colon, variant = name.partition(":")
     if device not in _TARGETS or (colon and not variant):
-        raise CompileError(f"unknown target {name!r}; choose cpu, cuda:sm_90, simt or a variant of one")
+        raise CompileError(
+            f"unknown target {name!r}; choose cpu, cuda:sm_90, simt or a variant of one"
+        )
     return _TARGETS[device](variant)
 
 
@@ -218,6 +221,7 @@ class _Run:
             arrays = {name: np.asarray(a, order="C") for name, a in self._program.weights.items()}
             self._write(_WEIGHTS_FILE, lambda path: safetensors.numpy.save_file(arrays, path))
             self._program.set("oar.weights", _WEIGHTS_FILE)
+            set_or_clear(self._program, CHECKPOINT, None)
 
     def _write(self, name: str, write: Callable[[Path], object]) -> None:
         """By way of another name, since the old file may be the one being compiled."""

@@ -2,58 +2,83 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Collection
+
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.artifact.plan import Weight
-from oarlock_compiler.passes.kernels.hoist_weights import PREPARE
-from oarlock_dialects import operations
+from oarlock_compiler.artifact.plan import AbsentWeight, Weight
+from oarlock_compiler.parameters import BIND, PREPARE, WEIGHTLESS, Naming, parameter_ops, stored_ops
+from oarlock_compiler.passes.kernels.derive_bind import extract_function
+from oarlock_dialects import operations, tensors
+from oarlock_dialects.context import CONTEXT
+from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter, stored_value
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, output_names, returned
-from oarlock_dialects.rules import Kind, kind_of
+
+_Sources = dict[str, tuple[int, ...]]
 
 
-def stored_ops(function: ir.Operation) -> dict[str, ir.Operation]:
-    """The function's weights and states, by name."""
-    body = operations.ops_in(operations.body(function))
-    return {attribute(op, "name"): op for op in body if kind_of(op) == Kind.STORED}
+def prepare_weights(program: Program) -> list[Weight | AbsentWeight]:
+    """In the order of first use, and then the constants that only `@bind` reads.
 
-
-def prepare_weights(program: Program) -> list[Weight]:
-    """In the order of first use. None shares memory with the source model, which may change.
-
-    The interpreter does the work, so that it needs no machine that can run the target's code.
+    None shares memory with the source model, which may change. The interpreter does the work, so
+    that it needs no machine that can run the target's code.
     """
-    prepared: dict[str, Weight] = {}
-    if prepare := program.functions().get(PREPARE):
-        results = Interpreter(program).run(prepare, [], {})
-        sources = _sources(prepare)
-        for name, value, data in zip(
-            output_names(prepare), returned(prepare), results, strict=True
-        ):
-            is_fresh = data.flags.owndata and data.flags.c_contiguous
-            prepared[name] = Weight(
-                name, data if is_fresh else np.array(data, order="C"), sources[value]
-            )
+    functions = program.functions()
+    prepare, bind = functions.get(PREPARE), functions.get(BIND)
+    required = parameter_ops(program).keys() - set(Naming.of(program).optional)
+    needed = stored_ops(program.main())
+    if bind:
+        needed |= {name: op for name, op in stored_ops(bind).items() if name not in required}
+    absent: set[str] = set()
+    if program.get(WEIGHTLESS):
+        absent = required | set(output_names(bind) if bind else ())
+    prepared = _run_prepare(program, prepare, absent) if prepare else {}
+    sources = _sources(prepare) if prepare else {}
 
-    weights = []
-    available = Program(
-        program.module, {**program.weights, **{n: w.data for n, w in prepared.items()}}
-    )
-    for name, op in stored_ops(program.main()).items():
+    available = Program(program.module, {**program.weights, **prepared})
+    weights: list[Weight | AbsentWeight] = []
+    for name, op in needed.items():
+        shape = tuple(op.result.type.shape)
+        if name in absent:
+            weights.append(AbsentWeight(name, math.prod(shape) * tensors.dtype(op.result).itemsize))
+            continue
         data = stored_value(available, op)
-        weights.append(
-            prepared.get(name) or Weight(name, np.array(data, order="C"), {name: data.shape})
-        )
+        own = data if name in prepared else np.array(data, order="C")
+        weights.append(Weight(name, own, sources.get(name, {name: shape})))
     return weights
 
 
-def _sources(prepare: ir.Operation) -> dict[ir.Value, dict[str, tuple[int, ...]]]:
-    sources: dict[ir.Value, dict[str, tuple[int, ...]]] = {}
+def _run_prepare(
+    program: Program, prepare: ir.Operation, left_out: Collection[str]
+) -> dict[str, Array]:
+    results = zip(output_names(prepare), returned(prepare), strict=True)
+    wanted = {name: value for name, value in results if name not in left_out}
+    function = prepare
+    if left_out:
+        with CONTEXT, ir.Location.unknown():
+            scratch = ir.Module.create()
+            with ir.InsertionPoint(scratch.body):
+                function = extract_function(PREPARE, wanted)
+    computed = Interpreter(program).run(function, [], {})
+    given = set(map(id, program.weights.values()))
+
+    def dense_and_own(data: Array) -> Array:
+        is_fresh = data.flags.owndata and id(data) not in given
+        return data if is_fresh and data.flags.c_contiguous else np.array(data, order="C")
+
+    return dict(zip(wanted, map(dense_and_own, computed), strict=True))
+
+
+def _sources(prepare: ir.Operation) -> dict[str, _Sources]:
+    sources: dict[ir.Value, _Sources] = {}
     for op in operations.ops_in(operations.body(prepare))[:-1]:
         own = (
             {attribute(op, "name"): tuple(op.result.type.shape)} if op.name == "oar.weight" else {}
         )
         sources[op.result] = own | {n: s for v in op.operands for n, s in sources[v].items()}
-    return sources
+    results = zip(output_names(prepare), returned(prepare), strict=True)
+    return {name: sources[value] for name, value in results}

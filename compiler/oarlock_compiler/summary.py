@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from oarlock_compiler.artifact import FORMAT_VERSION
-from oarlock_compiler.stored_weights import stored_ops
+from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
@@ -47,6 +47,8 @@ def summarize(program: Program) -> dict[str, Any]:
         "kernels": len(set(launches)) if has_kernels else None,
         "launches": len(launches) if has_kernels else None,
         "weight_bytes": sizes.total(map(tensors.byte_count, stored)),
+        "has_weights": not program.get(WEIGHTLESS),
+        "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
         "collectives": [],
     }

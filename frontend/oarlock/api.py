@@ -13,6 +13,7 @@ from typing import Any, Literal
 from oarlock.assets import to_sections
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
+from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
@@ -77,10 +78,9 @@ def compile(
     """
     with public_errors():
         check_choices(target, precision)
-        if weights is not None:
-            raise CompileError("weights= is not supported yet")
         examples = Examples.checked(args, kwargs, dynamic_shapes)
-        source = import_model(model, examples, Trust(trust_remote_code, allow_pickle))
+        trust = Trust(trust_remote_code, allow_pickle)
+        source = import_model(model, examples, trust, checked_weights(weights))
         return compile_source(source, target, precision)
 
 

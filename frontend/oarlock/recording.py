@@ -8,13 +8,14 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from types import FrameType
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 from mlir import ir
 
 from oarlock.functional import scope
-from oarlock_dialects import dtypes
+from oarlock_compiler.parameters import Naming
+from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
@@ -29,6 +30,7 @@ class Recording:
         self._names = {id(array): name for name, array in reversed(list(named_arrays.items()))}
         # By identity: the array, which keeps that identity its own, its data then, and its value.
         self._captured: dict[int, tuple[Array, Array, ir.Value]] = {}
+        self._has_unnamed_arrays = False
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -42,6 +44,9 @@ class Recording:
         """A named array is not copied. Any other is, because the function may still change it."""
         dtypes.to_mlir(array.dtype)
         name = self._names.get(id(array))
+        if not name and id(array.base) in self._names and _is_transposed_base(array):
+            return ops.transpose(self.capture(cast(Array, array.base)), range(array.ndim)[::-1])
+        self._has_unnamed_arrays |= not name
         if known := self._captured.get(id(array)):
             _, data, value = known
             if name or data.tobytes() == array.tobytes():
@@ -50,6 +55,20 @@ class Recording:
         value = scope.builder().weight(name, data) if name else scope.builder().constant(data)
         self._captured[id(array)] = array, data, value
         return value
+
+    def naming(self) -> Naming:
+        """What NumPy computed from a named array would go stale if a checkpoint changed that."""
+        if not (self._names and self._has_unnamed_arrays):
+            return Naming()
+        return Naming(
+            obstacle="the function uses an array that has no name, and NumPy may have computed it "
+            "from the weights. Name it, or compute it with Oarlock's functions."
+        )
+
+
+def _is_transposed_base(array: Array) -> bool:
+    base = array.base
+    return isinstance(base, np.ndarray) and array.__array_interface__ == base.T.__array_interface__
 
 
 def current() -> Recording:

@@ -12,6 +12,8 @@ from typing import Any
 from oarlock.extras import require_torch_extra
 from oarlock.request import Examples, Trust
 from oarlock.safetensors_file import read_safetensors
+from oarlock.weights import Weights, checked_weights, choose_weights, require_data
+from oarlock_compiler.parameters import CHECKPOINT, WEIGHTLESS
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -30,32 +32,48 @@ def import_model(
     model: object,
     examples: Examples,
     trust: Trust,
+    weights: Weights = None,
     announce: Callable[[str], None] = lambda step: None,
 ) -> Source:
     """`announce` is told of each slow step as it starts."""
     if isinstance(model, str | os.PathLike):
-        return _import_named(model, examples, trust, announce)
+        return _import_named(model, examples, trust, weights, announce)
+    return _with_weights(Source(_import_object(model, examples)), weights)
 
-    # Only a process that has imported torch can hold one of its objects.
+
+def _import_object(model: object, examples: Examples) -> Program:
+    # Only a process that has imported torch, or transformers, can hold one of its objects.
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.export.ExportedProgram):
         from oarlock.torch_import import import_exported
 
         _refuse_examples(examples, "an ExportedProgram")
-        return Source(import_exported(model))
+        return import_exported(model)
     arguments = (examples.args, examples.kwargs, examples.dynamic_shapes)
     if torch and isinstance(model, torch.nn.Module):
+        if "transformers.modeling_utils" in sys.modules:
+            from oarlock.hub.importer import import_users_module
+
+            return import_users_module(model, examples)
         from oarlock.torch_import import import_module
 
-        return Source(import_module(model, *arguments))
+        return import_module(model, *arguments)
     if callable(model) and not isinstance(model, type):
         from oarlock.tracing import trace
 
-        return Source(trace(model, *arguments))
+        return trace(model, *arguments)
     raise CompileError(
         f"cannot compile {model!r:.80}: a model is a torch.nn.Module, an ExportedProgram, "
         f"a function of Oarlock tensors, {_KINDS}"
     )
+
+
+def _with_weights(source: Source, weights: Weights) -> Source:
+    if weights is None:
+        require_data(source.program)
+    else:
+        choose_weights(source.program, weights)
+    return source
 
 
 def parse_ir(path: Path) -> Program:
@@ -65,44 +83,48 @@ def parse_ir(path: Path) -> Program:
 
 
 def _import_named(
-    model: str | os.PathLike[Any], examples: Examples, trust: Trust, announce: Callable[[str], None]
+    model: str | os.PathLike[Any],
+    examples: Examples,
+    trust: Trust,
+    weights: Weights,
+    announce: Callable[[str], None],
 ) -> Source:
     name = os.fsdecode(model)
     if not name or "\0" in name:
         raise CompileError(f"{name!r} names no model; give {_KINDS}")
     path = Path(name)
     if os.path.isdir(path):
-        return _import_pretrained(os.path.abspath(path), examples, trust, announce)
+        return _import_pretrained(os.path.abspath(path), examples, trust, weights, announce)
     if path.suffix == ".mlir":
         _refuse_examples(examples, "a .mlir file")
         announce("parsing")
-        return _import_ir(path, trust, announce)
+        return _import_ir(path, trust, weights, announce)
     if path.suffix == ".pt2":
         _refuse_examples(examples, "a .pt2 file")
         announce("loading")
-        return Source(_import_archive(path, trust))
+        return _with_weights(Source(_import_archive(path, trust)), weights)
     if os.path.exists(path):
         raise CompileError(f"cannot compile the file {name}: a model is {_KINDS}")
     if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise CompileError(f"there is no model at {name}: no such file or folder")
-    return _import_pretrained(name, examples, trust, announce)
+    return _import_pretrained(name, examples, trust, weights, announce)
 
 
 def _import_pretrained(
-    origin: str, examples: Examples, trust: Trust, announce: Callable[[str], None]
+    origin: str, examples: Examples, trust: Trust, weights: Weights, announce: Callable[[str], None]
 ) -> Source:
     require_torch_extra(f"compiling {origin}", "torch", "transformers")
     from oarlock.hub.checkpoint import open_checkpoint
 
     announce("fetching")
-    with open_checkpoint(origin, trust) as checkpoint:
+    with open_checkpoint(origin, trust, with_weights=weights is None) as checkpoint:
         # torch is imported only now, so that a wrong name or a bad file is refused at once.
         announce("loading")
         from oarlock.hub.importer import import_checkpoint
 
         program, assets = import_checkpoint(checkpoint, examples, announce)
     program.set("oar.weights", origin)
-    return Source(program, assets)
+    return _with_weights(Source(program, assets), weights)
 
 
 def _import_archive(path: Path, trust: Trust) -> Program:
@@ -116,8 +138,22 @@ def _import_archive(path: Path, trust: Trust) -> Program:
     return program
 
 
-def _import_ir(path: Path, trust: Trust, announce: Callable[[str], None]) -> Source:
+def _import_ir(
+    path: Path, trust: Trust, weights: Weights, announce: Callable[[str], None]
+) -> Source:
     program = parse_ir(path)
+    if weights is None and (checkpoint := program.get(CHECKPOINT)):
+        weights = checked_weights(path.parent / str(checkpoint))
+    elif weights is None and program.get(WEIGHTLESS):
+        weights = False
+    source = _find_own_weights(program, path, trust, weights is None, announce)
+    return source if weights is None else _with_weights(source, weights)
+
+
+def _find_own_weights(
+    program: Program, path: Path, trust: Trust, needs_all: bool, announce: Callable[[str], None]
+) -> Source:
+    """A program whose parameters come from elsewhere still needs its constants."""
     origin = program.weights_origin
     if origin is None:
         return Source(program)
@@ -132,7 +168,10 @@ def _import_ir(path: Path, trust: Trust, announce: Callable[[str], None]) -> Sou
             weights = read_safetensors(beside)
         else:
             is_local = os.path.exists(beside) or origin.endswith(".pt2")
-            original = _import_named(beside if is_local else origin, Examples(), trust, announce)
+            model = beside if is_local else origin
+            original = _import_named(
+                model, Examples(), trust, None if needs_all else False, announce
+            )
             weights, assets = original.program.weights, original.assets
     except CompileError as error:
         raise CompileError(f"cannot find the weights that {path} names: {error}") from None

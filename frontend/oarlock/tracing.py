@@ -38,7 +38,8 @@ def trace(
     described = examples.parameters(parameters)
     declared = dict(_declared_axes(described, dynamic_shapes, list(kwargs or {})))
     weights = dict(_named_arrays(_variables(function)))
-    with scope.building() as builder, recording.Recording(weights).active():
+    recorded = recording.Recording(weights)
+    with scope.building() as builder, recorded.active():
         dimensions = _Dimensions()
         values = {}
         for name, example in examples.tensors.items():
@@ -64,7 +65,9 @@ def trace(
                 with unwrap(tensor).location:
                     ops.update(values[name], unwrap(tensor))
         returned = {name: unwrap(asarray(leaf)) for name, leaf in outputs.tensors.items()}
-        return builder.finish(returned, {"parameters": described, "result": tree})
+        program = builder.finish(returned, {"parameters": described, "result": tree})
+    recorded.naming().record(program)
+    return program
 
 
 def _filled(example: Any, tree: Tree, inputs: Mapping[str, Tensor]) -> Any:

@@ -21,8 +21,8 @@ typedef struct preamble {
   uint64_t body_checksum;
 } preamble;
 
-typedef enum region_kind { PLAN, CODE, SECTION, WEIGHT } region_kind;
-static const char *const REGION_KINDS[] = {"plan", "code", "section", "weight"};
+typedef enum region_kind { PLAN, CODE, SECTION, WEIGHT, ABSENT_WEIGHT } region_kind;
+static const char *const REGION_KINDS[] = {"plan", "code", "section", "weight", "absent weight"};
 
 static oar_status map_descriptor(int descriptor, oar_artifact *artifact, oar_error *error) {
   struct stat file;
@@ -107,6 +107,12 @@ static oar_region read_region(oar_reader *reader, const oar_artifact *artifact, 
   return region;
 }
 
+static oar_region read_absent_weight(oar_reader *reader) {
+  oar_region region = {.name = oar_read_string(reader)};
+  region.size = oar_read_index(reader, INT64_MAX, "a weight has a negative size");
+  return region;
+}
+
 static void read_regions(oar_reader *reader, oar_artifact *artifact, size_t directory_start,
                          size_t directory_end) {
   size_t count;
@@ -120,7 +126,8 @@ static void read_regions(oar_reader *reader, oar_artifact *artifact, size_t dire
                          : kind == SECTION ? &artifact->sections[artifact->section_count++]
                                            : &artifact->weights[artifact->weight_count++];
     oar_require(reader, !region->data, "it has two plans or two code regions");
-    *region = read_region(reader, artifact, kind, directory_start, &end);
+    *region = kind == ABSENT_WEIGHT ? read_absent_weight(reader)
+                                    : read_region(reader, artifact, kind, directory_start, &end);
   }
   oar_require(reader, artifact->plan.data && artifact->code.data, "it lacks a plan or code");
   oar_require(reader, end == artifact->file_size, "bytes follow its last region");

@@ -7,6 +7,7 @@
 
 typedef struct oar_region {
   const char *name;
+  /* NULL for a weight that the artifact leaves out. */
   const unsigned char *data;
   size_t size;
 } oar_region;

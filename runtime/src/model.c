@@ -5,8 +5,9 @@
 #include <string.h>
 
 #include "error.h"
+#include "weights/placement.h"
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, FIRST_OPTIONS_SIZE = offsetof(oar_load_options, weights) };
 
 static oar_status load_program(oar_model *model, oar_error *error) {
   const oar_plan *plan = &model->plan;
@@ -27,38 +28,15 @@ static oar_status load_program(oar_model *model, oar_error *error) {
   return OAR_OK;
 }
 
-static oar_status place_weights(oar_model *model, oar_error *error) {
-  const oar_artifact *artifact = &model->plan.artifact;
-  const oar_driver *driver = &model->driver;
-  model->weights = calloc(artifact->weight_count + 1, sizeof *model->weights);
-  if (!model->weights)
-    return oar_fail_to_allocate(error);
-  if (driver->uses_host_memory) {
-    for (size_t i = 0; i < artifact->weight_count; ++i)
-      model->weights[i].memory = (void *)artifact->weights[i].data;
-    return OAR_OK;
-  }
-
-  oar_device_queue *queue;
-  oar_device_error cause;
-  OAR_TRY(
-      oar_device_outcome(driver->api->create_queue(driver->device, &queue, &cause), &cause, error));
-  oar_status status = OAR_OK;
-  for (size_t i = 0; i < artifact->weight_count && status == OAR_OK; ++i)
-    status = oar_upload(driver, queue, artifact->weights[i].data, artifact->weights[i].size,
-                        &model->weights[i], error);
-  status = oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error);
-  driver->api->destroy_queue(queue);
-  return status;
-}
-
 static oar_status load(const char *path, const oar_load_options *options, oar_model *model,
-                       oar_error *error) {
+                       oar_checkpoint *checkpoint, oar_error *error) {
+  const char *weights = options->struct_size == FIRST_OPTIONS_SIZE ? NULL : options->weights;
   OAR_TRY(oar_plan_open(path, &model->plan, error));
+  OAR_TRY(oar_open_weights(&model->plan, weights, checkpoint, error));
   OAR_TRY(oar_driver_open(options->device, model->plan.device, options->threads, &model->driver,
                           error));
   OAR_TRY(load_program(model, error));
-  return place_weights(model, error);
+  return oar_place_weights(model, weights ? checkpoint : NULL, error);
 }
 
 oar_status oar_model_load(const char *path, const oar_load_options *options, oar_model **model,
@@ -69,7 +47,7 @@ oar_status oar_model_load(const char *path, const oar_load_options *options, oar
   if (!path || !model)
     return oar_fail(error, OAR_INVALID_ARGUMENT, "the path or the place for the model is NULL");
   options = options ? options : &DEFAULTS;
-  if (options->struct_size != sizeof *options)
+  if (options->struct_size != sizeof *options && options->struct_size != FIRST_OPTIONS_SIZE)
     return oar_fail(error, OAR_INVALID_ARGUMENT,
                     "oar_load_options.struct_size is %zu, but this runtime knows only %zu",
                     options->struct_size, sizeof *options);
@@ -81,7 +59,9 @@ oar_status oar_model_load(const char *path, const oar_load_options *options, oar
   if (!loaded)
     return oar_fail_to_allocate(error);
   oar_error cause;
-  oar_status status = load(path, options, loaded, &cause);
+  oar_checkpoint checkpoint = {0};
+  oar_status status = load(path, options, loaded, &checkpoint, &cause);
+  oar_checkpoint_close(&checkpoint);
   if (status != OAR_OK) {
     oar_model_free(loaded);
     return oar_fail(error, status, "cannot load %.400s: %s", path, cause.message);

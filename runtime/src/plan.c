@@ -1,5 +1,6 @@
 #include "plan.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "binding.h"
@@ -228,7 +229,20 @@ oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
                        .allocations = &plan->artifact.allocations,
                        .error = error};
   read_plan(&reader, plan);
-  return reader.status;
+  OAR_TRY(reader.status);
+  return oar_read_recipe(&plan->artifact, plan->kernel_count, &plan->recipe, error);
+}
+
+oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error) {
+  if (fault.code < 1 || (size_t)fault.code > plan->check_count)
+    return oar_fail(error, OAR_CHECK_FAILED, "a kernel reported the unknown error %" PRId64,
+                    fault.code);
+  const oar_check *check = &plan->checks[fault.code - 1];
+  if (check->kind == OAR_CHECK_DIVISOR)
+    return oar_fail(error, OAR_CHECK_FAILED, "integer division by zero in %s", check->where);
+  return oar_fail(error, OAR_CHECK_FAILED,
+                  "index %" PRId64 " is out of range for size %" PRId64 " in %s", fault.value,
+                  fault.bound, check->where);
 }
 
 void oar_plan_close(oar_plan *plan) { oar_artifact_close(&plan->artifact); }

@@ -4,6 +4,8 @@
 #define OAR_PLAN_H
 
 #include "artifact.h"
+#include "oarlock_device.h"
+#include "weights/recipe.h"
 
 /* A row of the entry point's expression table. */
 typedef size_t oar_expression_id;
@@ -119,11 +121,15 @@ typedef struct oar_plan {
   size_t state_count;
   oar_entry_point *entry_points;
   size_t entry_point_count;
+  oar_recipe recipe;
 } oar_plan;
 
 /* Opens an artifact for any device and validates it, leaving its code alone. `plan` starts zeroed,
  * and must be closed whatever the status. */
 oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error);
+
+/* Fails in the words of the check that a kernel has reported. */
+oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error);
 
 void oar_plan_close(oar_plan *plan);
 

@@ -12,7 +12,8 @@
 enum { EXIT_REFUSED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_REPEAT = 100 * 1000 * 1000 };
 
 static const char USAGE[] =
-    "usage: oar-run model.oar [--inputs in.npz] [--outputs out.npz] [--threads N] [--repeat N]\n";
+    "usage: oar-run model.oar [--inputs in.npz] [--outputs out.npz] [--weights PATH]\n"
+    "                         [--threads N] [--repeat N]\n";
 
 static const char HELP[] =
     "\n"
@@ -20,6 +21,7 @@ static const char HELP[] =
     "\n"
     "  --inputs FILE   the inputs by name, as numpy.savez writes them\n"
     "  --outputs FILE  write the outputs by name; otherwise a line about each is printed\n"
+    "  --weights PATH  a safetensors file or folder to use for the artifact's weights\n"
     "  --threads N     the most threads to use (default: one for each available core)\n"
     "  --repeat N      make the call N times, and print how long one takes\n"
     "  -h, --help      print this and exit\n";
@@ -28,6 +30,7 @@ typedef struct request {
   const char *model;
   const char *inputs;
   const char *outputs;
+  const char *weights;
   int threads;
   /* 0 means one call, not timed. */
   int repeat;
@@ -61,9 +64,13 @@ static int parse_count(const char *option, const char *text, int most) {
 
 static request parse_arguments(int count, char **arguments) {
   static const struct option OPTIONS[] = {
-      {"inputs", required_argument, NULL, 'i'},  {"outputs", required_argument, NULL, 'o'},
-      {"threads", required_argument, NULL, 't'}, {"repeat", required_argument, NULL, 'r'},
-      {"help", no_argument, NULL, 'h'},          {0},
+      {"inputs", required_argument, NULL, 'i'},
+      {"outputs", required_argument, NULL, 'o'},
+      {"threads", required_argument, NULL, 't'},
+      {"repeat", required_argument, NULL, 'r'},
+      {"weights", required_argument, NULL, 'w'},
+      {"help", no_argument, NULL, 'h'},
+      {0},
   };
   request parsed = {0};
   for (int option; (option = getopt_long(count, arguments, "h", OPTIONS, NULL)) != -1;)
@@ -73,6 +80,9 @@ static request parse_arguments(int count, char **arguments) {
       break;
     case 'o':
       parsed.outputs = optarg;
+      break;
+    case 'w':
+      parsed.weights = optarg;
       break;
     case 't':
       parsed.threads = parse_count("--threads", optarg, MAX_THREADS);
@@ -155,7 +165,8 @@ static oar_status time_calls(int repeat, resources *owned, const oar_call *call,
 }
 
 static oar_status run(const request *wanted, resources *owned, oar_error *error) {
-  oar_load_options options = {.struct_size = sizeof options, .threads = wanted->threads};
+  oar_load_options options = {
+      .struct_size = sizeof options, .threads = wanted->threads, .weights = wanted->weights};
   oar_call call;
   OAR_TRY(oar_model_load(wanted->model, &options, &owned->model, error));
   OAR_TRY(oar_context_create(owned->model, &owned->context, error));

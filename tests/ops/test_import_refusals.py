@@ -112,5 +112,5 @@ def test_bad_options_are_named():
 def test_bad_inputs_and_weights_are_named():
     assert "do not suit the model" in refusal(nn.Linear(4, 4), X, X)
     assert "input 'xs_0': the dtype torch.complex64" in refusal(torch.abs, X.cfloat())
-    lookup = nn.Embedding(4, 4, dtype=torch.complex64)
+    lookup = nn.Embedding.from_pretrained(X.cfloat())
     assert "cannot read 'weight'" in refusal(lookup, X.long())

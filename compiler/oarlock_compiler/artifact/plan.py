@@ -141,9 +141,17 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class AbsentWeight:
+    """A weight that the artifact leaves out. The section "binding" says how to make it."""
+
+    name: str
+    byte_count: int
+
+
+@dataclass(frozen=True)
 class Contents:
     plan: Plan
     code: bytes
-    weights: Sequence[Weight]
-    # Named extras that running the plan does not need: "summary", "signature", "assets/<file>".
+    weights: Sequence[Weight | AbsentWeight]
+    # Named extras: "binding", "summary", "signature", "assets/<file>".
     sections: Mapping[str, bytes]

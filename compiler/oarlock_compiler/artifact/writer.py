@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from oarlock_compiler.artifact import FORMAT_VERSION
 from oarlock_compiler.artifact.atomic_file import replace_atomically
-from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.artifact.plan import AbsentWeight, Contents, Weight
 from oarlock_compiler.artifact.plan_encoding import encode_plan
 from oarlock_compiler.artifact.words import WORD_BYTES, WordWriter
 
@@ -88,8 +88,9 @@ class _PageWriter:
 
 def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
     """Writes the whole file, or raises `OSError` and leaves `path` as it was."""
-    regions = _regions(contents)
-    directory_bytes = len(_directory(regions, header=b""))
+    entries = _directory_entries(contents)
+    regions = [entry for entry in entries if isinstance(entry, _Region)]
+    directory_bytes = len(_directory(entries, b"", end=0))
     end = directory_bytes
     for region in regions:
         region.offset = end + -end % _ALIGNMENT
@@ -105,10 +106,10 @@ def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
             region.checksum = _stream(region.data, pages)
         pages.finish()
         file.seek(len(header))
-        file.write(_directory(regions, header))
+        file.write(_directory(entries, header, end))
 
 
-def _regions(contents: Contents) -> list[_Region]:
+def _directory_entries(contents: Contents) -> list[_Region | AbsentWeight]:
     def of_bytes(kind: str, name: str, data: bytes) -> _Region:
         return _Region(kind, name, np.frombuffer(data, np.uint8))
 
@@ -116,23 +117,31 @@ def _regions(contents: Contents) -> list[_Region]:
         of_bytes("plan", "", encode_plan(contents.plan)),
         of_bytes("code", "", contents.code),
         *(of_bytes("section", name, data) for name, data in contents.sections.items()),
-        *(_Region("weight", weight.name, np.asarray(weight.data)) for weight in contents.weights),
+        *(
+            _Region("weight", w.name, np.asarray(w.data)) if isinstance(w, Weight) else w
+            for w in contents.weights
+        ),
     ]
 
 
-def _directory(regions: Sequence[_Region], header: bytes) -> bytes:
+def _directory(entries: Sequence[_Region | AbsentWeight], header: bytes, end: int) -> bytes:
     body = WordWriter()
 
-    def entry(region: _Region) -> None:
+    def entry(region: _Region | AbsentWeight) -> None:
+        if isinstance(region, AbsentWeight):
+            body.string("absent weight")
+            body.string(region.name)
+            body.integer(region.byte_count)
+            return
         body.string(region.kind)
         body.string(region.name)
         body.integer(region.offset)
         body.integer(region.data.nbytes)
         body.bits(_word(region.checksum))
 
-    body.integer(len(header) + regions[-1].end)
+    body.integer(len(header) + end)
     body.bits(_word(xxhash.xxh64_intdigest(header)))
-    body.each(regions, entry)
+    body.each(entries, entry)
     checksum = xxhash.xxh64_intdigest(body.data)
     return _MAGIC + _word(FORMAT_VERSION) + _word(len(body.data)) + _word(checksum) + body.data
 
@@ -143,6 +152,7 @@ def _safetensors_header(
     sources = {
         weight.name: {name: [int(size) for size in shape] for name, shape in weight.sources.items()}
         for weight in contents.weights
+        if isinstance(weight, Weight)
     }
     entries: dict[str, object] = {
         "__metadata__": {

@@ -65,6 +65,17 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision", help="f32, tf32, bf16 or f16 (default: f32 for a Hub model, else its own)"
     )
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument(
+        "--weights", metavar="PATH", help="a safetensors file or folder to use for the model's own"
+    )
+    weights.add_argument(
+        "--no-weights",
+        dest="weights",
+        action="store_const",
+        const=False,
+        help="leave the weights out, to be given at load; a Hub model then needs only its config",
+    )
     parser.add_argument(
         "--emit",
         metavar="STAGE",
@@ -85,6 +96,9 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_call_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", type=Path, help="a compiled model")
+    parser.add_argument(
+        "--weights", metavar="PATH", help="a safetensors file or folder to use for the artifact's"
+    )
     parser.add_argument("--inputs", metavar="FILE.npz", type=Path, help="arrays by input name")
     parser.add_argument(
         "--text", action="append", default=[], help="text to tokenize; repeat it for a batch"

@@ -26,7 +26,7 @@ class Call:
 
 
 def prepare_call(options: argparse.Namespace) -> Call:
-    model = load(options.artifact, threads=options.threads)
+    model = load(options.artifact, threads=options.threads, weights=options.weights)
     has_media = options.text or options.image
     assets = Assets(read_sections(options.artifact) if has_media else {})
     call = Call(model, assets, texts=options.text, images=[str(path) for path in options.image])

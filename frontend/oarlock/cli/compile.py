@@ -12,6 +12,7 @@ from oarlock.cli.formatting import format_bytes
 from oarlock.cli.progress import ProgressBar
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
+from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 
@@ -31,7 +32,8 @@ def execute(options: argparse.Namespace) -> None:
 
 def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
     trust = Trust(options.trust_remote_code, options.allow_pickle)
-    return import_model(options.model, Examples(), trust, bar.frontend_step)
+    weights = checked_weights(options.weights)
+    return import_model(options.model, Examples(), trust, weights, bar.frontend_step)
 
 
 def _emit(options: argparse.Namespace) -> None:

@@ -54,7 +54,7 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
     if known("kernels"):
         topics["kernels"] = [f"{summary['kernels']}, launched {summary['launches']} times a call"]
     if known("weight_bytes"):
-        topics["weights"] = [format_bytes(summary["weight_bytes"])]
+        topics["weights"] = [format_bytes(summary["weight_bytes"]) + _absence(summary)]
     if known("arena_bytes"):
         topics["arena"] = [f"{format_bytes(summary['arena_bytes'])} at the example sizes"]
     topics["assets"] = _wrapped(assets)
@@ -64,6 +64,12 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
         for index, line in enumerate(lines)
     ]
     return "\n".join(format_table(rows))
+
+
+def _absence(summary: Mapping[str, Any]) -> str:
+    if summary.get("has_weights", True):
+        return ""
+    return f", not in this file: --weights gives its {len(summary['parameters'])} parameters"
 
 
 def _tensors(tensors: Sequence[Mapping[str, Any]]) -> list[str]:

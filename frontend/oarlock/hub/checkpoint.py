@@ -48,6 +48,7 @@ class Checkpoint:
     # Holds only the files that may be read, so transformers cannot come upon any other.
     folder: Path
     trust: Trust
+    has_weights: bool
 
     def settings(self, file: str) -> Any:
         """The content of a JSON file, or an empty dict if the model has no such file."""
@@ -62,21 +63,21 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def open_checkpoint(name: str, trust: Trust) -> Iterator[Checkpoint]:
+def open_checkpoint(name: str, trust: Trust, with_weights: bool) -> Iterator[Checkpoint]:
     """`name` is an absolute folder or a Hub id."""
     if os.path.isabs(name):
         source = Path(name)
     else:
-        source = download(name, lambda files: _choose_files(name, files, trust))
+        source = download(name, lambda files: _choose_files(name, files, trust, with_weights))
     with tempfile.TemporaryDirectory(prefix="oarlock-") as temporary:
         # transformers names the module of a model's own code after its folder.
         folder = Path(temporary, Path(name).name or "model")
         try:
-            for file in _choose_files(name, _list_files(source), trust):
+            for file in _choose_files(name, _list_files(source), trust, with_weights):
                 _stage(source / file, folder / file, is_settings=file in _SETTINGS)
         except OSError as error:
             raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None
-        checkpoint = Checkpoint(name, folder, trust)
+        checkpoint = Checkpoint(name, folder, trust, with_weights)
         _check_shards(checkpoint)
         if checkpoint.settings(CONFIG).get("quantization_config"):
             raise CompileError(f"{name} is a quantized checkpoint; give the unquantized model")
@@ -87,14 +88,15 @@ def _list_files(folder: Path) -> list[str]:
     return [name for name in (*os.listdir(folder), POOLING_SETTINGS) if (folder / name).is_file()]
 
 
-def _choose_files(name: str, files: Collection[str], trust: Trust) -> list[str]:
+def _choose_files(name: str, files: Collection[str], trust: Trust, with_weights: bool) -> list[str]:
     if CONFIG not in files:
         raise CompileError(
             f"{name} has no {CONFIG}, so it is not a transformers model.\n"
             "For any other PyTorch model, call oarlock.compile(module, example_inputs)."
         )
     code = ("*.py",) if trust.remote_code else ()
-    patterns = (*_SETTINGS, *_TOKENIZER_DATA, *_weight_patterns(name, files, trust), *code)
+    weights = _weight_patterns(name, files, trust) if with_weights else ()
+    patterns = (*_SETTINGS, *_TOKENIZER_DATA, *weights, *code)
     return _matching([file for file in files if "/" not in file or file in _SETTINGS], patterns)
 
 
@@ -109,7 +111,8 @@ def _weight_patterns(name: str, files: Collection[str], trust: Trust) -> tuple[s
             )
         return patterns
     raise CompileError(
-        f"{name} has no weights: neither {_SAFETENSORS[0][0]} nor {_SAFETENSORS[1][0]} is there"
+        f"{name} has no weights: neither {_SAFETENSORS[0][0]} nor {_SAFETENSORS[1][0]} is there.\n"
+        "To compile without them, pass --no-weights (in Python, weights=False)."
     )
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Collection
-from typing import Any
+import re
+from collections.abc import Collection, Iterator
+from collections.abc import Set as AbstractSet
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -12,36 +15,34 @@ import transformers
 from oarlock.assets import CONFIG
 from oarlock.causes import first_line
 from oarlock.hub.checkpoint import Checkpoint
+from oarlock.hub.skeleton import build_skeleton
 from oarlock.request import ALLOW_REMOTE_CODE
 from oarlock_dialects.errors import CompileError
 
 _NAMES_SHOWN = 4
+# The default for experts is a grouped matmul that is no ATen op.
+_SETTINGS = {"dtype": torch.float32, "experts_implementation": "batched_mm"}
 
 
-def load_model(checkpoint: Checkpoint) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the checkpoint lacks."""
-    try:
-        model_class = _model_class(checkpoint)
-        model, report = model_class.from_pretrained(
+class Loaded(NamedTuple):
+    model: Any
+    # The names of the weights that the checkpoint lacks.
+    missing: AbstractSet[str] = frozenset()
+    # The checkpoint has layers that its configuration leaves out.
+    has_more_layers: bool = False
+
+
+def load_model(checkpoint: Checkpoint) -> Loaded:
+    with _explaining_failure(checkpoint, f"its {CONFIG} and its weight files"):
+        model, report = _model_class(checkpoint).from_pretrained(
             checkpoint.folder,
-            dtype=torch.float32,
-            # The default is a grouped matmul that is no ATen op.
-            experts_implementation="batched_mm",
+            **_SETTINGS,
             use_kernels=False,
             trust_remote_code=checkpoint.trust.remote_code,
             # The report names them, which the exception does not.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    except CompileError:
-        raise
-    except Exception as error:  # A bad value in config.json can raise anything.
-        cause = checkpoint.in_users_terms(first_line(error))
-        raise CompileError(
-            f"transformers cannot load {checkpoint.name}: {cause}\n"
-            f"Check its {CONFIG} and its weight files."
-        ) from error
-
     if report["mismatched_keys"]:
         name, stored, expected = min(report["mismatched_keys"])
         raise CompileError(
@@ -49,7 +50,37 @@ def load_model(checkpoint: Checkpoint) -> tuple[Any, set[str]]:
             f"{name} has the shape {list(stored)}, not {list(expected)}"
         )
     _make_stateless(model)
-    return model.eval(), _without_untrained_pooler(model, set(report["missing_keys"]))
+    return Loaded(
+        model.eval(),
+        _without_untrained_pooler(model, set(report["missing_keys"])),
+        any(re.search(r"\.\d+\.", name) for name in report["unexpected_keys"]),
+    )
+
+
+def load_skeleton(checkpoint: Checkpoint) -> Loaded:
+    """From the configuration alone. The weights are on the meta device."""
+    with _explaining_failure(checkpoint, f"its {CONFIG}"):
+        model_class = _model_class(checkpoint)
+        is_auto = not issubclass(model_class, transformers.PreTrainedModel)
+        trust = {"trust_remote_code": checkpoint.trust.remote_code} if is_auto else {}
+        config_class = transformers.AutoConfig if is_auto else model_class.config_class
+        config = config_class.from_pretrained(checkpoint.folder, **trust)
+        model = build_skeleton(model_class, config, **_SETTINGS, **trust)
+    _make_stateless(model)
+    return Loaded(model.eval())
+
+
+@contextlib.contextmanager
+def _explaining_failure(checkpoint: Checkpoint, suspects: str) -> Iterator[None]:
+    try:
+        yield
+    except CompileError:
+        raise
+    except Exception as error:  # A bad value in config.json can raise anything.
+        cause = checkpoint.in_users_terms(first_line(error))
+        raise CompileError(
+            f"transformers cannot load {checkpoint.name}: {cause}\nCheck {suspects}."
+        ) from error
 
 
 def refuse_missing_weights(checkpoint: Checkpoint, missing: Collection[str]) -> None:

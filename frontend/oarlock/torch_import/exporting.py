@@ -29,6 +29,7 @@ from oarlock.torch_import import example_growth
 from oarlock.torch_import.failures import is_user_file
 from oarlock.torch_import.importing import Options, import_with
 from oarlock.torch_import.quiet import quietly
+from oarlock.torch_import.stand_ins import example_on_cpu, standing_in
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -52,13 +53,12 @@ def import_module(
 ) -> Program:
     """The first four arguments are those of `torch.export.export`, the rest `import_exported`'s."""
     declared = signature.bind(module.forward, args, kwargs or {})
-    # Given one tensor twice, the export would read only one of the two inputs.
     inputs: tuple[Any, Any] = pytree.tree_map_only(
-        torch.Tensor, torch.detach, (tuple(args), dict(kwargs or {}))
+        torch.Tensor, example_on_cpu, (tuple(args), dict(kwargs or {}))
     )
     shapes = example_growth.shapes_of(inputs)
     try:
-        with quietly(), _recording_helper_lines():
+        with quietly(), _recording_helper_lines(), standing_in(module):
             exported = _export(module, *inputs, dynamic_shapes)
     except CompileError:
         raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from mlir import ir
 from torch import fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, OutputKind
 
 from oarlock.causes import first_line
 from oarlock.functional import arithmetic, scope
@@ -20,10 +19,11 @@ from oarlock.functional.promotion import Computed, convert, dtype_of
 from oarlock.functional.scope import SizeError
 from oarlock.signature import Flattening, Parameter, Tree
 from oarlock.torch_import import call_structure, failures, guards, mutation
-from oarlock.torch_import.arrays import to_array, to_dtype
+from oarlock.torch_import.arrays import to_dtype
 from oarlock.torch_import.graph import Deferred, GraphImporter, uses_autocast
 from oarlock.torch_import.input_sizes import find_dimensions
 from oarlock.torch_import.quiet import quietly
+from oarlock.torch_import.stored import STATE_UPDATES, STORED, StoredTensors
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.errors import CompileError
@@ -31,9 +31,6 @@ from oarlock_dialects.locations import Source
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Dimension
 from oarlock_dialects.sizes import Symbolic
-
-_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
-_STATE_UPDATES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 
 
 @dataclass(frozen=True)
@@ -101,7 +98,7 @@ class _ProgramImporter:
                 leaves.append(
                     node if isinstance(node.meta["val"], torch.Tensor) else spec.arg.value
                 )
-            elif spec.kind not in _STORED:
+            elif spec.kind not in STORED:
                 raise CompileError(f"the model holds {node.name!r}, which is not a tensor")
         given = call_structure.parameters(self._exported, leaves)
         values = {parameter.name: parameter.value for parameter in given}
@@ -145,15 +142,17 @@ class _ProgramImporter:
                 for name, node in self._inputs.tensors.items()
             }
             guards.require_all(self._original, [inputs[n] for n in self._specs if n in inputs])
-            stored = self._stored_tensors()
+            stored = StoredTensors(self._exported, self._specs)
             importer = GraphImporter()
-            values = {**stored, **inputs}
+            values = {**stored.values, **inputs}
             operands = [values.get(node, node.meta["val"]) for node in self._specs]
             results = importer.run(self._exported.graph_module, operands, symbols)
             if importer.failures:
                 raise CompileError(failures.report(importer.failures))
             outputs, tree = self._outputs(self._apply_updates(results, values), importer.checks)
-            return builder.finish(outputs, {"parameters": self._parameters, "result": tree})
+            program = builder.finish(outputs, {"parameters": self._parameters, "result": tree})
+        stored.record(program)
+        return program
 
     def _declare_input(self, name: str, traced: torch.Tensor, symbols: Symbols) -> ir.Value:
         try:
@@ -163,45 +162,6 @@ class _ProgramImporter:
         default = self._options.defaults.get(name)
         return scope.builder().input(name, symbols.shape(traced), dtype, default)
 
-    def _data(self, spec: InputSpec) -> torch.Tensor:
-        state = self._exported.state_dict
-        data: torch.Tensor = (state if spec.target in state else self._exported.constants)[
-            spec.target
-        ]
-        return data
-
-    def _stored_tensors(self) -> dict[fx.Node, Deferred]:
-        """Tensors that share their memory and layout get one value, under the first name."""
-        output_specs = self._exported.graph_signature.output_specs
-        written = {spec.target for spec in output_specs if spec.kind in _STATE_UPDATES}
-        tied: dict[object, list[fx.Node]] = {}
-        for node, spec in self._specs.items():
-            if spec.kind in _STORED:
-                data = self._data(spec)
-                has_memory = data.layout == torch.strided and data.data_ptr()
-                key = (
-                    (data.data_ptr(), data.shape, data.stride(), data.dtype) if has_memory else node
-                )
-                tied.setdefault(key, []).append(node)
-        stored = {}
-        for nodes in tied.values():
-            is_state = any(self._specs[node].target in written for node in nodes)
-            build = functools.partial(self._store, self._specs[nodes[0]], is_state)
-            stored.update(dict.fromkeys(nodes, Deferred(functools.cache(build))))
-        return stored
-
-    def _store(self, spec: InputSpec, is_state: bool) -> ir.Value:
-        name, builder = str(spec.target), scope.builder()
-        try:
-            data = to_array(self._data(spec))
-        except CompileError as error:
-            raise CompileError(f"cannot read {name!r}: {error}") from None
-        if is_state:
-            # The module's own buffer changes whenever the user runs it.
-            return builder.state(name, data.copy())
-        is_literal = spec.kind == InputKind.CONSTANT_TENSOR and data.size <= 1
-        return builder.constant(data) if is_literal else builder.weight(name, data)
-
     def _apply_updates(self, results: Sequence[Any], values: Mapping[fx.Node, Any]) -> list[Any]:
         """Writes to inputs and state, and returns the results that remain."""
         targets = {spec.target or node.name: values.get(node) for node, spec in self._specs.items()}
@@ -209,7 +169,7 @@ class _ProgramImporter:
         for spec, result in zip(self._exported.graph_signature.output_specs, results, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 remaining.append(result)
-            elif spec.kind in (*_STATE_UPDATES, OutputKind.USER_INPUT_MUTATION):
+            elif spec.kind in (*STATE_UPDATES, OutputKind.USER_INPUT_MUTATION):
                 with Source(str(spec.target), "aten.copy_").location():
                     target = targets[str(spec.target)]
                     target = target.build() if isinstance(target, Deferred) else target

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.parameters import BIND
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.fusion import find_groups
 from oarlock_compiler.passes.rewriting import clean_up
@@ -12,6 +13,7 @@ from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, finish_function, new_function
+from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
 # The kinds of op that a kernel is named after, the most telling first.
@@ -38,31 +40,41 @@ class FormKernels(Pass):
     name = "form-kernels"
 
     def run(self, program: Program) -> None:
-        main = program.main()
-        for op in operations.ops_in(operations.body(main)):
-            if kind_of(op) == Kind.FUSED:
-                raise CompileError(f"{operations.where(op)} must be decomposed first")
-            if op.name == "oar.update":
-                _snapshot_stored_value(op)
-
         kernels: dict[Hashable, str] = {}
-        for group in find_groups(main, program.ranges()):
-            members = _in_order_of_use(group.ops)
-            inputs, structure = _describe(members)
-            principal = min(members[::-1], key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
-            if structure not in kernels:
-                kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
-                with ir.InsertionPoint(main), principal.location:
-                    _outline(kernels[structure], members, inputs)
-            _launch(kernels[structure], members, inputs, principal.location)
+        for function in compiled_functions(program):
+            _form_kernels(function, program.ranges(), kernels)
         clean_up(program)
+
+
+def compiled_functions(program: Program) -> list[ir.Operation]:
+    """Those that the target runs: the plain call, and the binding of a checkpoint."""
+    bind = program.functions().get(BIND)
+    return [program.main(), bind] if bind else [program.main()]
 
 
 def launched_kernels(program: Program) -> dict[str, ir.Operation]:
     functions = program.functions()
-    body = operations.ops_in(operations.body(program.main()))
+    body = (op for f in compiled_functions(program) for op in operations.ops_in(operations.body(f)))
     names = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
     return {name: functions[name] for name in names}
+
+
+def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable, str]) -> None:
+    for op in operations.ops_in(operations.body(function)):
+        if kind_of(op) == Kind.FUSED:
+            raise CompileError(f"{operations.where(op)} must be decomposed first")
+        if op.name == "oar.update":
+            _snapshot_stored_value(op)
+
+    for group in find_groups(function, ranges):
+        members = _in_order_of_use(group.ops)
+        inputs, structure = _describe(members)
+        principal = min(members[::-1], key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
+        if structure not in kernels:
+            kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
+            with ir.InsertionPoint(function), principal.location:
+                _outline(kernels[structure], members, inputs)
+        _launch(kernels[structure], members, inputs, principal.location)
 
 
 def _snapshot_stored_value(update: ir.Operation) -> None:

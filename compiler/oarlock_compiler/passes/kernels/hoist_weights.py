@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.parameters import PREPARE
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.rewriting import clean_up
@@ -13,7 +14,6 @@ from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, finish_function, new_function
 from oarlock_dialects.rules import Kind, kind_of
 
-PREPARE = "prepare"
 # What costs nothing at run time, and may be far larger than its operand.
 _LEFT_IN_PLACE = (Kind.VIEW, Kind.PIECEWISE, Kind.GENERATED)
 
