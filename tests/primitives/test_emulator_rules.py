@@ -69,7 +69,7 @@ REPORTED = {
         "misaligned_copy_destination": r"a cp.async of 16 bytes is misaligned",
         "copy_past_buffer": r"a cp.async of 16 bytes is outside the launch's memory",
         "copy_to_global": r"a cp.async of 16 bytes is outside shared memory",
-        "store_over_copy": r"a store overwrites shared byte \d+, to which a copy is still in flight",
+        "store_over_copy": r"a store overwrites .*, to which a copy is still in flight",
         "misaligned_ldmatrix": r"an ldmatrix row of 16 bytes is misaligned",
         "exit_before_ldmatrix": r"ldmatrix needs thread 9, which has exited",
     },

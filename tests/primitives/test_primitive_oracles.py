@@ -149,8 +149,8 @@ def test_only_the_oracles_catch_a_wrong_swizzle(tmp_path):
         ),
         pytest.param(
             "mma.cpp",
-            "[index % 2][word + index / 2 * 4]",
-            "[index / 2][word + index % 2 * 4]",
+            "[index % 2], word + index / 2 * 4",
+            "[index / 2], word + index % 2 * 4",
             lambda: cute_mma("tf32"),
             (80, "tf32", "k", "k", 64, 64, 32),
             id="exchanged registers",

@@ -27,13 +27,14 @@ _COMMON_FLAGS = (
     "-fno-exceptions",
     "-fno-rtti",
     "-fno-math-errno",
+    "-fno-trapping-math",
     "-fno-strict-aliasing",
     "-fno-stack-protector",
     # A shadow stack would not follow the fibers.
     "-fcf-protection=none",
     "-Wno-psabi",
 )
-# As on a GPU, only an explicit fma is fused.
+# The least that vectorizes a loop over lanes. As on a GPU, only an explicit fma is fused.
 _KERNEL_FLAGS = ("-O1", "-ftree-vectorize", "-ffp-contract=off", "-DOAR_ON_HOST", "-w")
 # The emulator's products are exact, so fusing them changes only its speed.
 _EMULATOR_FLAGS = ("-O2", "-ffp-contract=fast")

@@ -30,9 +30,12 @@ template <class T> struct List {
 
   T &add() {
     if (size == capacity) {
-      T *larger = (T *)realloc(items, (2 * capacity + 1) * sizeof(T));
+      T *larger = (T *)aligned_alloc(alignof(T), (2 * capacity + 1) * sizeof(T));
       if (!larger)
         violation("the host is out of memory");
+      if (size)
+        memcpy(larger, items, size * sizeof(T));
+      free(items);
       items = larger;
       capacity = 2 * capacity + 1;
     }
@@ -81,7 +84,7 @@ struct Thread {
   u64 fenced_at;
 };
 
-typedef float Floats __attribute__((vector_size(32), aligned(4)));
+typedef float Floats __attribute__((vector_size(32)));
 
 // Of a 16x8 product: [row / 8][column][row % 8].
 typedef Floats TileSums[2][8];

@@ -48,9 +48,9 @@ void mma(Running &state, Factor factor, float *sums, const u32 *a, u32 b0, u32 b
       const u32 row = lane / 4, word = lane % 4;
 #pragma GCC unroll 4
       for (u32 index = 0; index < 4; ++index)
-        packed_a[index % 2][word + index / 2 * 4][row] = operands.a[index];
-      packed_b[word][row] = operands.b[0];
-      packed_b[word + 4][row] = operands.b[1];
+        set_word(packed_a[index % 2], word + index / 2 * 4, row, operands.a[index]);
+      set_word(packed_b, word, row, operands.b[0]);
+      set_word(packed_b, word + 4, row, operands.b[1]);
       take_sums(tile, lane, operands.sums);
     }
     Terms a_terms[2], b_terms;

@@ -6,12 +6,17 @@
 
 namespace emulator {
 
-typedef u32 Words __attribute__((vector_size(32), aligned(4)));
+typedef u32 Words __attribute__((vector_size(32)));
 
 // Eight rows of A or columns of B, with 32 bytes of terms each: [word][row].
-typedef u32 PackedTerms[8][8];
+typedef Words PackedTerms[8];
 // The same as numbers: [term][row].
 typedef Floats Terms[16];
+
+// A compiler may rewrite the whole vector for `packed[word][row] = bits`.
+inline void set_word(PackedTerms &packed, u32 word, u32 row, u32 bits) {
+  ((u32 *)&packed[word])[row] = bits;
+}
 
 inline u32 term_count(Factor factor) { return factor == Factor::tf32 ? 8 : 16; }
 
@@ -26,7 +31,7 @@ inline Floats widen_f16(Words bits) {
 
 inline void unpack(Terms &terms, const PackedTerms &packed, Factor factor) {
   for (u32 word = 0; word < 8; ++word) {
-    const Words bits = *(const Words *)packed[word];
+    const Words bits = packed[word];
     if (factor == Factor::tf32) {
       terms[word] = (Floats)(bits & 0xffffe000);
     } else if (factor == Factor::bf16) {

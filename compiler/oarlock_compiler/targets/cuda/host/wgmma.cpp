@@ -67,11 +67,11 @@ void finish_reading(Block &block, const SharedMatrix &matrix, u32 group, Factor 
     if (matrix.major == Major::k) {
 #pragma GCC unroll 4
       for (u32 word = 0; word < 4; ++word)
-        packed[half * 4 + word][line] = ((const u32 *)chunk)[word];
+        set_word(packed, half * 4 + word, line, ((const u32 *)chunk)[word]);
     } else {
       typedef u16 Halves __attribute__((vector_size(16)));
       const Words term = __builtin_convertvector(*(const Halves *)chunk, Words);
-      Words &pair = *(Words *)packed[half * 4 + line / 2];
+      Words &pair = packed[half * 4 + line / 2];
       pair = line % 2 ? pair | term << 16 : term;
     }
   });
