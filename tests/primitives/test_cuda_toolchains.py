@@ -40,6 +40,10 @@ def test_nvrtc_builds_every_primitive_that_an_architecture_has(architecture, tmp
     symbols = {make().launch.symbol for make in checks(architecture).values()}
     assert set(re.findall(r"Compiling entry function '(\w+)'", cubin.log)) == symbols
     assert not re.search(r"warning|C75\d\d|\b[1-9]\d* bytes spill", cubin.log)
+    if "check_register_counts" in symbols:
+        # The emulator assumes that setmaxnreg starts from all that the launch bounds allow.
+        used = re.search(r"(?s)function 'check_register_counts'.*?Used (\d+) reg", cubin.log)
+        assert int(used[1]) == 168
 
     (tmp_path / "kernels.cubin").write_bytes(cubin.code)
     package = importlib.metadata.distribution("nvidia-cuda-nvdisasm")
