@@ -21,12 +21,20 @@ from workloads import MODELS, Workload
 import oarlock
 
 _STARTS = 20
+_LLAMA_CONFIG = Path(__file__).with_name("llama3_8b")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", nargs="*", choices=MODELS, default=["bert", "smollm2"])
     parser.add_argument("--start", nargs="*", choices=MODELS, default=["minilm"])
+    parser.add_argument(
+        "--llama",
+        nargs="*",
+        metavar="TARGET",
+        default=["cpu", "cuda:sm_90"],
+        help="compile a model of Llama-3-8B's shape for these, without weights",
+    )
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -52,6 +60,19 @@ def main() -> None:
             print(
                 f"| {model} | {workload.size} | {1000 * seconds:.0f} | {peak / 1e6:.1f} "
                 f"| {needed / 1e6:.1f} | {peak / needed:.2f} |"
+            )
+
+        print("\nThe whole command `oarlock compile --no-weights`, for Llama-3-8B's shape.\n")
+        print("| target | precision | seconds | CPU seconds | peak MB | artifact MB |")
+        print("| --- | --- | ---: | ---: | ---: | ---: |")
+        for target in options.llama:
+            path = Path(folder, "llama.oar")
+            precision = "f32" if target.startswith("cpu") else "bf16"
+            choices = ["--no-weights", "--target", target, "--precision", precision]
+            seconds, usage = _measure("oarlock", "compile", _LLAMA_CONFIG, "-o", path, *choices)
+            print(
+                f"| {target} | {precision} | {seconds:.0f} | {usage.ru_utime + usage.ru_stime:.0f} "
+                f"| {usage.ru_maxrss * 1024 / 1e6:.0f} | {path.stat().st_size / 1e6:.1f} |"
             )
 
 
@@ -86,17 +107,20 @@ def _time_starting(workload: Workload, path: Path) -> tuple[float, int]:
     """The median seconds, and the largest resident bytes."""
     inputs = path.with_suffix(".npz")
     np.savez(inputs, allow_pickle=False, **workload.inputs())
-    command = [Path(sys.executable).with_name("oar-run"), path, "--inputs", inputs]
-    times, peaks = [], []
-    for _ in range(_STARTS):
-        start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-        times.append(time.perf_counter() - start)
-        peaks.append(usage.ru_maxrss * 1024)
-        if status:
-            sys.exit(f"oar-run failed on {workload.model}")
-    return statistics.median(times), max(peaks)
+    runs = [_measure("oar-run", path, "--inputs", inputs) for _ in range(_STARTS)]
+    peak = max(usage.ru_maxrss for _, usage in runs) * 1024
+    return statistics.median(seconds for seconds, _ in runs), peak
+
+
+def _measure(program: str, *arguments: str | Path) -> tuple[float, resource.struct_rusage]:
+    """The seconds from start to exit, and what the process used."""
+    command = [Path(sys.executable).with_name(program), *arguments]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed")
+    return time.perf_counter() - start, usage
 
 
 if __name__ == "__main__":

@@ -11,6 +11,13 @@ import transformers
 from checkpoints import compiled, save_state
 from comparison import TOLERANCE, largest_error, load_reference
 from tiny_models import DECODER, SEQ2SEQ, SMALLEST_BERT, VISION, Tiny, save_tiny
+from transformers.core_model_loading import (
+    Chunk,
+    Concatenate,
+    Interleave,
+    Transpose,
+    WeightConverter,
+)
 
 import oarlock
 from oarlock.request import Examples, Trust
@@ -126,6 +133,23 @@ def test_compile_takes_another_checkpoint_with_legacy_names_and_a_prefix(tmp_pat
     for name, tensor in state.items():
         np.testing.assert_array_equal(weights[name], tensor.half().float())
     np.testing.assert_array_equal(weights["embeddings.position_ids"], [np.arange(72)])
+
+
+def test_weights_that_a_checkpoint_rearranges_are_put_back(tmp_path):
+    """No small architecture has these conversions, so a BERT is given them."""
+    model = save_tiny(BERT, tmp_path / "plain")
+    model._weight_conversions = [
+        WeightConverter("pooler.dense.weight", "pooler.dense.weight", [Transpose()]),
+        WeightConverter("woven.weight", "value.weight", [Interleave(dim=0)]),
+        WeightConverter("fused.weight", ["query.weight", "key.weight"], [Chunk(dim=1)]),
+        WeightConverter(["left", "right"], "intermediate.dense.weight", [Concatenate(dim=1)]),
+    ]
+    model.save_pretrained(tmp_path)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    examples = Examples((torch.ones(1, 3, dtype=torch.int64),))
+    weights = import_model(fine_tune(model), examples, Trust(), str(tmp_path)).program.weights
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(weights[name], tensor)
 
 
 def test_a_transformers_module_on_the_meta_device_keeps_its_constants(tmp_path):

@@ -57,12 +57,12 @@ def record_spellings(model: Any, program: Program, optional: Collection[str]) ->
 
 
 def _conventions(model: Any) -> Iterator[list[Any]]:
-    """What transformers saves, what it once saved, and what this model was loaded from."""
+    """What this model was loaded from, what transformers saves, and what it once saved."""
+    if used := getattr(model, "_weight_conversions", None):
+        yield used
     for legacy, prefixes in ((False, False), (True, False), (False, True)):
         conversions = get_model_conversion_mapping(model, add_legacy=legacy)
         yield [each for each in conversions if prefixes or not isinstance(each, PrefixChange)]
-    if used := getattr(model, "_weight_conversions", None):
-        yield used
 
 
 def _saved_tensors(

@@ -20,7 +20,7 @@ static bool is_dense(const oar_shape *extents, const oar_view *view) {
 static oar_tensor as_tensor(char *base, oar_dtype dtype, const oar_shape *extents,
                             const oar_view *view, int64_t *strides) {
   int64_t element = (int64_t)oar_dtype_size(dtype);
-  oar_tensor tensor = {base + view->offset * element, dtype, extents->rank, {0}, strides};
+  oar_tensor tensor = {base + view->offset * element, dtype, extents->rank, {0}, strides, false};
   for (int32_t axis = 0; axis < extents->rank; ++axis) {
     tensor.shape[axis] = extents->sizes[axis];
     strides[axis] = view->strides[axis] * element;
