@@ -37,12 +37,27 @@ add_library(oarlock_objects OBJECT
   src/model.c
   src/plan.c
   src/reader.c
+  src/weights/assembly.c
+  src/weights/checkpoint.c
+  src/weights/conversion.c
+  src/weights/json.c
+  src/weights/matching.c
+  src/weights/placement.c
+  src/weights/recipe.c
   devices/cpu/cores.c
   devices/cpu/device.c
   devices/cpu/library.c
   devices/cpu/pool.c
   devices/cpu/processor.c
   devices/cpu/program.c
+  devices/cuda/batch.c
+  devices/cuda/copier.c
+  devices/cuda/device.c
+  devices/cuda/gpu.c
+  devices/cuda/graphs.c
+  devices/cuda/program.c
+  devices/cuda/staging.c
+  devices/cuda/stopwatch.c
   devices/gpu/image.c
   devices/gpu/parameters.c
   devices/simt/device.c

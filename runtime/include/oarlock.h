@@ -72,6 +72,8 @@ typedef struct oar_tensor {
   int64_t shape[OAR_MAX_RANK];
   /* `rank` distances in bytes, of any sign; NULL means dense and row-major. */
   const int64_t *strides;
+  /* `data` is an address in the memory of the model's GPU, not of the host. */
+  bool on_device;
 } oar_tensor;
 
 /* NumPy's or ml_dtypes' name for the dtype, or NULL if it is not one. */
@@ -86,10 +88,14 @@ typedef struct oar_model oar_model;
 
 typedef struct oar_load_options {
   size_t struct_size;
-  /* A built-in device's name, or a plug-in's path with a slash in it. NULL follows the artifact. */
+  /* A built-in device's name, or a plug-in's path with a slash in it. NULL follows the artifact.
+   * "cuda:1" is the second GPU. */
   const char *device;
   /* The most threads that one call uses, the caller included. 0 means one per available core. */
   int32_t threads;
+  /* A safetensors file or folder, whose tensors take the place of the artifact's weights by name.
+   * It is read while loading and never after. NULL keeps the artifact's own, if it has them. */
+  const char *weights;
 } oar_load_options;
 
 /* Maps the file, verifies all of it and loads its code. `options` may be NULL. The file may be
@@ -177,7 +183,7 @@ typedef struct oar_call {
 } oar_call;
 
 /* Checks the inputs' dtypes and shapes, and sets each output's dtype, rank, shape and strides.
- * It neither reads nor sets any `data`. */
+ * It neither reads nor sets any `data` or `on_device`. */
 OAR_API oar_status oar_infer_outputs(oar_context *context, const oar_call *call, oar_error *error);
 
 /* Runs the call to its end. After a failure the outputs hold nothing of use, and the context can

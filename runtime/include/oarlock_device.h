@@ -45,6 +45,8 @@ typedef struct oar_device_options {
   size_t struct_size;
   /* The most host threads that one queue may use; 0 leaves it to the device. */
   int32_t threads;
+  /* Which one to open, counted from 0. Always 0 without OAR_DEVICE_IS_NUMBERED. */
+  int32_t index;
 } oar_device_options;
 
 typedef struct oar_device_code {
@@ -105,8 +107,42 @@ typedef struct oar_device_timing {
                                     double *seconds, oar_device_error *error);
 } oar_device_timing;
 
+#define OAR_DEVICE_EXTENSION_BORROWING 2
+
+/* Elements to copy between two places on the device that share no byte. There is at least one. */
+typedef struct oar_device_strided_copy {
+  size_t struct_size;
+  /* The addresses of the first element, with any alignment. */
+  const void *source;
+  void *destination;
+  size_t element_bytes;
+  /* At most 16. */
+  size_t rank;
+  const int64_t *shape;
+  /* In bytes, of any sign; NULL means dense and row-major. */
+  const int64_t *source_strides;
+  const int64_t *destination_strides;
+} oar_device_strided_copy;
+
+/* Lets the application pass tensors that are on the device. Each `memory` is then an address. */
+typedef struct oar_device_borrowing {
+  oar_device_extension extension;
+  /* A dense tensor at a multiple of this is given to kernels as a `memory` of its own. */
+  size_t alignment;
+  /* Admits the application's bytes until `synchronize`. Later commands see what the application
+   * has written to them. If they are not the device's, it returns OAR_DEVICE_UNSUPPORTED, with a
+   * message that can follow the tensor's name. */
+  oar_device_status (*borrow)(oar_device_queue *queue, const void *address, size_t size,
+                              oar_device_error *error);
+  /* A command, in order with the others. */
+  oar_device_status (*copy_strided)(oar_device_queue *queue, const oar_device_strided_copy *copy,
+                                    oar_device_error *error);
+} oar_device_borrowing;
+
 /* Any host address serves as a `memory`, so weights, inputs and outputs are used in place. */
 #define OAR_DEVICE_USES_HOST_MEMORY 1u
+/* A machine may have several of the device, and "name:N" chooses one. */
+#define OAR_DEVICE_IS_NUMBERED 2u
 
 /* Every function is required. */
 typedef struct oar_device_api {

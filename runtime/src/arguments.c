@@ -46,7 +46,8 @@ static bool is_changed(const oar_argument *argument) {
          (argument->is_output || argument->spec->info.written);
 }
 
-static void *dense_on_host(const oar_argument *argument) {
+/* Not for a borrowed tensor that is staged. */
+static void *dense_elements(const oar_argument *argument) {
   return argument->is_staged ? argument->staging.memory : argument->tensor->data;
 }
 
@@ -55,17 +56,25 @@ static oar_status refuse(const oar_argument *argument, const char *problem, oar_
                   argument->spec->info.name, problem);
 }
 
-static oar_status accept(oar_argument *argument, const int64_t *values, oar_error *error) {
+static oar_status accept(oar_argument *argument, const oar_driver *driver, const int64_t *values,
+                         oar_error *error) {
   const oar_tensor *tensor = argument->tensor;
   if (argument->is_output)
     OAR_TRY(oar_check_tensor("output", argument->spec, values, tensor, error));
   oar_tensor dense = oar_resolve_tensor(argument->spec, values);
   argument->bytes = oar_tensor_bytes(&dense);
   argument->extent = (oar_extent){0};
+  argument->is_borrowed = false;
   argument->is_staged = argument->bytes > 0 && is_left_out(argument);
   if (argument->bytes == 0 || is_left_out(argument))
     return OAR_OK;
 
+  if (tensor->on_device && !driver->borrowing)
+    return oar_fail(error, OAR_INVALID_ARGUMENT,
+                    "%s '%s' is on a GPU, but the device '%s' takes tensors in the host's memory; "
+                    "copy it there, or compile the model for a cuda target",
+                    role(argument), argument->spec->info.name, driver->api->name);
+  argument->is_borrowed = tensor->on_device;
   if (!tensor->data)
     return refuse(argument, "has no data", error);
   if (!oar_tensor_extent(tensor, &argument->extent))
@@ -76,6 +85,8 @@ static oar_status accept(oar_argument *argument, const int64_t *values, oar_erro
   if (argument->is_staged && is_changed(argument) && oar_may_overlap_itself(tensor))
     return refuse(argument, "is written by the model, but its elements share memory; pass a copy",
                   error);
+  if (argument->is_borrowed && (uintptr_t)tensor->data % driver->borrowing->alignment != 0)
+    argument->is_staged = true;
   return OAR_OK;
 }
 
@@ -83,7 +94,7 @@ static oar_status keep_apart(oar_arguments *arguments, const oar_argument *chang
                              oar_argument *other, oar_error *error) {
   oar_extent a = changed->extent, b = other->extent;
   oar_extent window = {a.begin > b.begin ? a.begin : b.begin, a.end < b.end ? a.end : b.end};
-  if (window.begin >= window.end)
+  if (window.begin >= window.end || changed->is_borrowed != other->is_borrowed)
     return OAR_OK;
   if (changed->is_output && !is_changed(other)) {
     other->is_staged = true;
@@ -112,12 +123,12 @@ static void fill_with_default(const oar_argument *argument) {
   }
 }
 
-oar_status oar_arguments_accept(oar_arguments *arguments, const oar_call *call,
-                                const int64_t *values, oar_error *error) {
+oar_status oar_arguments_accept(oar_arguments *arguments, const oar_driver *driver,
+                                const oar_call *call, const int64_t *values, oar_error *error) {
   oar_argument *items = arguments->items;
   for (size_t i = 0; i < arguments->count; ++i) {
     items[i].tensor = items[i].is_output ? &call->outputs[i - call->input_count] : &call->inputs[i];
-    OAR_TRY(accept(&items[i], values, error));
+    OAR_TRY(accept(&items[i], driver, values, error));
   }
   for (size_t i = 0; i < arguments->count; ++i) {
     if (!is_changed(&items[i]))
@@ -127,7 +138,7 @@ oar_status oar_arguments_accept(oar_arguments *arguments, const oar_call *call,
         OAR_TRY(keep_apart(arguments, &items[i], &items[j], error));
   }
   for (size_t i = 0; i < arguments->count; ++i) {
-    if (!items[i].is_staged)
+    if (!items[i].is_staged || items[i].is_borrowed)
       continue;
     OAR_TRY(oar_reserve_on_host(&items[i].staging, items[i].bytes, error));
     if (is_left_out(&items[i]))
@@ -138,34 +149,81 @@ oar_status oar_arguments_accept(oar_arguments *arguments, const oar_call *call,
   return OAR_OK;
 }
 
-oar_status oar_arguments_send(oar_arguments *arguments, const oar_driver *driver,
-                              oar_device_queue *queue, oar_error *error) {
+static oar_status borrow(oar_argument *argument, const oar_driver *driver, oar_device_queue *queue,
+                         oar_error *error) {
+  oar_extent extent = argument->extent;
+  oar_device_error cause;
+  oar_device_status status =
+      driver->borrowing->borrow(queue, (void *)extent.begin, extent.end - extent.begin, &cause);
+  if (status == OAR_DEVICE_UNSUPPORTED)
+    return refuse(argument, cause.message, error);
+  return oar_device_outcome(status, &cause, error);
+}
+
+static oar_status place(oar_argument *argument, const oar_driver *driver, oar_device_queue *queue,
+                        oar_error *error) {
+  if (argument->is_borrowed)
+    OAR_TRY(borrow(argument, driver, queue, error));
+  if (argument->is_borrowed ? !argument->is_staged : driver->uses_host_memory) {
+    argument->memory = dense_elements(argument);
+    return OAR_OK;
+  }
+  if (argument->is_output || argument->is_borrowed)
+    OAR_TRY(oar_reserve_on_device(driver, &argument->on_device, argument->bytes, error));
+  else
+    OAR_TRY(oar_upload(driver, queue, dense_elements(argument), argument->bytes,
+                       &argument->on_device, error));
+  argument->memory = argument->on_device.memory;
+  return OAR_OK;
+}
+
+typedef enum direction { FROM_CALLER, TO_CALLER } direction;
+
+/* Copies between each borrowed tensor that kernels cannot use in place and its dense stand-in. */
+static oar_status copy_borrowed(const oar_arguments *arguments, direction way,
+                                const oar_driver *driver, oar_device_queue *queue,
+                                oar_error *error) {
   for (size_t i = 0; i < arguments->count; ++i) {
-    oar_argument *argument = &arguments->items[i];
-    if (driver->uses_host_memory) {
-      argument->memory = dense_on_host(argument);
+    const oar_argument *argument = &arguments->items[i];
+    bool is_wanted = way == TO_CALLER ? is_changed(argument) : !argument->is_output;
+    if (!argument->is_borrowed || !argument->is_staged || !is_wanted)
       continue;
-    }
-    if (argument->is_output)
-      OAR_TRY(oar_reserve_on_device(driver, &argument->on_device, argument->bytes, error));
-    else
-      OAR_TRY(oar_upload(driver, queue, dense_on_host(argument), argument->bytes,
-                         &argument->on_device, error));
-    argument->memory = argument->on_device.memory;
+    const oar_tensor *tensor = argument->tensor;
+    oar_device_strided_copy copy = {
+        .struct_size = sizeof copy,
+        .source = way == TO_CALLER ? argument->memory : tensor->data,
+        .destination = way == TO_CALLER ? tensor->data : argument->memory,
+        .element_bytes = oar_dtype_size(tensor->dtype),
+        .rank = (size_t)tensor->rank,
+        .shape = tensor->shape,
+        .source_strides = way == TO_CALLER ? NULL : tensor->strides,
+        .destination_strides = way == TO_CALLER ? tensor->strides : NULL};
+    oar_device_error cause;
+    OAR_TRY(
+        oar_device_outcome(driver->borrowing->copy_strided(queue, &copy, &cause), &cause, error));
   }
   return OAR_OK;
 }
 
+/* Transfers come first and last, so that a device can run all that lies between as one. */
+oar_status oar_arguments_send(oar_arguments *arguments, const oar_driver *driver,
+                              oar_device_queue *queue, oar_error *error) {
+  for (size_t i = 0; i < arguments->count; ++i)
+    OAR_TRY(place(&arguments->items[i], driver, queue, error));
+  return copy_borrowed(arguments, FROM_CALLER, driver, queue, error);
+}
+
 oar_status oar_arguments_fetch(const oar_arguments *arguments, const oar_driver *driver,
                                oar_device_queue *queue, oar_error *error) {
+  OAR_TRY(copy_borrowed(arguments, TO_CALLER, driver, queue, error));
   for (size_t i = 0; i < arguments->count && !driver->uses_host_memory; ++i) {
     const oar_argument *argument = &arguments->items[i];
-    if (!is_changed(argument))
+    if (argument->is_borrowed || !is_changed(argument))
       continue;
     oar_device_buffer source = {argument->memory, 0, argument->bytes};
     oar_device_error cause;
     OAR_TRY(oar_device_outcome(
-        driver->api->download(queue, &source, dense_on_host(argument), &cause), &cause, error));
+        driver->api->download(queue, &source, dense_elements(argument), &cause), &cause, error));
   }
   return OAR_OK;
 }
@@ -173,7 +231,7 @@ oar_status oar_arguments_fetch(const oar_arguments *arguments, const oar_driver 
 void oar_arguments_write_back(const oar_arguments *arguments) {
   for (size_t i = 0; i < arguments->count; ++i) {
     const oar_argument *argument = &arguments->items[i];
-    if (argument->is_staged && is_changed(argument))
+    if (argument->is_staged && !argument->is_borrowed && is_changed(argument))
       oar_scatter(argument->staging.memory, argument->tensor);
   }
 }

@@ -14,7 +14,9 @@ typedef struct oar_argument {
   size_t bytes;
   /* Empty when the tensor is empty or left out. */
   oar_extent extent;
-  /* The dense elements on the host are in `staging`, not in the caller's memory. */
+  /* The caller's elements are in the device's memory. */
+  bool is_borrowed;
+  /* The dense elements are not the caller's, but in `staging`, or in `on_device` if borrowed. */
   bool is_staged;
   oar_block staging;
   /* Used only by a device with memory of its own. */
@@ -36,8 +38,8 @@ oar_status oar_arguments_create(const oar_entry_point *entry, oar_arguments *arg
 void oar_arguments_destroy(const oar_driver *driver, oar_arguments *arguments);
 
 /* The stages of a call, in order. The inputs' shapes have been checked against `values`. */
-oar_status oar_arguments_accept(oar_arguments *arguments, const oar_call *call,
-                                const int64_t *values, oar_error *error);
+oar_status oar_arguments_accept(oar_arguments *arguments, const oar_driver *driver,
+                                const oar_call *call, const int64_t *values, oar_error *error);
 oar_status oar_arguments_send(oar_arguments *arguments, const oar_driver *driver,
                               oar_device_queue *queue, oar_error *error);
 oar_status oar_arguments_fetch(const oar_arguments *arguments, const oar_driver *driver,

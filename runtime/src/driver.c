@@ -2,14 +2,17 @@
 
 #include <dlfcn.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "cpu/device.h"
+#include "cuda/device.h"
 #include "error.h"
 #include "simt/device.h"
 
-static const oar_device_api *const BUILT_IN_DEVICES[] = {&oar_cpu_device, &oar_simt_device};
+static const oar_device_api *const BUILT_IN_DEVICES[] = {&oar_cpu_device, &oar_cuda_device,
+                                                         &oar_simt_device};
 
 static oar_status find_built_in(const char *name, oar_driver *driver, oar_error *error) {
   for (size_t i = 0; i < sizeof BUILT_IN_DEVICES / sizeof *BUILT_IN_DEVICES; ++i)
@@ -18,6 +21,26 @@ static oar_status find_built_in(const char *name, oar_driver *driver, oar_error 
       return OAR_OK;
     }
   return oar_fail(error, OAR_UNSUPPORTED, "this runtime has no device '%s'", name);
+}
+
+/* `choice` is "name" or "name:number". */
+static oar_status choose_built_in(const char *choice, oar_driver *driver, oar_error *error) {
+  const char *colon = strchr(choice, ':');
+  if (!colon)
+    return find_built_in(choice, driver, error);
+  char name[64];
+  snprintf(name, sizeof name, "%.*s", (int)(colon - choice), choice);
+  OAR_TRY(find_built_in(name, driver, error));
+  size_t digits = strspn(colon + 1, "0123456789");
+  if (digits == 0 || digits > 9 || colon[1 + digits] != 0)
+    return oar_fail(error, OAR_INVALID_ARGUMENT,
+                    "the device must be '%s', or '%s:' and a number, not '%.100s'", name, name,
+                    choice);
+  driver->index = atoi(colon + 1);
+  if (driver->index > 0 && !(driver->api->flags & OAR_DEVICE_IS_NUMBERED))
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "there is no device '%s', only '%s'", choice,
+                    name);
+  return OAR_OK;
 }
 
 static bool is_complete(const oar_device_api *api) {
@@ -56,16 +79,21 @@ oar_status oar_driver_open(const char *choice, const char *needed, int32_t threa
   /* Only the application names a library, never the artifact. */
   if (choice && strchr(choice, '/'))
     OAR_TRY(load_plugin(choice, driver, error));
+  else if (choice)
+    OAR_TRY(choose_built_in(choice, driver, error));
   else
-    OAR_TRY(find_built_in(choice ? choice : needed, driver, error));
+    OAR_TRY(find_built_in(needed, driver, error));
   const oar_device_api *api = driver->api;
   if (strcmp(api->name, needed) != 0)
     return oar_fail(error, OAR_UNSUPPORTED, "the artifact is for the device '%s', not for '%s'",
                     needed, api->name);
   driver->timing = find_extension(api, OAR_DEVICE_EXTENSION_TIMING, sizeof *driver->timing);
+  driver->borrowing =
+      find_extension(api, OAR_DEVICE_EXTENSION_BORROWING, sizeof *driver->borrowing);
   driver->uses_host_memory = api->flags & OAR_DEVICE_USES_HOST_MEMORY;
 
-  oar_device_options options = {.struct_size = sizeof options, .threads = threads};
+  oar_device_options options = {
+      .struct_size = sizeof options, .threads = threads, .index = driver->index};
   oar_device_error cause;
   OAR_TRY(oar_device_outcome(api->open(&options, &driver->device, &cause), &cause, error));
   driver->is_open = true;

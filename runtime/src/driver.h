@@ -12,7 +12,11 @@ typedef struct oar_driver {
   const oar_device_api *api;
   /* NULL when the device cannot time launches. */
   const oar_device_timing *timing;
+  /* NULL when the device takes no tensors that are already on it. */
+  const oar_device_borrowing *borrowing;
   bool uses_host_memory;
+  /* Which of its kind the device is. */
+  int32_t index;
   bool is_open;
   oar_device *device;
 } oar_driver;

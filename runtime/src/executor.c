@@ -37,9 +37,10 @@ oar_status oar_infer_outputs(oar_context *context, const oar_call *call, oar_err
   oar_frame *frame = NULL;
   OAR_TRY(bind_call(context, call, &frame, error));
   for (size_t i = 0; i < frame->entry->output_count; ++i) {
-    void *data = call->outputs[i].data;
-    call->outputs[i] = oar_resolve_tensor(&frame->entry->outputs[i], frame->binding.values);
-    call->outputs[i].data = data;
+    oar_tensor resolved = oar_resolve_tensor(&frame->entry->outputs[i], frame->binding.values);
+    resolved.data = call->outputs[i].data;
+    resolved.on_device = call->outputs[i].on_device;
+    call->outputs[i] = resolved;
   }
   return OAR_OK;
 }
@@ -127,18 +128,6 @@ static oar_status submit_call(oar_context *context, oar_frame *frame, bool timed
   return oar_arguments_fetch(&frame->arguments, driver, context->queue, error);
 }
 
-static oar_status explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error) {
-  if (fault.code < 1 || (size_t)fault.code > plan->check_count)
-    return oar_fail(error, OAR_CHECK_FAILED, "a kernel reported the unknown error %" PRId64,
-                    fault.code);
-  const oar_check *check = &plan->checks[fault.code - 1];
-  if (check->kind == OAR_CHECK_DIVISOR)
-    return oar_fail(error, OAR_CHECK_FAILED, "integer division by zero in %s", check->where);
-  return oar_fail(error, OAR_CHECK_FAILED,
-                  "index %" PRId64 " is out of range for size %" PRId64 " in %s", fault.value,
-                  fault.bound, check->where);
-}
-
 static void report_profile(const oar_plan *plan, const oar_frame *frame,
                            const oar_profile *profile) {
   for (size_t i = 0; i < frame->entry->step_count; ++i) {
@@ -156,7 +145,7 @@ oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error)
   const int64_t *values = frame->binding.values;
   const oar_profile *profile = NULL;
   OAR_TRY(read_extensions(&model->driver, call, &profile, error));
-  OAR_TRY(oar_arguments_accept(&frame->arguments, call, values, error));
+  OAR_TRY(oar_arguments_accept(&frame->arguments, &model->driver, call, values, error));
   OAR_TRY(oar_reserve_on_device(&model->driver, &context->arena,
                                 (size_t)values[frame->entry->arena_bytes], error));
 
@@ -164,7 +153,7 @@ oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error)
   oar_status submitted = submit_call(context, frame, profile != NULL, error);
   OAR_TRY(oar_finish_queue(&model->driver, context->queue, submitted, &fault, error));
   if (fault.code != 0)
-    return explain_fault(&model->plan, fault, error);
+    return oar_explain_fault(&model->plan, fault, error);
   oar_arguments_write_back(&frame->arguments);
   if (profile)
     report_profile(&model->plan, frame, profile);

@@ -6,11 +6,18 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 
 get_filename_component(root ${PROJECT_SOURCE_DIR} DIRECTORY)
 add_test(NAME write_artifacts COMMAND Python::Interpreter ${root}/tests/runtime/hand_built.py .)
-set_tests_properties(write_artifacts PROPERTIES
+add_test(NAME write_gpu_artifacts COMMAND Python::Interpreter ${root}/tests/devices/gpu_built.py .)
+add_test(NAME build_stand_in COMMAND Python::Interpreter ${root}/tests/devices/stand_in.py .)
+set_tests_properties(write_artifacts write_gpu_artifacts build_stand_in PROPERTIES
   FIXTURES_SETUP artifacts
   ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${root}/compiler)
+add_test(NAME write_checkpoints COMMAND Python::Interpreter ${root}/tests/weights/hand_bound.py .)
+set_tests_properties(write_checkpoints PROPERTIES
+  FIXTURES_SETUP artifacts
+  ENVIRONMENT_MODIFICATION
+    "PYTHONPATH=path_list_prepend:${root}/compiler;PYTHONPATH=path_list_prepend:${root}/tests/runtime")
 
-foreach(name api cores damage layout npz plugin pool)
+foreach(name api cores damage gpu_calls gpu_image layout npz plugin pool weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE oarlock_objects)
   add_test(NAME ${name} COMMAND test_${name})

@@ -54,8 +54,9 @@ static inline void check_accumulator(oar_context *context, int calls) {
   int64_t ids[3] = {1, 2, 4};
   const int64_t stride = 2 * sizeof(float);
   float copy[6] = {0}, total[3];
-  oar_tensor inputs[2] = {{ids, OAR_INT64, 1, {3}, NULL}, {copy, OAR_FLOAT32, 1, {3}, &stride}};
-  oar_tensor output = {total, OAR_FLOAT32, 1, {3}, NULL};
+  oar_tensor inputs[2] = {{ids, OAR_INT64, 1, {3}, NULL, false},
+                          {copy, OAR_FLOAT32, 1, {3}, &stride, false}};
+  oar_tensor output = {total, OAR_FLOAT32, 1, {3}, NULL, false};
   oar_call call = make_call(inputs, 2, &output);
   CHECK_OK(oar_run(context, &call, &error));
   CHECK(total[2] == 30 + 4.5f * (float)(calls + 1) && copy[4] == total[2] && copy[5] == 0);

@@ -53,7 +53,8 @@ static void test_warm_calls_allocate_nothing(oar_context *context) {
 
 static void test_second_entry_point(const oar_model *model, oar_context *context) {
   int16_t in[2] = {-3, 4}, out[2];
-  oar_tensor input = {in, OAR_INT16, 1, {2}, NULL}, output = {out, OAR_INT16, 1, {2}, NULL};
+  oar_tensor input = {in, OAR_INT16, 1, {2}, NULL, false},
+             output = {out, OAR_INT16, 1, {2}, NULL, false};
   oar_call call = make_call(&input, 1, &output);
   call.entry_point = oar_model_entry_point(model, "echo");
   CHECK_OK(oar_run(context, &call, &error));
@@ -152,7 +153,8 @@ static void test_each_context_has_its_own_state(const oar_model *model) {
 
   int64_t ids[3] = {1, 1, 1};
   float both[3];
-  oar_tensor inputs[2] = {{ids, OAR_INT64, 1, {3}, NULL}, {both, OAR_FLOAT32, 1, {3}, NULL}};
+  oar_tensor inputs[2] = {{ids, OAR_INT64, 1, {3}, NULL, false},
+                          {both, OAR_FLOAT32, 1, {3}, NULL, false}};
   oar_call call = make_call(inputs, 2, &inputs[1]);
   CHECK_FAILS(oar_run(first, &call, &error), OAR_INVALID_ARGUMENT,
               "input 'copy' shares memory with output 'total'");

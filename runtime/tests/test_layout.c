@@ -18,7 +18,8 @@ typedef struct sample {
 
 static void draw(sample *s) {
   size_t start = MEMORY_BYTES / 2 + (size_t)(rand() % 16);
-  *s = (sample){.tensor = {memory + start, OAR_INT16, rand() % 4, {0}, s->strides}, .count = 1};
+  *s = (sample){.tensor = {memory + start, OAR_INT16, rand() % 4, {0}, s->strides, false},
+                .count = 1};
   for (int axis = 0; axis < s->tensor.rank; ++axis) {
     s->tensor.shape[axis] = 1 + rand() % 4;
     s->strides[axis] = rand() % 2 ? ELEMENT_BYTES << rand() % 3 : rand() % 41 - 20;
@@ -71,6 +72,7 @@ int main(void) {
     check_copies(&a);
     check_overlaps(&a, &b);
   }
-  CHECK(oar_tensor_bytes(&(oar_tensor){NULL, OAR_INT64, 2, {1 << 30, 1 << 30}, NULL}) == SIZE_MAX);
-  CHECK(oar_tensor_bytes(&(oar_tensor){NULL, OAR_INT64, 2, {INT64_MAX, 0}, NULL}) == 0);
+  CHECK(oar_tensor_bytes(&(oar_tensor){NULL, OAR_INT64, 2, {1 << 30, 1 << 30}, NULL, false}) ==
+        SIZE_MAX);
+  CHECK(oar_tensor_bytes(&(oar_tensor){NULL, OAR_INT64, 2, {INT64_MAX, 0}, NULL, false}) == 0);
 }

@@ -41,7 +41,8 @@ int main(void) {
   CHECK_OK(oar_model_load("affine.oar", NULL, &model, &error));
   const oar_entry_point *entry = oar_model_entry_point(model, NULL);
   npy_header header;
-  size_t head_size = npy_describe(&(oar_tensor){NULL, OAR_FLOAT32, 2, {2, 3}, NULL}, &header);
+  size_t head_size =
+      npy_describe(&(oar_tensor){NULL, OAR_FLOAT32, 2, {2, 3}, NULL, false}, &header);
   FILE *file = fopen("whole.npz", "wb");
   zip_write(file, &(zip_entry){"x", ".npy", &header, head_size, VALUES, sizeof VALUES, 0, 0}, 1);
   CHECK(fclose(file) == 0);

@@ -180,7 +180,7 @@ def test_the_processor_is_checked_before_the_code(load, save):
     for changes, message in [
         ({"architecture": "riscv64"}, f"for riscv64, but this processor is {platform.machine()}"),
         ({"features": ("amx-int9",)}, "feature 'amx-int9'"),
-        ({"device": "cuda"}, "no device 'cuda'"),
+        ({"device": "tpu"}, "no device 'tpu'"),
         ({"device": "./library.so"}, "no device './library.so'"),
     ]:
         with pytest.raises(Error, match=message):

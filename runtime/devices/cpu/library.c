@@ -1,7 +1,6 @@
 #include "library.h"
 
 #include <dlfcn.h>
-#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdbool.h>
@@ -10,27 +9,7 @@
 #include <unistd.h>
 
 #include "failure.h"
-
-static bool lies_within(uint64_t offset, uint64_t size, size_t limit) {
-  return offset <= limit && size <= limit - offset;
-}
-
-/* dlopen maps segments without looking at the file's size, and dies of SIGBUS past its end. */
-static bool is_whole_elf(const unsigned char *data, size_t size) {
-  Elf64_Ehdr header;
-  if (size < sizeof header || memcmp(data, ELFMAG, SELFMAG) != 0)
-    return false;
-  memcpy(&header, data, sizeof header);
-  if (!lies_within(header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr), size))
-    return false;
-  for (size_t i = 0; i < header.e_phnum; ++i) {
-    Elf64_Phdr segment;
-    memcpy(&segment, data + header.e_phoff + i * sizeof segment, sizeof segment);
-    if (segment.p_filesz > 0 && !lies_within(segment.p_offset, segment.p_filesz, size))
-      return false;
-  }
-  return true;
-}
+#include "whole_elf.h"
 
 static bool write_all(int file, const unsigned char *data, size_t size) {
   while (size > 0) {
@@ -68,7 +47,7 @@ static bool find_fresh_path(int *file, char *path, size_t capacity) {
 
 oar_device_status oar_cpu_open_library(const void *data, size_t size, oar_cpu_library *library,
                                        oar_device_error *error) {
-  if (!is_whole_elf(data, size))
+  if (!oar_is_whole_elf(data, size))
     return oar_device_fail(error, OAR_DEVICE_FAILED, "the code is not a whole ELF shared object");
   char path[64];
   int file = memfd_create("oarlock-kernels", MFD_CLOEXEC);

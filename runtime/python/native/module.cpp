@@ -1,5 +1,6 @@
 // oarlock_runtime._native: the C API over flat lists of arrays. _native.pyi has its types.
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -9,13 +10,15 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 
+#include "gpu_outputs.h"
 #include "input_view.h"
 #include "oarlock.h"
 #include "output_allocator.h"
+#include "parameters.h"
 #include "refusal.h"
 
 extern "C" {
-#include "plan.h"
+#include "model.h"
 }
 
 namespace nb = nanobind;
@@ -51,8 +54,10 @@ nb::tuple describe(const oar_tensor_info &info) {
 }
 
 struct Model {
-  Model(const nb::bytes &path, const std::optional<nb::bytes> &device, int32_t threads) {
-    oar_load_options options{sizeof options, device ? device->c_str() : nullptr, threads};
+  Model(const nb::bytes &path, const std::optional<nb::bytes> &device, int32_t threads,
+        const std::optional<nb::bytes> &weights) {
+    oar_load_options options{sizeof options, device ? device->c_str() : nullptr, threads,
+                             weights ? weights->c_str() : nullptr};
     const char *file = path.c_str();
     oar_model *loaded;
     call_without_gil(
@@ -130,15 +135,28 @@ private:
                   inputs_.size(), outputs_.data(), outputs_.size()};
     if (oar_error error; oar_infer_outputs(context_.get(), &call, &error) != OAR_OK)
       throw Refusal(error.message);
-    nb::list results = allocator_.allocate(outputs_, model_.output_dtypes);
+    nb::list results = allocate_outputs();
     call_without_gil([&](oar_error *error) { return oar_run(context_.get(), &call, error); });
     return results;
+  }
+
+  // They follow the inputs onto the GPU. A model that is not on one refuses such inputs.
+  nb::list allocate_outputs() {
+    const oar_driver &driver = model_.model->driver;
+    auto is_on_gpu = [](const oar_tensor &input) { return input.on_device; };
+    if (std::none_of(inputs_.begin(), inputs_.end(), is_on_gpu) ||
+        std::strcmp(driver.api->name, "cuda") != 0)
+      return allocator_.allocate(outputs_, model_.output_dtypes);
+    if (!gpu_outputs_)
+      gpu_outputs_.emplace(driver.index);
+    return gpu_outputs_->allocate(outputs_, model_.output_dtypes);
   }
 
   const Model &model_;
   std::unique_ptr<oar_context, decltype(&oar_context_free)> context_{nullptr, oar_context_free};
   std::vector<oar_tensor> inputs_, outputs_;
   OutputAllocator allocator_;
+  std::optional<GpuOutputs> gpu_outputs_;
 };
 
 nb::dict read_sections(const nb::bytes &path) {
@@ -175,8 +193,9 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(translate_refusal, error_type);
 
   nb::class_<Model>(module, "Model")
-      .def(nb::init<const nb::bytes &, const std::optional<nb::bytes> &, int32_t>(),
-           nb::arg("path"), nb::arg("device").none(), nb::arg("threads"))
+      .def(nb::init<const nb::bytes &, const std::optional<nb::bytes> &, int32_t,
+                    const std::optional<nb::bytes> &>(),
+           nb::arg("path"), nb::arg("device").none(), nb::arg("threads"), nb::arg("weights").none())
       .def_ro("inputs", &Model::inputs)
       .def_ro("outputs", &Model::outputs)
       .def_prop_ro("has_state",
@@ -188,6 +207,9 @@ NB_MODULE(_native, module) {
       .def("run", &Context::run)
       .def("profile", &Context::profile);
 
+  GpuOutputs::bind_tensor_class(module);
+
+  module.def("read_parameters", &read_parameters);
   module.def("read_sections", &read_sections);
   // A daemon thread that is inside a call at exit still holds its objects.
   nb::set_leak_warnings(false);

@@ -18,15 +18,6 @@ constexpr size_t kLargeBytes = 128 << 10;
 constexpr size_t kHugePage = 2 << 20;
 constexpr size_t kCacheLine = 64;
 
-struct Free {
-  void operator()(void *data) const { std::free(data); }
-};
-
-struct Block {
-  std::unique_ptr<void, Free> data;
-  size_t capacity;
-};
-
 Block new_block(size_t bytes) {
   void *data;
   if (posix_memalign(&data, bytes >= kHugePage ? kHugePage : kCacheLine, bytes) != 0)
@@ -34,62 +25,19 @@ Block new_block(size_t bytes) {
                   " bytes");
   if (bytes >= kHugePage)
     madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  return {std::unique_ptr<void, Free>(data), bytes};
+  return {std::shared_ptr<void>(data, std::free), bytes};
 }
 
 } // namespace
 
-class OutputAllocator::Spares {
-public:
-  // The most bytes to keep.
-  size_t budget = 0;
-
-  Block take(size_t bytes) {
-    for (auto block = blocks_.begin(); block != blocks_.end(); ++block)
-      if (bytes <= block->capacity && block->capacity <= bytes + bytes / 4) {
-        Block taken = std::move(*block);
-        blocks_.erase(block);
-        held_ -= taken.capacity;
-        return taken;
-      }
-    return new_block(bytes);
-  }
-
-  void keep(Block block) {
-    held_ += block.capacity;
-    blocks_.push_back(std::move(block));
-    trim();
-  }
-
-  void trim() {
-    while (held_ > budget) {
-      held_ -= blocks_.front().capacity;
-      blocks_.erase(blocks_.begin());
-    }
-  }
-
-private:
-  // The oldest first.
-  std::vector<Block> blocks_;
-  size_t held_ = 0;
-};
-
-struct OutputAllocator::Loan {
-  Block block;
-  std::weak_ptr<Spares> lender;
-};
-
 OutputAllocator::OutputAllocator()
-    : ndarray_(nb::module_::import_("numpy").attr("ndarray")), spares_(std::make_shared<Spares>()) {
-}
+    : ndarray_(nb::module_::import_("numpy").attr("ndarray")),
+      spares_(std::make_shared<SpareBlocks>()) {}
 
 nb::object OutputAllocator::lend(size_t bytes, void **data) {
-  auto *loan = new Loan{spares_->take(bytes), spares_};
-  nb::capsule owner(loan, [](void *pointer) noexcept {
-    std::unique_ptr<Loan> ended(static_cast<Loan *>(pointer));
-    if (auto lender = ended->lender.lock())
-      lender->keep(std::move(ended->block));
-  });
+  Block spare = spares_->take(bytes);
+  auto *loan = new Loan(spare.data ? std::move(spare) : new_block(bytes), spares_);
+  nb::capsule owner(loan, [](void *pointer) noexcept { delete static_cast<Loan *>(pointer); });
   *data = loan->block.data.get();
   return nb::ndarray<nb::numpy, uint8_t>(*data, {bytes}, owner).cast();
 }
@@ -100,6 +48,7 @@ nb::list OutputAllocator::allocate(std::vector<oar_tensor> &outputs,
   size_t large_bytes = 0;
   for (size_t i = 0; i < outputs.size(); ++i) {
     oar_tensor &tensor = outputs[i];
+    tensor.on_device = false;
     nb::list shape;
     for (int32_t axis = 0; axis < tensor.rank; ++axis)
       shape.append(tensor.shape[axis]);
@@ -117,8 +66,7 @@ nb::list OutputAllocator::allocate(std::vector<oar_tensor> &outputs,
     PyBuffer_Release(&buffer);
     arrays.append(array);
   }
-  spares_->budget = large_bytes + large_bytes / 4;
-  spares_->trim();
+  spares_->keep_at_most(large_bytes + large_bytes / 4);
   return arrays;
 }
 

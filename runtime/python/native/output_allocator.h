@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include "oarlock.h"
+#include "spare_blocks.h"
 
 namespace oarlock {
 
@@ -21,14 +22,11 @@ public:
                           const std::vector<nanobind::object> &dtypes);
 
 private:
-  class Spares;
-  struct Loan;
-
   nanobind::object lend(size_t bytes, void **data);
 
   nanobind::object ndarray_;
   // Arrays may outlive the allocator.
-  std::shared_ptr<Spares> spares_;
+  std::shared_ptr<SpareBlocks> spares_;
 };
 
 } // namespace oarlock

@@ -52,7 +52,10 @@ class Model:
         return tuple(TensorInfo(*description[:4]) for description in self._native.outputs)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        """Takes NumPy arrays or DLPack tensors, and returns new NumPy arrays."""
+        """Takes NumPy arrays or DLPack tensors, and returns new NumPy arrays.
+
+        With an input on a GPU, it returns new DLPack tensors on that GPU.
+        """
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.build_result(self._contexts.call(_native.Context.run, inputs))
 
@@ -82,16 +85,23 @@ class Model:
 
 
 def load(
-    path: str | os.PathLike[str], device: str | None = None, threads: int | None = None
+    path: str | os.PathLike[str],
+    device: str | None = None,
+    threads: int | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads an artifact. It holds machine code, so trust it as you would a shared library.
 
     `device` follows the artifact's target unless given. `threads` is the most that one call uses,
-    by default one for each available core.
+    by default one for each available core. `weights` is a safetensors file or folder, whose tensors
+    take the place of the artifact's by name; an artifact compiled without weights needs one.
     """
     if threads is not None and not (
         isinstance(threads, int | np.integer) and 1 <= threads <= _MAX_THREADS
     ):
         raise Error(f"threads must be an integer from 1 to {_MAX_THREADS}, not {threads!r}")
     encoded_device = None if device is None else encode_path(device, "device")
-    return Model(_native.Model(encode_path(path, "path"), encoded_device, int(threads or 0)))
+    encoded_weights = None if weights is None else encode_path(weights, "weights")
+    return Model(
+        _native.Model(encode_path(path, "path"), encoded_device, int(threads or 0), encoded_weights)
+    )

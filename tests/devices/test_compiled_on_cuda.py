@@ -1,0 +1,59 @@
+"""What the compiler makes, through the `cuda` device: its host build is run, its cubins checked."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gpu_arrays import GpuArray, to_host
+from ml_dtypes import bfloat16
+
+from oarlock_runtime import Error
+
+RANDOM = np.random.default_rng(0)
+TABLE = RANDOM.standard_normal((50, 1088)).astype(bfloat16)
+WEIGHT = RANDOM.standard_normal((1088, 72)).astype(bfloat16)
+# Enough for the matrix-vector kernel, split-K and whole tiles.
+CALLS = [RANDOM.integers(0, 50, rows) for rows in (1, 9, 150, 9)]
+
+
+@pytest.fixture
+def compiled(request):
+    """Imports the compiler only here, so that the tests' own processes start quickly."""
+    import oarlock
+
+    def embed_and_project(ids):
+        return oarlock.asarray(TABLE)[ids] @ oarlock.asarray(WEIGHT)
+
+    sizes = ({0: oarlock.Dim("rows", min=1, max=4096)},)
+    artifact = oarlock.compile(embed_and_project, (CALLS[1],), None, sizes, target=request.param)
+    return artifact._contents
+
+
+@pytest.mark.parametrize("compiled", ["simt"], indirect=True)
+def test_the_host_build_gives_the_right_answers(driver, load, compiled):
+    model = load(compiled)
+    for ids in CALLS:
+        expected = TABLE[ids].astype(np.float64) @ WEIGHT.astype(np.float64)
+        for actual in (model(ids), to_host(driver, model(GpuArray(driver, ids)))):
+            np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=2**-8, atol=1e-3)
+    assert driver.calls()["cuTensorMapEncodeTiled"] > 0
+    with pytest.raises(Error, match="index 50 is out of range for size 50"):
+        model(np.array([3, 50]))
+
+
+@pytest.mark.parametrize(
+    ("compiled", "gpu"), [("cuda:sm_80", 86), ("cuda:sm_90", 90)], indirect=["compiled"]
+)
+def test_a_cubin_has_the_kernels_and_parameters_that_its_image_lists(driver, load, compiled, gpu):
+    driver.set(major=gpu // 10, minor=gpu % 10, shared_bytes=(227 if gpu == 90 else 99) << 10)
+    model = load(compiled)
+    for ids in CALLS:
+        assert model(ids).shape == (len(ids), 72)
+    assert driver.calls()["cuGraphLaunch"] == len(CALLS)
+
+    # The first kernel's count of scalars follows its symbol and four other words.
+    code = np.frombuffer(compiled.code, np.uint8).copy()
+    code[32 + (code[24] // 8 + 1) * 8 + 32] += 1
+    with pytest.raises(Error, match="cuModuleLoadData failed"):
+        load(replace(compiled, code=code.tobytes()))
+    assert "not those that the image lists" in driver.report("violations")
