@@ -59,7 +59,7 @@ def test_each_size_finds_its_variant(tier, large, few_multiprocessors):
             bias = ops.broadcast(builder.constant(normal(columns)), shape(product), [1])
             outputs.append(ops.elementwise("max", product, bias))
         program = finish(builder, outputs)
-    tiles = {f"{tier}_{size}" for size in ("64x64", "128x64", f"128x{large}")}
+    tiles = {f"{tier}_{size}" for size in ("64x64", "128x64", "128x128", f"128x{large}")}
     assert variants(program, target) == {"vector", "add_parts", *tiles}
     calls = [[normal(rows, 1096, dtype=dtype)] for rows in (0, 1, 2, 3, 65, 129, 700)]
     assert_matches_interpreter(program, calls, target)

@@ -19,6 +19,7 @@ def choice(*shape):
     ("shape", "expected"),
     [
         ((1, 4096, 4096, 4096), (LARGE, 1)),
+        ((1, 2048, 1024, 1024), (LARGE, 1)),
         ((1, 1, 4096, 4096), (None, 1)),
         ((1, 2, 128256, 4096), (None, 1)),
         # Large tiles would be many, but half empty.

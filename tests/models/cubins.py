@@ -10,7 +10,12 @@ TOOLS = Path(
     importlib.metadata.distribution("nvidia-cuda-cuobjdump").locate_file("nvidia/cu13/bin")
 )
 # What the kernels of each tier must contain.
-INSTRUCTIONS = {"wgmma": ("HGMMA", "UTMALDG"), "mma": ("HMMA", "LDSM"), "simt": ("FFMA",)}
+INSTRUCTIONS = {
+    # Committing a group that is empty takes an HGMMA of 8 columns.
+    "wgmma": (r"HGMMA.64x\d\d+x", "UTMALDG"),
+    "mma": ("HMMA", "LDSM"),
+    "simt": ("FFMA",),
+}
 
 
 def tier_of(symbol):
@@ -39,7 +44,7 @@ def faults(log, kernels):
     usage = {symbol: tuple(map(int, numbers)) for symbol, *numbers in re.findall(pattern, log)}
     for symbol, sass in kernels.items():
         if tier := tier_of(symbol):
-            found += [f"{symbol} lacks {name}" for name in INSTRUCTIONS[tier] if name not in sass]
+            found += [f"{symbol} lacks {name}" for name in INSTRUCTIONS[tier] if not re.search(name, sass)]
         stack, spilled, registers = usage[symbol]
         if tier in ("wgmma", "mma") and (stack or spilled):
             found.append(f"{symbol} spills: {stack} bytes of stack, {spilled} stored")

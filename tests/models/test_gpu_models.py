@@ -38,9 +38,7 @@ class Imported:
         for inputs in calls(model, self.reference.config, sizes):
             exact = _run(self.reference, inputs)
             for outputs, errors in ((model(**inputs), ours), (_run(narrow, inputs), theirs)):
-                errors += [
-                    np.abs(outputs[key] - x).max() / np.abs(x).max() for key, x in exact.items()
-                ]
+                errors += [np.abs(outputs[key] - x).max() for key, x in exact.items()]
         return float(np.max(ours) / np.max(theirs))
 
 

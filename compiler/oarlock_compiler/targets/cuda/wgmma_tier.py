@@ -57,7 +57,8 @@ def wgmma_tier(contraction: Contraction, architecture: Architecture) -> Tier | N
         return None
     depth = templates.step_terms(contraction)
     width = choose_width(contraction.shape.columns, (256, 128, 64), contraction.ranges)
-    tiles = [Tile(128, width, depth), Tile(64, 64, depth)]
+    widths = dict.fromkeys((width, min(width, 128)))
+    tiles = [*(Tile(128, columns, depth) for columns in widths), Tile(64, 64, depth)]
     return Tier(tiles, functools.partial(_build, architecture, views))
 
 

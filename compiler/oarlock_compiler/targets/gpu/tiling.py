@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +33,10 @@ class Tile:
     # The terms of the sum in one step.
     depth: int
 
+    @property
+    def area(self) -> int:
+        return self.rows * self.columns
+
     def count(self, shape: GemmShape) -> Size:
         across = sizes.ceil_div(shape.columns, self.columns)
         return shape.batches * sizes.ceil_div(shape.rows, self.rows) * across
@@ -58,13 +64,15 @@ def choose_variants(
     """Exactly one serves any size. `tiles` runs from the most efficient to the smallest."""
     undecided = at_least(shape.rows, _MOST_VECTOR_ROWS + 1, ranges)
     variants = [Variant(None, 1 - undecided)]
-    *larger, smallest = tiles
-    for tile in larger:
+    for tile, smaller in itertools.pairwise(tiles):
+        # Arithmetic for each byte fetched grows with a tile's side, which pays for some idleness.
+        busy = math.ceil(multiprocessors * math.sqrt(smaller.area / tile.area))
         fits = at_least(shape.rows, tile.rows // 2 + 1, ranges)
-        fills = fits * at_least(tile.count(shape), -(-multiprocessors // 2), ranges)
+        fills = fits * at_least(tile.count(shape), busy, ranges)
         variants.append(Variant(tile, undecided * fills))
         undecided *= 1 - fills
 
+    smallest = tiles[-1]
     idle = multiprocessors // ranges.apply("max", smallest.count(shape), 1)
     longest = ranges.apply(
         "min", shape.depth // (smallest.depth * _FEWEST_SPLIT_STEPS), _MOST_SPLITS
