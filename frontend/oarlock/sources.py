@@ -51,7 +51,7 @@ def _import_object(model: object, examples: Examples) -> Program:
         return import_exported(model)
     arguments = (examples.args, examples.kwargs, examples.dynamic_shapes)
     if torch and isinstance(model, torch.nn.Module):
-        if "transformers.modeling_utils" in sys.modules:
+        if _has_transformers_part(model):
             from oarlock.hub.importer import import_users_module
 
             return import_users_module(model, examples)
@@ -66,6 +66,14 @@ def _import_object(model: object, examples: Examples) -> Program:
         f"cannot compile {model!r:.80}: a model is a torch.nn.Module, an ExportedProgram, "
         f"a function of Oarlock tensors, {_KINDS}"
     )
+
+
+def _has_transformers_part(module: Any) -> bool:
+    """Before version 5 transformers had no conversions, and its models are plain modules here."""
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is None or "transformers.core_model_loading" not in sys.modules:
+        return False
+    return any(isinstance(part, modeling.PreTrainedModel) for part in module.modules())
 
 
 def _with_weights(source: Source, weights: Weights) -> Source:

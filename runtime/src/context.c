@@ -35,6 +35,21 @@ static void destroy_frame(const oar_driver *driver, oar_frame *frame) {
   free(frame->seconds);
 }
 
+/* From the weight on the device, which may have come from a checkpoint. */
+static oar_status start_state(oar_context *context, size_t index, oar_error *error) {
+  const oar_model *model = context->model;
+  size_t weight = model->plan.states[index].initial_weight;
+  size_t size = model->plan.artifact.weights[weight].size;
+  if (size == 0)
+    return OAR_OK;
+  OAR_TRY(oar_reserve_on_device(&model->driver, &context->states[index], size, error));
+  oar_device_buffer source = {model->weights[weight].memory, 0, size};
+  oar_device_buffer destination = {context->states[index].memory, 0, size};
+  oar_device_error cause;
+  return oar_device_outcome(model->driver.api->copy(context->queue, &source, &destination, &cause),
+                            &cause, error);
+}
+
 static oar_status initialize(oar_context *context, oar_error *error) {
   const oar_plan *plan = &context->model->plan;
   const oar_driver *driver = &context->model->driver;
@@ -51,10 +66,8 @@ static oar_status initialize(oar_context *context, oar_error *error) {
       oar_device_outcome(driver->api->create_queue(driver->device, &queue, &cause), &cause, error));
   context->queue = queue;
   oar_status status = OAR_OK;
-  for (size_t i = 0; i < plan->state_count && status == OAR_OK; ++i) {
-    const oar_region *initial = &plan->artifact.weights[plan->states[i].initial_weight];
-    status = oar_upload(driver, queue, initial->data, initial->size, &context->states[i], error);
-  }
+  for (size_t i = 0; i < plan->state_count && status == OAR_OK; ++i)
+    status = start_state(context, i, error);
   return oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error);
 }
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from gpu_arrays import GpuArray, to_host
 from ml_dtypes import bfloat16
 
@@ -57,3 +58,21 @@ def test_a_cubin_has_the_kernels_and_parameters_that_its_image_lists(driver, loa
     with pytest.raises(Error, match="cuModuleLoadData failed"):
         load(replace(compiled, code=code.tobytes()))
     assert "not those that the image lists" in driver.report("violations")
+
+
+@pytest.fixture
+def weightless():
+    import oarlock
+
+    def project(ids):
+        return oarlock.asarray(TABLE)[ids] @ (oarlock.asarray(WEIGHT) * 2)
+
+    return oarlock.compile(project, (CALLS[1],), weights=False, target="simt")._contents
+
+
+def test_a_checkpoint_is_prepared_on_the_device(driver, load, weightless, tmp_path):
+    path = tmp_path / "w.safetensors"
+    safetensors.numpy.save_file({"TABLE": -TABLE, "WEIGHT": WEIGHT.astype(np.float32)}, path)
+    actual = load(weightless, weights=path)(CALLS[1])
+    expected = -2 * TABLE[CALLS[1]].astype(np.float64) @ WEIGHT.astype(np.float64)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=2**-8, atol=1e-3)

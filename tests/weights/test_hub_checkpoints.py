@@ -70,7 +70,8 @@ def assert_binds(artifact, weights, reference=None):
         (RESNET, "cpu"),
         (DINO, "cpu"),
         slow(MARIAN, "cpu"),
-        *(slow(tiny, "simt") for tiny in (BERT, GPT2, LLAMA, MIXTRAL, RESNET, DINO)),
+        (RESNET, "simt"),
+        *(slow(tiny, "simt") for tiny in (BERT, GPT2, LLAMA, MIXTRAL, DINO)),
     ],
     ids=lambda value: getattr(value, "architecture", value),
 )

@@ -20,6 +20,7 @@ from oarlock.request import Examples
 from oarlock.torch_import import import_module
 from oarlock.torch_import.stand_ins import replacing
 from oarlock_compiler.parameters import Naming, stored_ops
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
 
@@ -54,7 +55,10 @@ def import_users_module(module: torch.nn.Module, examples: Examples) -> Program:
 def _untouched_optional_weights(model: Any) -> list[str]:
     """A checkpoint that leaves one out means the value that a new model has, and no other."""
     weights = {name: t for name, t in optional_weights(model).items() if not t.is_meta}
-    fresh = twin_of(model).state_dict() if weights else {}
+    try:
+        fresh = twin_of(model).state_dict() if weights else {}
+    except CompileError:  # A checkpoint must then give them all.
+        return []
     return [
         name
         for name, tensor in weights.items()

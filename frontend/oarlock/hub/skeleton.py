@@ -36,11 +36,13 @@ def build_skeleton(model_class: Any, config: Any, **options: Any) -> Any:
 def optional_weights(model: Any) -> dict[str, torch.Tensor]:
     """Tables that are never trained, such as sines, and that transformers does not miss."""
     patterns = model._keys_to_ignore_on_load_missing or ()
-    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    # A subclass that never calls `post_init` has no such table.
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tied = {*ties, *ties.values()}
     return {
         name: tensor
         for name, tensor in model.state_dict(keep_vars=True).items()
-        if not tensor.requires_grad and name not in tied
+        if torch.is_tensor(tensor) and not tensor.requires_grad and name not in tied
         if any(re.search(pattern, name) for pattern in patterns)
     }
 
@@ -61,8 +63,9 @@ def lost_constants(module: torch.nn.Module) -> dict[int, torch.Tensor]:
             lost = {n: t for n, t in constants.items() if t.is_meta and id(t) not in found}
             twin = twin_of(part) if lost else part
             for name, tensor in lost.items():
-                value = twin.get_parameter_or_buffer(name)
-                found[id(tensor)] = value if value.dtype == tensor.dtype else value.to(tensor.dtype)
+                if not (value := twin.get_parameter_or_buffer(name)).is_meta:
+                    value.data = value.data.to(tensor.dtype)
+                    found[id(tensor)] = value
     return found
 
 

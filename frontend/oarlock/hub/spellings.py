@@ -28,7 +28,7 @@ _Contents = list[tuple[str, Piece]]
 
 def record_spellings(model: Any, program: Program, optional: Collection[str]) -> None:
     """Adds transformers' conventions to the names that the program has for its weights."""
-    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    shapes = {name: t.shape for name, t in model.state_dict().items() if torch.is_tensor(t)}
     spellings: dict[str, list[Spelling]] = {name: [] for name in shapes}
     owners: dict[str, set[str]] = {}
     for conversions in _conventions(model):
@@ -45,7 +45,8 @@ def record_spellings(model: Any, program: Program, optional: Collection[str]) ->
     naming = Naming.of(program)
     merged = {}
     for name in shapes:
-        listed = [s for tied in naming.spellings.get(name, [name]) for s in spellings[str(tied)]]
+        tied = map(str, naming.spellings.get(name, [name]))
+        listed = [s for other in tied for s in spellings.get(other, [other])]
         merged[name] = [s for position, s in enumerate(listed) if s not in listed[:position]]
     dataclasses.replace(
         naming,
