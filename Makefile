@@ -21,7 +21,7 @@ install = $(BIN)/python -c 'import tomllib; \
 	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
 .PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
-	test-models test-slow test-packaging bench bench-costs
+	test-models test-slow test-packaging bench bench-costs gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -76,6 +76,9 @@ bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists th
 
 bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
 	$(BIN)/python benchmarks/costs.py $(ARGS)
+
+gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on an H100
+	$(BIN)/python bundle/make_bundle.py build/gpu-bundle $(ARGS)
 
 .venv/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or \

@@ -1,0 +1,1 @@
+"""The half of the bundle that needs the compiler, and stays behind."""

@@ -1,0 +1,92 @@
+"""Compiles the cases' programs, and works out which kernels a call launches."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from gpu_bundle.cases import SMALL_MULTIPROCESSORS
+from gpu_bundle.declarations import Program, Sizes, Transformer
+from oarlock.request import Examples, Trust
+from oarlock.sources import import_model
+from oarlock_compiler import pipeline
+from oarlock_compiler.artifact import plan
+from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
+from oarlock_dialects import program as ir_program
+
+_OPERATORS: Mapping[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": lambda left, right: left // right if right else 0,
+    "min": min,
+    "max": max,
+}
+
+
+def compile_program(program: Program, device: str, is_small: bool, folder: Path) -> plan.Plan:
+    """Writes NAME.oar, NAME.cu and, for a GPU, what ptxas said as NAME.ptxas.log."""
+    chip = ARCHITECTURES[program.generation]
+    h100 = ARCHITECTURES["sm_90"]
+    multiprocessors = SMALL_MULTIPROCESSORS if is_small else h100.multiprocessors
+    chip = dataclasses.replace(chip, code=h100.code, multiprocessors=multiprocessors)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(ARCHITECTURES, sm_90=chip):
+        stages = Path(scratch, "stages")
+        contents = pipeline.compile_program(
+            _import(program, scratch),
+            f"{device}:sm_90",
+            precision=program.precision,
+            dump_dir=stages,
+        )
+        (source,) = stages.glob("*.cu")
+        shutil.copyfile(source, folder / f"{program.name}.cu")
+        for log in stages.glob("ptxas.log"):
+            shutil.copyfile(log, folder / f"{program.name}.ptxas.log")
+    write_artifact(contents, folder / f"{program.name}.oar")
+    return contents.plan
+
+
+def _import(program: Program, scratch: str) -> ir_program.Program:
+    if isinstance(program.source, Transformer):
+        program.source.config().save_pretrained(scratch)
+        return import_model(scratch, Examples(), Trust(), weights=False).program
+    # Sizes of 1 would be frozen, and equal ones might be taken for one another.
+    sizes = {name: 3 + 2 * number for number, name in enumerate(program.limits)}
+    dims = {name: torch.export.Dim(name, min=1, max=most) for name, most in program.limits.items()}
+    specs = program.inputs.values()
+    examples = Examples(
+        tuple(torch.empty(spec.shape_at(sizes), dtype=spec.dtype) for spec in specs),
+        dynamic_shapes=[
+            {axis: dims[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
+            for spec in specs
+        ],
+    )
+    module = program.module()
+    return import_model(module, examples, Trust(), False if module.state_dict() else None).program
+
+
+def launched_kernels(compiled: plan.Plan, program: Program, sizes: Sizes) -> list[str]:
+    entry = compiled.entry_points[0]
+    values = []
+    for dim in entry.dimensions:
+        extent = program.inputs[entry.inputs[dim.input].name].shape_at(sizes)[dim.axis]
+        values.append((extent - dim.offset) // dim.scale)
+
+    @functools.cache
+    def evaluate(expression: Any) -> int:
+        if isinstance(expression, plan.Arithmetic):
+            apply = _OPERATORS[expression.operator]
+            return apply(evaluate(expression.left), evaluate(expression.right))
+        return values[expression.index] if isinstance(expression, plan.DimValue) else expression
+
+    launches = (step for step in entry.steps if isinstance(step, plan.Launch))
+    return [compiled.kernels[step.kernel] for step in launches if evaluate(step.work) > 0]
