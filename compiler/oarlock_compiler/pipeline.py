@@ -19,6 +19,7 @@ from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
+from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
@@ -71,11 +72,13 @@ def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, S
             Simplify(),
             RecognizeNorms(),
             RecognizeRotary(),
+            FuseAttention(),
             SinkTransposes(),
             FoldBatchNorm(),
             *([] if precision is None else [SetPrecision(precision)]),
         ],
         "kernels": [
+            *target.fused_passes(),
             Decompose(),
             SinkTransposes(),
             *target.layout_passes(),

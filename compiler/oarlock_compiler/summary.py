@@ -9,6 +9,7 @@ from mlir import ir
 
 from oarlock_compiler.artifact import FORMAT_VERSION
 from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
+from oarlock_compiler.passes.remarks import remarks_of
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
@@ -51,6 +52,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
         "collectives": [],
+        "remarks": remarks_of(program),
     }
 
 

@@ -4,6 +4,8 @@
 #include "mlir/Interfaces/FunctionInterfaces.h"
 #include "oar/Ops.h"
 #include "llvm/ADT/StringExtras.h"
+#include <cmath>
+#include <numeric>
 
 using namespace mlir;
 using namespace oar;
@@ -26,6 +28,12 @@ Size elementCount(const Shape &sizes) {
 
 Size windowCount(const Size &length, const Size &window, int64_t stride, int64_t dilation) {
   return Size::floorDiv(length - (window - 1) * dilation - 1, stride) + 1;
+}
+
+Shape withMatrix(Shape sizes, const Size &rows, const Size &columns) {
+  sizes.end()[-2] = rows;
+  sizes.back() = columns;
+  return sizes;
 }
 
 // Checks one op. The first broken rule is reported, and each method returns whether it held.
@@ -353,27 +361,59 @@ LogicalResult RotaryOp::verify() {
                            "needs a last axis of static, even size, but got ", text(input)));
 }
 
-LogicalResult AttentionOp::verify() {
-  Rules rules{*this};
-  Shape query = shape(getQuery()), key = shape(getKey()), value = shape(getValue());
+// What oar.attention and oar.flash have in common.
+template <typename Op> static bool attends(Op op, bool isPartial) {
+  Rules rules{op};
+  Shape query = shape(op.getQuery()), key = shape(op.getKey()), value = shape(op.getValue());
   if (!rules.require(query.size() >= 2 && key.size() >= 2 && value.size() >= 2,
                      "needs operands of rank 2 or more"))
-    return failure();
-  auto batchOf = [&](const Size &rows, const Size &columns) {
-    Shape sizes(query.begin(), query.end() - 2);
-    sizes.insert(sizes.end(), {rows, columns});
-    return sizes;
-  };
+    return false;
   Size queries = query.end()[-2], keys = key.end()[-2];
-  Value mask = getMask();
-  return success(rules.multiplies({getQuery(), getKey(), getValue()}) &&
-                 rules.hasShape("keys", getKey(), batchOf(keys, query.back())) &&
-                 rules.hasShape("values", getValue(), batchOf(keys, value.back())) &&
-                 rules.gives(batchOf(queries, value.back())) &&
-                 (!mask || (rules.hasShape("a mask", mask, batchOf(queries, keys)) &&
-                            rules.require(getElementTypeOrSelf(mask).isInteger(1) ||
-                                              isa<FloatType>(getElementTypeOrSelf(mask)),
-                                          "needs a mask of bools or floats"))));
+  Shape scores = withMatrix(query, queries, keys);
+  double softcap = op.getSoftcap().value_or(APFloat(1.0)).convertToDouble();
+  return rules.multiplies({op.getQuery(), op.getKey(), op.getValue()}) &&
+         rules.hasShape("keys", op.getKey(), withMatrix(query, keys, query.back())) &&
+         rules.hasShape("values", op.getValue(), withMatrix(query, keys, value.back())) &&
+         (!op.getBias() || rules.hasShape("a bias", op.getBias(), scores)) &&
+         (!op.getMask() || rules.hasShape("a mask", op.getMask(), scores)) &&
+         rules.require(softcap > 0 && std::isfinite(softcap), "needs a positive, finite softcap") &&
+         rules.require(!isPartial || op.getType().getElementTypeBitWidth() >= 32,
+                       "needs a wide type for a partial result");
+}
+
+LogicalResult AttentionOp::verify() {
+  if (!attends(*this, getPartial()))
+    return failure();
+  Rules rules{*this};
+  Shape result = shape(getQuery());
+  result.back() = shape(getValue()).back() + 2 * getPartial();
+  return success(rules.gives(result) &&
+                 (!getFill() || (rules.require(bool(getMask()), "needs a mask for its fill") &&
+                                 rules.hasShape("a fill", getFill(), shape(getMask())))));
+}
+
+LogicalResult FlashOp::verify() {
+  if (!attends(*this, bool(getPartsAttr())))
+    return failure();
+  Rules rules{*this};
+  Shape query = shape(getQuery()), result;
+  std::vector<int64_t> axes(query.size() - 1);
+  std::iota(axes.begin(), axes.end(), 0);
+  if (!rules.require(
+          std::is_permutation(axes.begin(), axes.end(), getOrder().begin(), getOrder().end()),
+          "needs an order of ", axes.size(), " axes, but got ", text(getOrder())))
+    return failure();
+  if (getPartsAttr())
+    result.push_back(getPartsAttr().getSizes()[0]);
+  for (int64_t axis : getOrder())
+    result.push_back(query[axis]);
+  result.push_back(shape(getValue()).back() + 2 * bool(getPartsAttr()));
+  auto tilesOf = [](Value rows) { return Size::floorDiv(shape(rows).end()[-2] + 63, 64); };
+  Shape tiles = withMatrix(query, tilesOf(getQuery()), tilesOf(getKey()));
+  return success(rules.gives(result) &&
+                 rules.require(query.back().constant() && result.back().constant(),
+                               "needs a static depth and width") &&
+                 (!getTiles() || rules.hasShape("tiles", getTiles(), tiles)));
 }
 
 LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {

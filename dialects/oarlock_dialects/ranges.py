@@ -54,6 +54,10 @@ class Ranges:
             self._proved[least] = self._prove_nonnegative(least)
         return self._proved[least]
 
+    def indicator(self, size: Size, limit: Size) -> Size:
+        """1 where the size is at least the limit, and 0 elsewhere."""
+        return self.apply("min", self.apply("max", size - limit + 1, 0), 1)
+
     def corners(self, names: Iterable[str]) -> Iterator[dict[str, int]]:
         """Values at which a claim about these dimensions most likely fails."""
         chosen = [self.dimensions[name] for name in sorted(names)]

@@ -34,6 +34,8 @@ class Kind(enum.Enum):
     CONTRACTION = enum.auto()
     # Elements depend on each other, so each target has a kernel of its own for the op.
     SEQUENTIAL = enum.auto()
+    # Each target has a kernel of its own, in which the ops behind the mask and the bias run.
+    ATTENTION = enum.auto()
     # Always the result of a kernel.
     BARRIER = enum.auto()
     # Replaced by its decomposition before kernels are formed.

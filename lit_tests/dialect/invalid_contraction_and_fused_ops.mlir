@@ -119,8 +119,64 @@ func.func @f(%a: tensor<2x4xf32>, %b: tensor<4xi1>) {
 }
 
 // -----
-func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xi64>) {
-  // expected-error @+1 {{needs a mask of bools or floats}}
-  %0 = oar.attention %a, %a, %a mask %b scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xi64>) -> tensor<2x4xf32>
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs a bias of shape [2, 2], but got [2, 4]}}
+  %0 = oar.attention %a, %a, %a bias %a scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xf32>) {
+  // expected-error @+1 {{needs a mask for its fill}}
+  %0 = oar.attention %a, %a, %a fill %b scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xi1>) {
+  // expected-error @+1 {{needs a fill of shape [2, 2], but got [2, 4]}}
+  %0 = oar.attention %a, %a, %a mask %b fill %a scale 1.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xi1>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs a positive, finite softcap}}
+  %0 = oar.attention %a, %a, %a scale 1.0 softcap 0.0 : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf16>) {
+  // expected-error @+1 {{needs a wide type for a partial result}}
+  %0 = oar.attention %a, %a, %a scale 1.0 partial : (tensor<2x4xf16>, tensor<2x4xf16>, tensor<2x4xf16>) -> tensor<2x6xf16>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs an order of 1 axes, but got [1]}}
+  %0 = oar.flash %a, %a, %a scale 1.0 order [1] : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>) {
+  // expected-error @+1 {{needs a result of shape [3, 2, 6], but got [2, 4]}}
+  %0 = oar.flash %a, %a, %a scale 1.0 order [0] parts [3] : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x?xf32, #oar.sizes<2, n>>) {
+  // expected-error @+1 {{needs a static depth and width}}
+  %0 = oar.flash %a, %a, %a scale 1.0 order [0] : (tensor<2x?xf32, #oar.sizes<2, n>>, tensor<2x?xf32, #oar.sizes<2, n>>, tensor<2x?xf32, #oar.sizes<2, n>>) -> tensor<2x?xf32, #oar.sizes<2, n>>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xi8>) {
+  // expected-error @+1 {{needs tiles of shape [1, 1], but got [2, 2]}}
+  %0 = oar.flash %a, %a, %a tiles %b scale 1.0 order [0] : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xi8>) -> tensor<2x4xf32>
   return
 }

@@ -22,6 +22,7 @@ NEEDED_RULES = {
     Kind.REDUCTION: ["reference", "reads"],
     Kind.CONTRACTION: ["reference", "reads", "scalar", "decompose"],
     Kind.SEQUENTIAL: ["reference"],
+    Kind.ATTENTION: ["reference"],
     Kind.BARRIER: ["reference", "reads", "scalar"],
     Kind.FUSED: ["decompose"],
 }

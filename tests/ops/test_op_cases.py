@@ -9,7 +9,7 @@ from oarlock_dialects import operations
 from oarlock_dialects.rules import RULES
 
 # Only passes create these, so no model can have them as a case.
-MADE_BY_PASSES = {"oar.materialize", "oar.rotary", "oar.round_tf32"}
+MADE_BY_PASSES = {"oar.flash", "oar.materialize", "oar.rotary", "oar.round_tf32"}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

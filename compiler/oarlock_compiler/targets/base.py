@@ -92,6 +92,9 @@ class Target(Protocol):
     listing_stage: ClassVar[str]
     listing_suffix: ClassVar[str]
 
+    def fused_passes(self) -> Sequence[Pass]:
+        """Claim the fused ops that the target has kernels for. The others are decomposed."""
+
     def layout_passes(self) -> Sequence[Pass]:
         """Run on the graph of primitives, before work on weights is hoisted."""
 

@@ -29,22 +29,3 @@ def RotaryOp : VerifiedOp<"rotary", [AllTypesMatch<["input", "cos", "sin", "resu
   let results = (outs FloatTensor:$result);
   let assemblyFormat = "$input `,` $cos `,` $sin attr-dict `:` type($result)";
 }
-
-def AttentionOp : VerifiedOp<"attention"> {
-  let summary = "`softmax(scale * query @ key^T + mask) @ value`";
-  let description = [{
-    `query` is `[batch..., queries, depth]`, `key` is `[batch..., keys, depth]` and `value` is
-    `[batch..., keys, width]`. The mask is `[batch..., queries, keys]`: bools that are true where a
-    key is visible, or floats to add. `causal` hides key `j` from query `i` when `j > i`. A query
-    that sees no key gives zeros. Types and `tf32` are as for `oar.matmul`; the weights of the
-    values are rounded like the operands.
-  }];
-  let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
-                       Optional<AnyOarTensor>:$mask, F64Attr:$scale, UnitAttr:$causal,
-                       UnitAttr:$tf32);
-  let results = (outs FloatTensor:$result);
-  let assemblyFormat = [{
-    $query `,` $key `,` $value (`mask` $mask^)? `scale` $scale (`causal` $causal^)?
-    (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
-  }];
-}

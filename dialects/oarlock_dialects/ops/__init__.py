@@ -5,8 +5,9 @@ append at the current insertion point and location, and raise `CompileError` if 
 """
 
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
+from oarlock_dialects.ops.attending import attention
 from oarlock_dialects.ops.contractions import conv, matmul
-from oarlock_dialects.ops.fused import attention, layer_norm, rms_norm, rotary, softmax
+from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
 from oarlock_dialects.ops.reductions import argsort, reduce, scan

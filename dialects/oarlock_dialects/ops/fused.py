@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from mlir import ir
@@ -10,10 +9,9 @@ from mlir import ir
 from oarlock_dialects import dtypes, sizes
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
-from oarlock_dialects.ops.contractions import matmul
 from oarlock_dialects.ops.reductions import reduce
 from oarlock_dialects.ops.sources import full, full_like, iota, size
-from oarlock_dialects.ops.views import broadcast, reshape, slice, transpose
+from oarlock_dialects.ops.views import broadcast, reshape, slice
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.tensors import dtype, rank, shape
 
@@ -105,47 +103,3 @@ def _rotary(op: ir.Operation, value: ir.Value, cos: ir.Value, sin: ir.Value) -> 
 
 
 _define("rotary", _rotary)
-
-
-def attention(
-    query: ir.Value,
-    key: ir.Value,
-    value: ir.Value,
-    mask: ir.Value | None,
-    scale: float,
-    causal: bool = False,
-) -> ir.Value:
-    """All operands have the same batch axes, and the mask has the whole shape of the scores."""
-    operands = [query, key, value, *([] if mask is None else [mask])]
-    result = [*shape(query)[:-1], *shape(value)[-1:]]
-    return build("attention", operands, result, dtype(query), scale=float(scale), causal=causal)
-
-
-def _attention(op: ir.Operation) -> ir.Value:
-    query, key, value, mask = [*op.operands, None][:4]
-    last, tf32 = rank(query) - 1, attribute(op, "tf32", False)
-    scores = matmul(query, transpose(key, [*range(last - 1), last, last - 1]), True, tf32)
-    scores = elementwise("mul", scores, full_like(scores, attribute(op, "scale")))
-    hidden = full_like(scores, -math.inf)
-    if mask is not None and dtype(mask) == dtypes.BOOL:
-        scores = select(mask, scores, hidden)
-    elif mask is not None:
-        scores = elementwise("add", scores, cast(mask, dtype(scores)))
-    if attribute(op, "causal"):
-        visible = compare("le", iota(shape(scores), last), iota(shape(scores), last - 1))
-        scores = select(visible, scores, hidden)
-
-    # A finite peak turns a row that is all hidden into zeros, not NaN.
-    peak = reduce("max", scores, [last])
-    peak = elementwise("max", peak, full_like(peak, -dtypes.largest_finite(dtype(peak))))
-    powers = elementwise("exp", elementwise("sub", scores, _spread(peak, scores, [last])))
-    powers = elementwise("round_tf32", powers) if tf32 else cast(powers, dtype(value))
-    # Any other row sums to at least 1. Dividing last spares a second pass of exp.
-    total = reduce("sum", cast(powers, dtype(scores)), [last])
-    total = elementwise("max", total, full_like(total, 0.5))
-    result = matmul(powers, value, True, tf32)
-    result = elementwise("mul", result, _spread(_reciprocal(total), result, [last]))
-    return cast(result, dtype(op.result))
-
-
-define("attention", Rules(Kind.FUSED, decompose=_attention))

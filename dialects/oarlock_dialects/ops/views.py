@@ -33,7 +33,7 @@ def reshape(value: ir.Value, new_shape: Sequence[Size]) -> ir.Value:
     return build("reshape", [value], new_shape, dtype(value))
 
 
-def _axis_groups(op: ir.Operation) -> list[tuple[range, range]]:
+def axis_groups(op: ir.Operation) -> list[tuple[range, range]]:
     """A reshape's source and result axes, in the smallest runs that hold the same elements."""
     source, result = shape(op.operands[0]), shape(op.result)
     groups = []
@@ -53,7 +53,7 @@ def _axis_groups(op: ir.Operation) -> list[tuple[range, range]]:
 def _reshape_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
     source, result = shape(op.operands[0]), shape(op.result)
     position: list[Size] = []
-    for before, after in _axis_groups(op):
+    for before, after in axis_groups(op):
         offset = sizes.flatten_index([index[a] for a in after], [result[a] for a in after])
         position += loops.ranges.unflatten(offset, [source[axis] for axis in before])
     return [Read(tuple(position))]
@@ -89,7 +89,7 @@ def _permuted_reshape(
     """Possible when the axes that are merged are neighbours in memory too."""
     stored = long_axes(values[0])
     placed = []
-    for before, after in _axis_groups(op):
+    for before, after in axis_groups(op):
         run = [stored.index(order[axis]) for axis in before if order[axis] in stored] or [-1]
         if run != list(range(run[0], run[0] + len(run))):
             return None

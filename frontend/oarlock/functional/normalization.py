@@ -121,11 +121,14 @@ def attention(
     if not isinstance(scale, int | float):
         query, scale = ops.cast(mul(widen(query), scale), dtype(query)), 1
     batch = views.broadcast_shapes(*(shape(operand)[:-2] for operand in (query, key, value)))
+    mask = None if mask is None else views.broadcast_to(mask, [*batch, queries, keys])
+    is_boolean = mask is not None and dtype(mask) == BOOL
     return ops.attention(
         views.broadcast_to(query, [*batch, queries, depth]),
         views.broadcast_to(key, [*batch, keys, depth]),
         views.broadcast_to(value, [*batch, keys, shape(value)[-1]]),
-        None if mask is None else views.broadcast_to(mask, [*batch, queries, keys]),
         scale,
-        causal,
+        bias=None if is_boolean else mask,
+        mask=mask if is_boolean else None,
+        causal=causal,
     )

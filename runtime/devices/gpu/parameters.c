@@ -8,7 +8,8 @@ _Static_assert(sizeof(oar_gpu_map) == OAR_GPU_MAP_WORDS * sizeof(uint64_t), "a m
 
 enum { ALIGNMENT = 16, SCALARS_PER_MAP = 2 * OAR_GPU_MAP_RANK };
 
-static const uint64_t MAX_EXTENT = UINT64_C(1) << 32;
+/* A kernel's coordinates are signed 32-bit numbers. */
+static const uint64_t MAX_EXTENT = UINT64_C(1) << 31;
 static const uint64_t STRIDE_LIMIT = UINT64_C(1) << 40;
 
 /* `scalars` are the offset, the extents and the strides. Returns the broken rule, or NULL. */
@@ -34,7 +35,7 @@ static const char *describe_map(const oar_gpu_map_spec *spec, const oar_device_b
   for (size_t axis = 0; axis < OAR_GPU_MAP_RANK; ++axis) {
     uint64_t stride = axis == 0 ? map->element_bytes : map->strides[axis - 1];
     if (map->extents[axis] > MAX_EXTENT)
-      return "has an extent that is negative or above 2^32";
+      return "has an extent that is negative or above 2^31";
     if (axis > 0 && (stride % ALIGNMENT != 0 || stride >= STRIDE_LIMIT))
       return "has a stride that is not a multiple of 16 bytes below 2^40";
     end += (unsigned __int128)(map->extents[axis] - 1) * stride;

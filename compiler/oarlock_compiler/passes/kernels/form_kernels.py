@@ -18,6 +18,7 @@ from oarlock_dialects.rules import RULES, Kind, kind_of
 
 # The kinds of op that a kernel is named after, the most telling first.
 _NAMING_ORDER = (
+    Kind.ATTENTION,
     Kind.CONTRACTION,
     Kind.SEQUENTIAL,
     Kind.REDUCTION,

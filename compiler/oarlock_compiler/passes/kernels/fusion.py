@@ -14,6 +14,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
 from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.ops.attending import is_score_term, scores_shape
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
 from oarlock_dialects.sizes import Size
@@ -43,6 +44,14 @@ class _Access:
     scope: tuple[str, ...] = ()
     guarded: bool = False
     reshapes: int = 0
+    # In attention's mask or bias: the loops over the queries and the keys.
+    scores: frozenset[str] | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the value would take memory for each pair of a query and a key."""
+        used = sizes.names_in(self.index or ())
+        return self.scores is not None and len(used & self.scores) == 2
 
 
 def find_groups(function: ir.Operation, ranges: Ranges) -> list[Group]:
@@ -72,7 +81,8 @@ class _Fusion:
     def _can_join(self, op: ir.Operation, accesses: dict[Group, set[_Access]]) -> bool:
         kind = kind_of(op)
         everywhere = [place for places in accesses.values() for place in places]
-        is_free = kind == Kind.GENERATED or _only_widens(op)
+        is_dense = any(place.is_dense for place in everywhere)
+        is_free = kind == Kind.GENERATED or _only_widens(op) or (is_dense and _is_recomputable(op))
         if (
             (is_free or kind in (Kind.VIEW, Kind.PIECEWISE))
             and op.operands
@@ -85,11 +95,13 @@ class _Fusion:
             return False
         if kind == Kind.VIEW:
             return True
-        if kind in (Kind.SEQUENTIAL, Kind.BARRIER) or any(p.index is None for p in everywhere):
+        if kind in (Kind.SEQUENTIAL, Kind.ATTENTION, Kind.BARRIER) or any(
+            p.index is None for p in everywhere
+        ):
             return False
         if is_free:
             return True
-        if len(accesses) > 1:
+        if len(accesses) > 1 or any(place.scores is not None for place in everywhere):
             return False
 
         ((group, places),) = accesses.items()
@@ -133,6 +145,10 @@ class _Fusion:
                 self._accesses[operand].setdefault(group, set()).add(access)
 
 
+def _is_recomputable(op: ir.Operation) -> bool:
+    return kind_of(op) in (Kind.ELEMENTWISE, Kind.PIECEWISE) and not RULES[op.name].check(op)
+
+
 def _only_widens(op: ir.Operation) -> bool:
     """Reading a narrow float is cheaper than reading a wide copy of it, however often."""
     return (
@@ -147,6 +163,12 @@ def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_A
     reshapes = place.reshapes + (op.name == "oar.reshape")
     if place.index is None or kind in (Kind.CONTRACTION, Kind.SEQUENTIAL, Kind.GENERATED):
         return [_Access(None, reshapes=reshapes)] * count
+    if kind == Kind.ATTENTION:
+        names = [group.loops.variable(size) for size in scores_shape(op)]
+        score = _Access(
+            tuple(map(sizes.dimension, names)), tuple(names), scores=frozenset(names[-2:])
+        )
+        return [score if is_score_term(op, n) else _Access(None) for n in range(count)]
     if kind == Kind.GATHER:
         return [_Access(None)] + [place] * (count - 1)
     if kind == Kind.ELEMENTWISE:
@@ -159,6 +181,7 @@ def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_A
             enclosing(scope, read.index + read.guards),
             place.guarded or bool(read.guards),
             0 if kind == Kind.REDUCTION else reshapes,
+            place.scores,
         )
         for read in reads
     ]

@@ -26,10 +26,11 @@ def rename(size: Size, old: Iterable[str], new: Iterable[str]) -> Size:
 class KernelLoops:
     """A loop for each axis of the kernel's result, and more for its reductions.
 
-    An extent of 1 needs no loop.
+    An extent of 1 gets no loop, unless `keeps_all` is true.
     """
 
-    def __init__(self, ranges: Ranges, shape: Sequence[Size]) -> None:
+    def __init__(self, ranges: Ranges, shape: Sequence[Size], keeps_all: bool = False) -> None:
+        self._keeps_all = keeps_all
         self.ranges = ranges.with_loops({})
         self._reductions: list[str] = []
         self.index = tuple(self.reduce_over(size) for size in shape)
@@ -43,7 +44,7 @@ class KernelLoops:
         return name
 
     def reduce_over(self, extent: Size) -> Size:
-        if extent == 1:
+        if extent == 1 and not self._keeps_all:
             return 0
         self._reductions.append(self.variable(extent))
         return sizes.dimension(self._reductions[-1])

@@ -13,6 +13,7 @@ from oarlock_compiler.passes.kernels.loops import KernelLoops, loop_name, rename
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import DType
+from oarlock_dialects.ops.attending import is_score_term
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import Kind, kind_of, reads_of
@@ -32,7 +33,8 @@ class LowerToLinalg(Pass):
 
     There is a generic for each reduction, all with the same parallel loops, and a last one whose
     loops begin with those and run over the result in row-major order. Views become the loads'
-    offsets. A scan, sort or scatter stays as it is, over loads.
+    offsets. A scan, sort, scatter or flash attention stays as it is, over loads. Attention's mask
+    and bias become generics with a loop for each axis of the scores.
     """
 
     name = "lower-to-linalg"
@@ -43,8 +45,8 @@ class LowerToLinalg(Pass):
             (root,) = returned(function)
             terminator = operations.ops_in(operations.body(function))[-1]
             with ir.InsertionPoint(terminator), function.location:
-                if kind_of(operations.producer(root)) == Kind.SEQUENTIAL:
-                    _load_operands(root.owner.operation, ranges)
+                if kind_of(operations.producer(root)) in (Kind.SEQUENTIAL, Kind.ATTENTION):
+                    _lower_operands(function, root.owner.operation, ranges)
                 else:
                     terminator.operands[0] = _Lowering(function, root, ranges).result()
         clean_up(program)
@@ -58,27 +60,37 @@ def _load(
     return operations.build("load", [source], shape, dtype, **lists)
 
 
-def _load_operands(op: ir.Operation, ranges: Ranges) -> None:
-    for position, operand in enumerate(op.operands):
-        shape = tensors.shape(operand)
-        loops = KernelLoops(ranges, shape)
-        source, index = operand, loops.index
-        while view := operations.producer(source):
-            source, index = view.operands[0], reads_of(view, index, loops)[0].index
-        offset = loops.ranges.simplify(sizes.flatten_index(index, tensors.shape(source)))
-        axes = [loop_name(axis) for axis, size in enumerate(shape) if size != 1]
-        with ir.InsertionPoint(op):
-            offset = rename(offset, loops.parallel, axes)
-            op.operands[position] = _load(source, shape, tensors.dtype(operand), offset)
+def _lower_operands(function: ir.Operation, op: ir.Operation, ranges: Ranges) -> None:
+    with ir.InsertionPoint(op):
+        for position, operand in enumerate(op.operands):
+            if is_score_term(op, position):
+                op.operands[position] = _Lowering(function, operand, ranges, True).result()
+            else:
+                op.operands[position] = _load_through_views(operand, ranges)
+
+
+def _load_through_views(operand: ir.Value, ranges: Ranges) -> ir.Value:
+    shape = tensors.shape(operand)
+    loops = KernelLoops(ranges, shape)
+    source, index = operand, loops.index
+    while view := operations.producer(source):
+        source, index = view.operands[0], reads_of(view, index, loops)[0].index
+    offset = loops.ranges.simplify(sizes.flatten_index(index, tensors.shape(source)))
+    axes = [loop_name(axis) for axis, size in enumerate(shape) if size != 1]
+    return _load(source, shape, tensors.dtype(operand), rename(offset, loops.parallel, axes))
 
 
 class _Lowering:
-    def __init__(self, function: ir.Operation, root: ir.Value, ranges: Ranges) -> None:
+    def __init__(
+        self, function: ir.Operation, root: ir.Value, ranges: Ranges, keeps_axes: bool = False
+    ) -> None:
         self._root = root
-        self._loops = KernelLoops(ranges, tensors.shape(root))
+        self._loops = KernelLoops(ranges, tensors.shape(root), keeps_axes)
         self._bodies = Bodies(function, root, self._loops)
         self._results: dict[Stage, ir.Value] = {}
-        self._outer, self._inner = self._shape_loops()
+        self._outer, self._inner = (
+            ([], list(self._loops.parallel)) if keeps_axes else self._shape_loops()
+        )
 
     def result(self) -> ir.Value:
         *reductions, last = self._bodies.stages

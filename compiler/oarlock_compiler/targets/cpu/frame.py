@@ -35,13 +35,15 @@ class Frame:
     rounds_to_bf16: ClassVar[bool] = False
     index_dtype = I64
 
-    def __init__(self, kernel: ir.Operation, processor: Processor, ranges: Ranges) -> None:
+    def __init__(
+        self, symbol: str, kernel: ir.Operation, processor: Processor, ranges: Ranges
+    ) -> None:
         self.processor = processor
         self.ranges = ranges
         self.scratch_bytes: Size = 0
         # The dimensions that the code has used, in the order of their scalars after the first.
         self.dimensions: dict[str, Lanes] = {}
-        self._name = operations.attribute(kernel, "sym_name")
+        self._name = symbol
         self._zero_bytes = 0
 
         self._body = new_function(f"{self._name}.body", private=True)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlir import ir
@@ -7,15 +8,22 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass, run_upstream
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
+from oarlock_compiler.targets.cpu.attention_kernel import build_attention_kernel
 from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_kernel
+from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
 from oarlock_compiler.targets.cpu.processor import find_processor
+from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import generics_of
 from oarlock_compiler.targets.loops.sequential_kernels import SEQUENTIAL_KERNELS, sequential_op
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.program import Program, returned
+from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
+
+# Fills a frame, and returns the number of work items and how many make a task.
+Build = Callable[[Frame], tuple[Size, Size]]
 
 
 @dataclass(frozen=True)
@@ -30,27 +38,56 @@ class Vectorize(Pass):
     processor: str = ""
 
     def run(self, program: Program) -> None:
-        processor, ranges = find_processor(self.processor), program.ranges()
-        code = new_code_module(program, "builtin.module")
+        ranges, code = program.ranges(), new_code_module(program, "builtin.module")
         with ir.InsertionPoint(operations.body(code)):
-            for symbol, kernel in launched_kernels(program).items():
+            for name, kernel in launched_kernels(program).items():
                 with kernel.location:
-                    frame = Frame(kernel, processor, ranges)
-                    with frame.building():
-                        work, grain = _build(frame, kernel)
-                    scalars = tuple(map(sizes.dimension, frame.dimensions))
-                    launch = LaunchShape(symbol, scalars, work, grain, frame.scratch_bytes)
-                    declare_kernel(kernel, [launch])
+                    builds = _functions(kernel, ranges).items()
+                    launches = [
+                        self._launch(name + suffix, kernel, ranges, build)
+                        for suffix, build in builds
+                    ]
+                    declare_kernel(kernel, launches)
         run_upstream("canonicalize, cse", code)
 
+    def _launch(
+        self, symbol: str, kernel: ir.Operation, ranges: Ranges, build: Build
+    ) -> LaunchShape:
+        frame = Frame(symbol, kernel, find_processor(self.processor), ranges)
+        with frame.building():
+            work, grain = build(frame)
+        scalars = tuple(map(sizes.dimension, frame.dimensions))
+        return LaunchShape(symbol, scalars, work, grain, frame.scratch_bytes)
 
-def _build(frame: Frame, kernel: ir.Operation) -> tuple[Size, Size]:
+
+def _functions(kernel: ir.Operation, ranges: Ranges) -> dict[str, Build]:
+    """By the suffix of each one's name."""
     if tensors.element_count(returned(kernel)[0]) == 0:
-        return 0, 1
+        return {}
+    if flash := flash_op(kernel):
+        return _attention_functions(Attention(flash, ranges))
     if sequential := sequential_op(kernel):
-        count, length = SEQUENTIAL_KERNELS[sequential.name](frame, sequential)
-        return count, sizes.ceil_div(TASK_ELEMENTS // 8, sizes.maximum(length, 1))
-    generics = generics_of(kernel, frame.ranges)
+
+        def build(frame: Frame) -> tuple[Size, Size]:
+            count, length = SEQUENTIAL_KERNELS[sequential.name](frame, sequential)
+            return count, sizes.ceil_div(TASK_ELEMENTS // 8, sizes.maximum(length, 1))
+
+        return {"": build}
+    generics = generics_of(kernel, ranges)
     if generics[0].is_contraction:
-        return build_contraction_kernel(frame, *generics)
-    return build_loop_kernel(frame, generics)
+        return {"": lambda frame: build_contraction_kernel(frame, *generics)}
+    return {"": lambda frame: build_loop_kernel(frame, generics)}
+
+
+def _attention_functions(attention: Attention) -> dict[str, Build]:
+    has_many = attention.ranges.indicator(attention.queries, MOST_QUERIES + 1)
+    grain = sizes.ceil_div(TASK_ELEMENTS, sizes.maximum(attention.keys * attention.depth, 1))
+    functions: dict[str, Build] = {}
+    if has_many != 0:
+        functions[""] = lambda frame: (build_attention_kernel(frame, attention) * has_many, 1)
+    if has_many != 1:
+        functions["_few"] = lambda frame: (
+            build_decoding_kernel(frame, attention) * (1 - has_many),
+            grain,
+        )
+    return functions

@@ -50,6 +50,9 @@ class CudaTarget:
         multiprocessors = self._architecture().multiprocessors
         return LowerToCuda(multiprocessors=multiprocessors, architecture=self.variant)
 
+    def fused_passes(self) -> Sequence[Pass]:
+        return []
+
     def layout_passes(self) -> Sequence[Pass]:
         return [LayOutImages(), LayOutFactors()]
 

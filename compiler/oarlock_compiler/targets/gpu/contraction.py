@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from oarlock_compiler.targets.base import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
-from oarlock_compiler.targets.gpu.tiling import GemmShape, Tile, Variant, at_least
+from oarlock_compiler.targets.gpu.tiling import GemmShape, Tile, Variant
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
@@ -101,7 +101,7 @@ class Tiling:
         self.frame = frame
         self._contraction, self._shape, self._variant = contraction, contraction.shape, variant
         self.items = self.tile.count(self._shape) * variant.splits
-        self._is_split = at_least(variant.splits, 2, contraction.ranges)
+        self._is_split = contraction.ranges.indicator(variant.splits, 2)
         self._padded_columns = (
             sizes.ceil_div(self._shape.columns, _PARTIAL_PADDING) * _PARTIAL_PADDING
         )

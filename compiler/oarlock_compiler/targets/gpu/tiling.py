@@ -53,22 +53,17 @@ class Variant:
     splits: Size = 1
 
 
-def at_least(size: Size, limit: Size, ranges: Ranges) -> Size:
-    """1 or 0."""
-    return ranges.apply("min", ranges.apply("max", size - limit + 1, 0), 1)
-
-
 def choose_variants(
     shape: GemmShape, tiles: Sequence[Tile], multiprocessors: int, ranges: Ranges
 ) -> list[Variant]:
     """Exactly one serves any size. `tiles` runs from the most efficient to the smallest."""
-    undecided = at_least(shape.rows, _MOST_VECTOR_ROWS + 1, ranges)
+    undecided = ranges.indicator(shape.rows, _MOST_VECTOR_ROWS + 1)
     variants = [Variant(None, 1 - undecided)]
     for tile, smaller in itertools.pairwise(tiles):
         # Arithmetic for each byte fetched grows with a tile's side, which pays for some idleness.
         busy = math.ceil(multiprocessors * math.sqrt(smaller.area / tile.area))
-        fits = at_least(shape.rows, tile.rows // 2 + 1, ranges)
-        fills = fits * at_least(tile.count(shape), busy, ranges)
+        fits = ranges.indicator(shape.rows, tile.rows // 2 + 1)
+        fills = fits * ranges.indicator(tile.count(shape), busy)
         variants.append(Variant(tile, undecided * fills))
         undecided *= 1 - fills
 

@@ -123,6 +123,25 @@ def exp(x: Lanes) -> Lanes:
     return select(vanishes, 0.0, result)
 
 
+@functools.cache
+def _exp2_coefficients() -> list[float]:
+    """p with 2**x = 1 + x*p(x) on [-1/2, 1/2], to the precision of f32."""
+    nodes = chebyshev.chebpts1(6) / 2
+    return [float(c) for c in np.polyfit(nodes, np.expm1(nodes * math.log(2)) / nodes, 5)[::-1]]
+
+
+def softmax_weight(x: Lanes) -> Lanes:
+    """`exp` of an f32 that is not positive, in half the instructions. A subnormal result is 0."""
+    bias = _FORMATS[F32].bias
+    shifter = 1.5 * 2.0**23 + bias
+    shifted = multiply_add(x, float(1 / _LN2), shifter)
+    rest = multiply_add(x, float(1 / _LN2), shifter - shifted)
+    scale = (shifted.reinterpret(I32) << 23).reinterpret(F32)
+    vanishes = x < (2 - bias) * math.log(2)
+    fraction = _polynomial(rest, [1.0, *_exp2_coefficients()])
+    return select(vanishes, 0.0, fraction) * select(vanishes, 0.0, scale)
+
+
 def _small_expm1(x: Lanes) -> Lanes:
     """For x up to 40."""
     fraction, exponent = _split_exp(maximum(-40.0, x))

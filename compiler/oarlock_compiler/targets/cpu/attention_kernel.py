@@ -1,0 +1,300 @@
+"""Flash attention, with a lane for each query, so that the softmax needs no work across lanes.
+
+    for each work item (part, batch, block of queries):
+      copy its queries into panels, transposed
+      for each tile of keys that some panel can see:
+        copy its keys and values
+        for each panel that can see it:
+          scores[key, :] = keys[key, :] @ panel, then masked
+          weights = exp(scores - peak), with each query's peak and total brought up to date
+          sums[column, :] = sums[column, :] * decay + values[:, column] @ weights
+      store the sums, transposed
+
+Both products broadcast from the copies, which stay in the first-level cache whatever the strides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.tiling import choose_tiles
+from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
+from oarlock_compiler.targets.loops.attention import DEPTH, LOWEST_PEAK, PART, WIDTH, Attention
+from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum
+from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.position import Position
+from oarlock_dialects import sizes
+from oarlock_dialects.dtypes import BOOL, F32
+from oarlock_dialects.ops.attending import TILE, VISIBLE_SCORE
+from oarlock_dialects.sizes import Size
+
+# A block has up to this many tiles of queries, which share each copy of the keys, ...
+_MOST_TILES = 4
+# ... as long as that leaves this many work items.
+_FEWEST_ITEMS = 24
+_UNROLL = 4
+
+
+def build_attention_kernel(frame: Frame, attention: Attention) -> Size:
+    """Returns the number of work items."""
+    return _AttentionKernel(frame, attention).build()
+
+
+class _Panel:
+    """The queries that fill a register tile's lanes, and what is kept for them between tiles."""
+
+    def __init__(self, first: Lanes, memory: Pointer, attention: Attention, size: int) -> None:
+        self.first = first
+        self.peak, self.total, self.queries = memory, memory + size, memory + 2 * size
+        self.sums = self.queries + attention.depth * size
+
+
+class _AttentionKernel:
+    def __init__(self, frame: Frame, attention: Attention) -> None:
+        self._frame, self._attention = frame, attention
+        self._tiles = choose_tiles(frame.processor, F32.itemsize, attention.depth)
+        self._size = self._tiles.columns
+        assert TILE % self._size == 0
+        self._panel_floats = (2 + attention.depth + attention.width) * self._size
+        self._panels = frame.scratch(F32, _MOST_TILES * TILE // self._size * self._panel_floats)
+        # A register tile may reach past the last key, and its scores there are never read.
+        most_keys = TILE + self._tiles.short_rows
+        self._keys = frame.scratch(F32, most_keys * attention.depth)
+        self._values = frame.scratch(F32, TILE * attention.width)
+        self._scores = frame.scratch(F32, most_keys * self._size)
+
+    def build(self) -> Size:
+        attention, ranges = self._attention, self._attention.ranges
+        plenty = attention.parts * attention.batches * attention.query_tiles // _FEWEST_ITEMS
+        height = ranges.apply("max", ranges.apply("min", plenty, _MOST_TILES), 1) * TILE
+        blocks = sizes.ceil_div(attention.queries, height)
+        start = Position(self._frame, ranges.with_loops({"_block": blocks}))
+
+        def item(number: Lanes) -> None:
+            at = start.unflatten(number, [PART, *attention.batch_loops, "_block"])
+            # Last first: under a causal mask the short items then even out the threads.
+            first = (at.size(blocks) - 1 - at.values["_block"]) * at.size(height)
+            self._block(at, first, minimum(first + at.size(height), at.size(attention.queries)))
+
+        count = attention.parts * attention.batches * blocks
+        self._frame.for_each_item(count, item)
+        return count
+
+    def _block(self, at: Position, first: Lanes, stop: Lanes) -> None:
+        attention, size = self._attention, self._size
+
+        def each_panel(
+            visit: Callable[[_Panel, list[Lanes]], list[Lanes] | None], *carried: Lanes
+        ) -> list[Lanes]:
+            def step(query: Lanes, values: list[Lanes]) -> list[Lanes] | None:
+                memory = self._panels + (query - first) // size * self._panel_floats
+                return visit(_Panel(query, memory, attention, size), values)
+
+            return lanes.loop(first, stop, size, step, carried)
+
+        def key_tile(is_second_round: Lanes, tile: Lanes) -> None:
+            count = minimum(at.size(attention.keys) - tile * TILE, TILE)
+
+            def visit(panel: _Panel, is_copied: list[Lanes]) -> list[Lanes]:
+                is_hidden, is_plain = attention.tile_state(at, panel.first // TILE, tile)
+                (is_wanted,) = lanes.branch(
+                    is_second_round & is_hidden,
+                    lambda: [self._has_seen_nothing(at, panel)],
+                    [~is_second_round & ~is_hidden],
+                )
+                lanes.when(is_wanted & ~is_copied[0], lambda: self._copy(at, tile * TILE, count))
+                lanes.when(is_wanted, lambda: self._attend(at, panel, tile * TILE, count, is_plain))
+                return [is_copied[0] | is_wanted]
+
+            each_panel(visit, constant(False, BOOL))
+
+        def one_round(number: Lanes, _: list[Lanes]) -> None:
+            def any_panel() -> list[Lanes]:
+                nothing = constant(False, BOOL)
+                return each_panel(
+                    lambda p, found: [found[0] | self._has_seen_nothing(at, p)], nothing
+                )
+
+            (is_needed,) = lanes.branch(number > 0, any_panel, [constant(True, BOOL)])
+            lanes.when(
+                is_needed,
+                lambda: attention.for_each_key_tile(at, lambda tile, _: key_tile(number > 0, tile)),
+            )
+
+        each_panel(lambda panel, _: self._start(at, panel))
+        lanes.loop(constant(0), attention.rounds, 1, one_round)
+        each_panel(lambda panel, _: self._store(at, panel))
+
+    def _across(self, at: Position, panel: _Panel) -> Position:
+        is_partial = self._attention.queries % self._size != 0
+        return at.vector_at(self._attention.query_loop, panel.first, self._size, is_partial)
+
+    def _has_seen_nothing(self, at: Position, panel: _Panel) -> Lanes:
+        is_low = self._across(at, panel).masked(panel.peak.load(self._size) < VISIBLE_SCORE)
+        assert is_low is not None
+        return is_low.any()
+
+    def _each_query(
+        self, at: Position, panel: _Panel, visit: Callable[[Position, Lanes], object]
+    ) -> None:
+        def step(lane: Lanes, _: list[Lanes]) -> None:
+            visit(at.at({self._attention.query_loop: panel.first + lane}), lane)
+
+        lanes.loop(0, minimum(at.size(self._attention.queries) - panel.first, self._size), 1, step)
+
+    def _start(self, at: Position, panel: _Panel) -> None:
+        attention, size = self._attention, self._size
+        zeros = constant(0, F32, size)
+        lanes.loop(
+            constant(0), self._panel_floats, size, lambda n, _: (panel.peak + n).store(zeros)
+        )
+        panel.peak.store(constant(LOWEST_PEAK, F32, size))
+
+        def copy(row: Position, lane: Lanes) -> None:
+            def piece(here: Position, _: list[Lanes]) -> None:
+                values = narrow_floats.widen(here.load(attention.query), attention.query.dtype)
+                column = panel.queries + (here.values[DEPTH] * size + lane)
+                scaled = values * attention.scale
+                for number in range(attention.depth % width if here.mask is not None else width):
+                    (column + number * size).store(scaled.lane(number))
+
+            width = self._tiles.lanes
+            row.vector_loop(DEPTH, width, piece)
+
+        self._each_query(at, panel, copy)
+
+    def _store(self, at: Position, panel: _Panel) -> None:
+        attention, width = self._attention, self._tiles.lanes
+
+        def query(row: Position, lane: Lanes) -> None:
+            total = (panel.total + lane).load()
+
+            def piece(here: Position, _: list[Lanes]) -> None:
+                column = panel.sums + (here.values[WIDTH] * self._size + lane)
+                attention.store(
+                    here, column.gather(lanes.lane_numbers(width) * self._size, here.mask), total
+                )
+
+            row.vector_loop(WIDTH, width, piece)
+            attention.store_statistics(row, (panel.peak + lane).load(), total)
+
+        self._each_query(at, panel, query)
+
+    def _copy(self, at: Position, first: Lanes, count: Lanes) -> None:
+        attention = self._attention
+
+        def copy_row(row: Position, access: Access, loop: str, destination: Pointer) -> None:
+            def piece(here: Position, _: list[Lanes]) -> None:
+                values = narrow_floats.widen(here.load(access), access.dtype)
+                (destination + here.values[loop]).store(values.spread(here.width), here.mask)
+
+            row.vector_loop(loop, self._size, piece)
+
+        def key(number: Lanes, _: list[Lanes]) -> None:
+            row = at.at({attention.key_loop: first + number})
+            copy_row(row, attention.key, DEPTH, self._keys + number * attention.depth)
+            copy_row(row, attention.value, WIDTH, self._values + number * attention.width)
+
+        lanes.loop(0, count, 1, key)
+
+    def _attend(
+        self, at: Position, panel: _Panel, first: Lanes, count: Lanes, is_plain: Lanes
+    ) -> None:
+        attention, size = self._attention, self._size
+        self._score(panel, count)
+        across, old_peak = self._across(at, panel), panel.peak.load(size)
+
+        def find_peak(has_terms: bool) -> list[Lanes]:
+            def step(key: Lanes, peak: list[Lanes]) -> list[Lanes]:
+                line = self._scores + key * size
+                score = attention.cap(line.load(size))
+                if has_terms:
+                    score = attention.apply_terms(
+                        across.at({attention.key_loop: first + key}), score
+                    )
+                if has_terms or attention.has_softcap:
+                    line.store(score)
+                return [lanes.maximum(score, peak[0])]
+
+            return lanes.loop(0, count, 1, step, [old_peak])
+
+        (peak,) = lanes.branch(
+            is_plain, lambda: find_peak(False), [old_peak], lambda: find_peak(True)
+        )
+
+        def weigh(key: Lanes, total: list[Lanes]) -> list[Lanes]:
+            line = self._scores + key * size
+            weight = vector_math.softmax_weight(line.load(size) - peak)
+            line.store(weight)
+            return [total[0] + weight]
+
+        decay = vector_math.softmax_weight(old_peak - peak)
+        (total,) = lanes.loop(0, count, 1, weigh, [constant(0, F32, size)])
+        panel.total.store(lanes.multiply_add(panel.total.load(size), decay, total))
+        panel.peak.store(peak)
+        self._accumulate(panel, count, decay)
+
+    def _score(self, panel: _Panel, count: Lanes) -> None:
+        tiles, depth = self._tiles, self._attention.depth
+
+        def rows(height: int) -> Callable[[Lanes, list[Lanes]], None]:
+            def tile(key: Lanes, _: list[Lanes]) -> None:
+                lefts = [self._keys + (key + row) * depth for row in range(height)]
+                sums = [constant(0, F32, self._size)] * height
+                for row, total in enumerate(
+                    self._products(lefts, 1, panel.queries, constant(depth), sums)
+                ):
+                    (self._scores + (key + row) * self._size).store(total)
+
+            return tile
+
+        whole = count // tiles.rows * tiles.rows
+        lanes.loop(0, whole, tiles.rows, rows(tiles.rows))
+        lanes.loop(whole, count, tiles.short_rows, rows(tiles.short_rows))
+
+    def _accumulate(self, panel: _Panel, count: Lanes, decay: Lanes) -> None:
+        tiles, width = self._tiles, self._attention.width
+
+        def columns(first: int, stop: int, height: int) -> None:
+            def tile(column: Lanes, _: list[Lanes]) -> None:
+                lines = [panel.sums + (column + row) * self._size for row in range(height)]
+                lefts = [self._values + (column + row) for row in range(height)]
+                sums = [constant(0, F32, self._size)] * height
+                for line, total in zip(
+                    lines, self._products(lefts, width, self._scores, count, sums), strict=True
+                ):
+                    line.store(lanes.multiply_add(line.load(self._size), decay, total))
+
+            if first < stop:
+                lanes.loop(constant(first), stop, height, tile)
+
+        whole = width - width % tiles.rows
+        if width - whole == tiles.rows - tiles.short_rows and whole:
+            # Two short tiles keep the multipliers busier than a whole one and a thin one.
+            columns(0, whole - tiles.rows, tiles.rows)
+            columns(whole - tiles.rows, width, tiles.short_rows)
+        else:
+            columns(0, whole, tiles.rows)
+            columns(whole, width, width - whole)
+
+    def _products(
+        self, lefts: list[Pointer], stride: int, right: Pointer, count: Lanes, sums: list[Lanes]
+    ) -> list[Lanes]:
+        """`sums[row] += lefts[row][k * stride] * right[k, :]` for each k below the count."""
+
+        def step(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            line = (right + k * self._size).load(self._size)
+            pairs = zip(lefts, sums, strict=True)
+            return [
+                lanes.multiply_add((left + k * stride).load(), line, total) for left, total in pairs
+            ]
+
+        def unrolled(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            for offset in range(_UNROLL):
+                sums = step(k + offset, sums)
+            return sums
+
+        whole = count & -_UNROLL
+        return lanes.loop(whole, count, 1, step, lanes.loop(0, whole, _UNROLL, unrolled, sums))

@@ -1,0 +1,63 @@
+// Attention, as the graph has it and as a flash kernel computes it.
+include "oar/Base.td"
+
+def AttentionOp : VerifiedOp<"attention", [AttrSizedOperandSegments]> {
+  let summary = "`softmax(scores) @ value`";
+  let description = [{
+    `query` is `[batch..., queries, depth]`, `key` is `[batch..., keys, depth]` and `value` is
+    `[batch..., keys, width]`. The scores are `[batch..., queries, keys]`, and come about so:
+
+    1. `scale * query @ key^T`.
+    2. With a `softcap`, `softcap * tanh(scores / softcap)`.
+    3. `bias` is added.
+    4. Where `mask` is false, `fill` takes their place, or else -inf.
+    5. With `causal`, -inf takes their place for key `j` and query `i` when `j > i`.
+
+    `bias`, `mask` and `fill` have the scores' shape, but are functions of a position: the
+    elementwise ops behind them run inside the kernel. A query whose scores are all -inf gives
+    zeros, or NaN with `empty_is_nan`. Types and `tf32` are as for `oar.matmul`, and the weights of
+    the values may be rounded like the operands.
+
+    A `partial` result can be merged with those of other keys. It is wide, and has `width + 2`
+    columns: `exp(scores - peak) @ value`, then `peak`, which is the largest score but finite, and
+    then the sum of `exp(scores - peak)`.
+  }];
+  let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
+                       Optional<FloatTensor>:$bias, Optional<BoolTensor>:$mask,
+                       Optional<FloatTensor>:$fill, F64Attr:$scale, OptionalAttr<F64Attr>:$softcap,
+                       UnitAttr:$causal, UnitAttr:$empty_is_nan, UnitAttr:$partial, UnitAttr:$tf32);
+  let results = (outs FloatTensor:$result);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`fill` $fill^)? `scale` $scale
+    (`softcap` $softcap^)? (`causal` $causal^)? (`empty_is_nan` $empty_is_nan^)?
+    (`partial` $partial^)? (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def FlashOp : VerifiedOp<"flash", [AttrSizedOperandSegments]> {
+  let summary = "Attention that knows which tiles of its scores are hidden";
+  let description = [{
+    As `oar.attention`, but a score is 0 where `mask` is false, and `bias` is added after that.
+    `tiles` has an entry for each 64 queries by 64 keys:
+
+    - 0: the bias is -60000 or less throughout. The tile is left out, unless a query's other
+      scores are all below -15000.
+    - 1: nothing is known.
+    - 2: the mask is true and the bias is 0 throughout.
+
+    The result's axes but the last are in the given `order`. With `parts`, the tiles of keys are
+    dealt in runs to so many partial results, along a new first axis.
+  }];
+  let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
+                       Optional<SizedTensorOf<[F32], "f32">>:$bias, Optional<BoolTensor>:$mask,
+                       Optional<SizedTensorOf<[I8], "i8">>:$tiles, F64Attr:$scale,
+                       OptionalAttr<F64Attr>:$softcap, DenseI64ArrayAttr:$order,
+                       OptionalAttr<OneSize>:$parts, UnitAttr:$empty_is_nan, UnitAttr:$tf32);
+  let results = (outs FloatTensor:$result);
+  let assemblyFormat = [{
+    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`tiles` $tiles^)? `scale` $scale
+    (`softcap` $softcap^)? `order` $order (`parts` custom<Sizes>($parts)^)?
+    (`empty_is_nan` $empty_is_nan^)? (`tf32` $tf32^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+}
