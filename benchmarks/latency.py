@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import argparse
 import logging
-import platform
-import statistics
 import sys
-import time
 import warnings
-from collections.abc import Mapping, Sequence
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
 from engines import ENGINES, Run
 from reference import Reference
+from timing import interleaved_medians, print_row, processor_name
 from workloads import MODELS, Workload
 
 _TITLES = {
@@ -27,21 +23,17 @@ _TITLES = {
     "torch": "PyTorch",
 }
 _TOLERANCE = 1e-4
-_CALLS_IN_A_TURN = 5
-_IDLE_WINDOW_SECONDS = 0.05
-_IDLE_SHARE = 0.1
-_MOST_IDLE_WINDOWS = 100
 
 
 def main() -> None:
     options = _parse_arguments()
     _silence_libraries()
     versions = ", ".join(f"{_TITLES[name]} {version(name)}" for name in options.engines)
-    print(f"Median milliseconds in f32 on {options.threads} threads of {_processor()}.")
+    print(f"Median milliseconds in f32 on {options.threads} threads of {processor_name()}.")
     print(f"{versions}.\n")
     titles = [_TITLES[name] for name in options.engines]
-    _print_row(["model", "input", *titles, "Oarlock / best peer", "Oarlock's error"])
-    _print_row(["---", "---", *["---:"] * (len(titles) + 2)])
+    print_row(["model", "input", *titles, "Oarlock / best peer", "Oarlock's error"])
+    print_row(["---", "---", *["---:"] * (len(titles) + 2)])
     for model in options.models:
         workloads = {
             (workload := Workload(model, batch, sequence)).size: workload
@@ -49,7 +41,7 @@ def main() -> None:
             for sequence in options.sequence
         }
         for workload in workloads.values():
-            _print_row([model, workload.size, *_measure(workload, options)])
+            print_row([model, workload.size, *_measure(workload, options)])
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -75,7 +67,7 @@ def _measure(workload: Workload, options: argparse.Namespace) -> list[str]:
             sys.exit(f"{_TITLES[name]} is off by {errors[name]:.1e} on {workload.model}")
 
     _report(f"{workload.model}: timing")
-    medians = _interleaved_medians(runs, options.rounds)
+    medians = interleaved_medians(runs, options.rounds)
     _report("")
     peers = [seconds for name, seconds in medians.items() if name != "oarlock"]
     return [
@@ -92,53 +84,15 @@ def _relative_error(run: Run, reference: Reference) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
-def _interleaved_medians(runs: Mapping[str, Run], rounds: int) -> dict[str, float]:
-    """The engines take short turns, so that a drift in the machine's speed touches all alike."""
-    names = list(runs)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for round_number in range(rounds):
-        first = round_number % len(names)
-        for name in names[first:] + names[:first]:
-            _wait_until_idle()
-            # One call, not timed, wakes the engine's threads and fills the caches.
-            runs[name]()
-            for _ in range(_CALLS_IN_A_TURN):
-                start = time.perf_counter()
-                runs[name]()
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
-def _wait_until_idle() -> None:
-    """An engine's threads spin for a while after its last call, and would slow the next engine."""
-    for _ in range(_MOST_IDLE_WINDOWS):
-        before = time.process_time()
-        time.sleep(_IDLE_WINDOW_SECONDS)
-        if time.process_time() - before < _IDLE_SHARE * _IDLE_WINDOW_SECONDS:
-            return
-    sys.exit("An engine's threads never stop spinning; is OMP_WAIT_POLICY set?")
-
-
 def _silence_libraries() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
 
 
-def _processor() -> str:
-    for line in Path("/proc/cpuinfo").read_text().splitlines():
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.machine()
-
-
 def _report(status: str) -> None:
     if sys.stderr.isatty():
         print(f"\r\033[K{status}", end="", file=sys.stderr, flush=True)
-
-
-def _print_row(cells: Sequence[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from oarlock import masks as masks
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
     from oarlock.dimensions import Dim as Dim
@@ -16,10 +17,10 @@ if TYPE_CHECKING:
 _FUNCTIONS = (
     "abs", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "attention",
     "avg_pool", "broadcast_to", "cat", "clip", "concatenate", "conv", "cos", "cumsum", "einsum",
-    "erf", "exp", "floor", "full", "gelu", "isnan", "layer_norm", "log", "log_softmax", "matmul",
-    "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "pad", "prod", "relu",
-    "reshape", "rms_norm", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt", "stack", "sum",
-    "tanh", "transpose", "var", "where", "zeros",
+    "erf", "exp", "flashmask_attention", "floor", "full", "gelu", "isnan", "layer_norm", "log",
+    "log_softmax", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "pad",
+    "prod", "relu", "reshape", "rms_norm", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt",
+    "stack", "sum", "tanh", "transpose", "var", "where", "zeros",
 )  # fmt: skip
 
 # A name is imported at its first use, so that running an artifact never waits for MLIR.
@@ -34,9 +35,11 @@ _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 # Hidden from type checkers, which would otherwise accept any misspelled name.
 if not TYPE_CHECKING:
-    __all__ = sorted(_HOMES)
+    __all__ = sorted([*_HOMES, "masks"])
 
     def __getattr__(name):
+        if name == "masks":
+            return importlib.import_module("oarlock.masks")
         if name not in _HOMES:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -5,6 +5,7 @@ Wherever a tensor is expected, a NumPy array may stand, and becomes a weight.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,9 +28,10 @@ from oarlock.functional import (
     transcendental,
     views,
 )
+from oarlock.functional import attention as attending
 from oarlock.functional.convolution import PerAxis
 from oarlock.functional.promotion import convert, dtype_of
-from oarlock.tensor import Axes, DynamicSize, Tensor, TensorLike, apply, with_aliases
+from oarlock.tensor import Axes, DynamicSize, Tensor, TensorLike, apply, unwrap, with_aliases
 from oarlock_dialects.dtypes import Array, DType
 
 Data = Tensor | Array
@@ -276,12 +278,51 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-) -> Tensor:
+    return_lse: bool = False,
+) -> Any:
     """`softmax(scale * query @ key.mT + mask) @ value`, on `[..., heads, positions, depth]`.
 
     A mask of bools is true where a key is visible. Keys and values may have fewer heads than the
-    queries. The scale is `1 / sqrt(depth)` by default.
+    queries. The scale is `1 / sqrt(depth)` by default. With `return_lse`, the result is paired with
+    each query's log-sum-exp.
     """
     grouped = query.ndim > 3 and key.ndim > 3 and query.shape[-3] != key.shape[-3]
-    settings = (mask, causal, scale, grouped and query.shape[-3] != 1)
-    return apply("attention", normalization.attention, query, key, value, *settings, tensor_count=3)
+    settings = (mask, causal, scale, grouped and query.shape[-3] != 1, return_lse)
+    result = apply("attention", attending.attention, query, key, value, *settings, tensor_count=3)
+    with recording.operation("attention"):
+        return (
+            tuple(map(Tensor, attending.with_log_sum(*unwrap([result, query]))))
+            if return_lse
+            else result
+        )
+
+
+def flashmask_attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    startend_row_indices: Any = None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Attention on `[batch, positions, heads, depth]`, under ranges of hidden queries for each key.
+
+    It takes Oarlock's tensors or PyTorch's. `oarlock.masks` builds the usual ranges, and
+    docs/attention.md defines them. Causality is anchored at the last query and key.
+    """
+    arguments = (query, key, value, startend_row_indices, bool(causal), scale, bool(return_lse))
+    torch = sys.modules.get("torch")
+    results: Sequence[Any]
+    if torch and isinstance(query, torch.Tensor):
+        from oarlock.torch_ops import call_flashmask_attention
+
+        results = call_flashmask_attention(*arguments)
+    else:
+        tensors = [None if x is None else asarray(x) for x in arguments[:4]]
+        with recording.operation("flashmask_attention"):
+            results = list(
+                map(Tensor, attending.flashmask_attention(*unwrap([*tensors, *arguments[4:]])))
+            )
+    return tuple(results) if return_lse else results[0]

@@ -12,6 +12,7 @@ import torch
 from torch.export.pt2_archive import PT2ArchiveReader, constants
 from torch.export.pt2_archive._package import load_pt2
 
+from oarlock import torch_ops  # noqa: F401  An archive may name them.
 from oarlock.causes import first_line
 from oarlock.request import ALLOW_PICKLE, Trust
 from oarlock_dialects.errors import CompileError

@@ -1,10 +1,14 @@
 """Runs one artifact at several sizes, and measures its distance from transformers' own model."""
 
+import json
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+
+import oarlock
 
 TOLERANCE = 1e-4
 # Batch, sequence and decoder sequence. The lengths leave remainders in every register tile.
@@ -16,6 +20,50 @@ def load_reference(name, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(name)
     model_class = getattr(transformers, config.architectures[0])
     return model_class.from_pretrained(name, dtype=dtype).eval()
+
+
+def check_model(name, sizes, attention, scratch) -> float:
+    """Compiles a model, checks that it is right and that each attention is fused, and returns its
+    error. With a choice of attention, the name must be a folder."""
+    if attention:
+        name = _with_attention(Path(name), attention, scratch / "chosen")
+    artifact = oarlock.compile(name)
+    artifact.save(scratch / "model.oar")
+    model, reference, summary = (
+        oarlock.load(scratch / "model.oar"),
+        load_reference(name),
+        artifact.summary(),
+    )
+    (scratch / "model.oar").unlink()
+    error = largest_error(model, reference, sizes)
+    assert error <= TOLERANCE
+
+    with torch.no_grad(), _Attentions() as attentions:
+        inputs = next(calls(model, reference.config, sizes))
+        reference(**{name: torch.from_numpy(x) for name, x in inputs.items()})
+    assert not summary["remarks"]
+    assert summary["ops"].get("oar.attention", 0) == attentions.fused + attentions.written_out
+    assert attention != "eager" or not attentions.fused
+    return error
+
+
+def _with_attention(source, attention, folder):
+    folder.mkdir()
+    (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": attention}))
+    return folder
+
+
+class _Attentions(torch.overrides.TorchFunctionMode):
+    """Counts those that PyTorch runs. The softmax of a router has only two axes."""
+
+    fused = written_out = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.fused += function.__name__ == "scaled_dot_product_attention"
+        self.written_out += function.__name__ == "softmax" and args[0].ndim > 2
+        return function(*args, **(kwargs or {}))
 
 
 def largest_error(model, reference, sizes=SIZES) -> float:

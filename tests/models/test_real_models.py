@@ -1,9 +1,8 @@
 """Hub models with their real weights."""
 
 import pytest
-from comparison import SIZES, TOLERANCE, largest_error, load_reference
-
-import oarlock
+from comparison import SIZES, check_model
+from huggingface_hub import snapshot_download
 
 TWO_BATCHES = [(1, 1, 1), (3, 9, 9)]
 
@@ -27,10 +26,14 @@ def beyond_ci(*values):
     ],
     ids=lambda value: value.rpartition("/")[2] if isinstance(value, str) else "f32",
 )
-def test_real_model(name, sizes, tmp_path, record_property):
-    path = tmp_path / "model.oar"
-    oarlock.compile(name).save(path)
-    error = largest_error(oarlock.load(path), load_reference(name), sizes)
-    path.unlink()
-    record_property("relative_error", error)
-    assert error <= TOLERANCE
+@pytest.mark.parametrize("attention", [None, beyond_ci("eager")])
+def test_real_model(name, sizes, attention, tmp_path, record_property):
+    folder = (
+        snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
+        if attention
+        else name
+    )
+    record_property(
+        "relative_error",
+        check_model(folder, sizes[: 2 if attention else None], attention, tmp_path),
+    )

@@ -1,10 +1,8 @@
 """Small random models, compiled from their folders."""
 
 import pytest
-from comparison import TOLERANCE, largest_error, load_reference
+from comparison import SIZES, check_model
 from tiny_models import DECODER, ENCODER, SEQ2SEQ, VISION, Tiny, save_tiny
-
-import oarlock
 
 # Shorter than most of the sequences that are compared.
 WINDOW = {"sliding_window": 8}
@@ -64,10 +62,20 @@ MODELS = [
 ]
 
 
-@pytest.mark.parametrize("tiny", MODELS, ids=lambda tiny: tiny.architecture)
-def test_tiny_model(tiny, tmp_path, record_property):
+WITHOUT_ATTENTION = ("ConvNextForImageClassification", "MobileNetV2ForImageClassification")
+EAGER_IN_CI = ("Gemma2ForCausalLM", "SwinForImageClassification", "BartForConditionalGeneration")
+
+
+def cases():
+    for tiny in MODELS:
+        name = tiny.architecture
+        yield pytest.param(tiny, None, id=name)
+        if name not in WITHOUT_ATTENTION:
+            marks = () if name in EAGER_IN_CI else pytest.mark.all_models
+            yield pytest.param(tiny, "eager", id=f"{name}-eager", marks=marks)
+
+
+@pytest.mark.parametrize(("tiny", "attention"), list(cases()))
+def test_tiny_model(tiny, attention, tmp_path, record_property):
     save_tiny(tiny, tmp_path)
-    oarlock.compile(tmp_path).save(tmp_path / "model.oar")
-    error = largest_error(oarlock.load(tmp_path / "model.oar"), load_reference(tmp_path))
-    record_property("relative_error", error)
-    assert error <= TOLERANCE
+    record_property("relative_error", check_model(tmp_path, SIZES, attention, tmp_path))

@@ -270,7 +270,7 @@ def test_the_package_exports_every_function():
         and name.islower()
         and name[0] != "_"
     }
-    assert defined - {"apply", "with_aliases"} == set(ok._FUNCTIONS)
+    assert defined - {"apply", "unwrap", "with_aliases"} == set(ok._FUNCTIONS)
 
 
 def test_all_of_this_runs_without_torch():

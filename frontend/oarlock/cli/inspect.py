@@ -15,6 +15,7 @@ from oarlock_runtime import Error
 from oarlock_runtime._sections import read_sections
 
 _VALUE_WIDTH = 86
+_REMARKS_SHOWN = 3
 _TENSORS_SHOWN = 8
 
 
@@ -57,6 +58,7 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
         topics["weights"] = [format_bytes(summary["weight_bytes"]) + _absence(summary)]
     if known("arena_bytes"):
         topics["arena"] = [f"{format_bytes(summary['arena_bytes'])} at the example sizes"]
+    topics["remarks"] = _remarks(summary.get("remarks", ()))
     topics["assets"] = _wrapped(assets)
     rows = [
         ("" if index else topic, line)
@@ -64,6 +66,19 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
         for index, line in enumerate(lines)
     ]
     return "\n".join(format_table(rows))
+
+
+def _remarks(remarks: Sequence[Mapping[str, str]]) -> list[str]:
+    """Each message once, with the first place that it is about."""
+    places: dict[str, list[str]] = {}
+    for remark in remarks:
+        places.setdefault(remark["message"], []).append(remark["where"])
+    lines = []
+    for message, (first, *others) in list(places.items())[:_REMARKS_SHOWN]:
+        more = f" and {len(others)} more" if others else ""
+        lines += textwrap.wrap(f"{first}{more}: {message}", _VALUE_WIDTH, subsequent_indent="  ")
+    hidden = len(places) - _REMARKS_SHOWN
+    return lines + ([f"and {hidden} more (see --json)"] if hidden > 0 else [])
 
 
 def _absence(summary: Mapping[str, Any]) -> str:

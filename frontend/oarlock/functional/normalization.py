@@ -1,19 +1,15 @@
-"""Softmax, the norms and attention."""
+"""Softmax and the norms."""
 
 from __future__ import annotations
 
-import math
-
 from mlir import ir
 
-from oarlock.functional import reductions, scope, views
-from oarlock.functional.arithmetic import add, div, mul, sub
-from oarlock.functional.promotion import Computed, Scalar, convert, float_function, widen
-from oarlock.functional.transcendental import exp, log, rsqrt, sqrt
-from oarlock_dialects import dtypes, ops
-from oarlock_dialects.dtypes import BOOL, F64
-from oarlock_dialects.errors import CompileError
-from oarlock_dialects.sizes import format_shape
+from oarlock.functional import reductions, views
+from oarlock.functional.arithmetic import add, mul, sub
+from oarlock.functional.promotion import float_function
+from oarlock.functional.transcendental import exp, log, rsqrt
+from oarlock_dialects import ops
+from oarlock_dialects.dtypes import F64
 from oarlock_dialects.tensors import dtype, rank, shape
 
 
@@ -91,44 +87,3 @@ def batch_norm(
     scale = _affine(rsqrt(add(variance, epsilon)), weight, None)
     shift = sub(0 if bias is None else ops.cast(bias, dtype(value)), mul(mean, scale))
     return _per_channel(value, scale, shift)
-
-
-def attention(
-    query: ir.Value,
-    key: ir.Value,
-    value: ir.Value,
-    mask: ir.Value | None = None,
-    causal: bool = False,
-    scale: Scalar | None = None,
-    grouped: bool = False,
-) -> ir.Value:
-    """Batch axes broadcast. With `grouped`, a run of query heads shares each key head."""
-    if min(map(rank, (query, key, value))) < 2 + grouped:
-        listed = ", ".join(format_shape(shape(operand)) for operand in (query, key, value))
-        raise CompileError(f"the shapes {listed} have too few axes for attention")
-    if mask is not None and dtype(mask) != BOOL and not dtypes.is_float(dtype(mask)):
-        raise CompileError(f"an attention mask must hold bools or floats, not {dtype(mask)}")
-    if grouped:
-        heads = shape(query)[-3]
-        key, value = (
-            views.repeat_each(x, scope.quotient(heads, shape(x)[-3]), -3) for x in (key, value)
-        )
-    (queries, depth), keys = shape(query)[-2:], shape(key)[-2]
-    if scale is None and isinstance(depth, int):
-        scale = 1 / math.sqrt(depth or 1)
-    elif scale is None:
-        scale = Computed(div(1, sqrt(convert(depth, F64))))
-    if not isinstance(scale, int | float):
-        query, scale = ops.cast(mul(widen(query), scale), dtype(query)), 1
-    batch = views.broadcast_shapes(*(shape(operand)[:-2] for operand in (query, key, value)))
-    mask = None if mask is None else views.broadcast_to(mask, [*batch, queries, keys])
-    is_boolean = mask is not None and dtype(mask) == BOOL
-    return ops.attention(
-        views.broadcast_to(query, [*batch, queries, depth]),
-        views.broadcast_to(key, [*batch, keys, depth]),
-        views.broadcast_to(value, [*batch, keys, shape(value)[-1]]),
-        scale,
-        bias=None if is_boolean else mask,
-        mask=mask if is_boolean else None,
-        causal=causal,
-    )

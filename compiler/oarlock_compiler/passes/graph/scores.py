@@ -101,8 +101,6 @@ class Scores:
             self._cap = 1.0
         elif name == "max" and number is not None and number <= _ABSORBING:
             self._map_terms(lambda term: ops.elementwise("max", term, ops.full_like(term, number)))
-            if "mask" in self._terms and "fill" not in self._terms:
-                self._terms["fill"] = ops.full(shape(others[0]), number, F32)
         else:
             return False
         return True
@@ -118,7 +116,7 @@ class Scores:
     def _hide(self, visible: ir.Value, fill: ir.Value) -> None:
         terms, fill = self._terms, ops.cast(fill, F32)
         if "mask" in terms:
-            fill = ops.select(visible, terms.get("fill", ops.full_like(fill, -math.inf)), fill)
+            fill = ops.select(visible, terms["fill"], fill)
             visible = ops.elementwise("and", terms["mask"], visible)
         terms.update(mask=visible, fill=fill)
 
@@ -174,7 +172,7 @@ class Scores:
         (rows, depth), columns = shape(self._rows)[-2:], shape(self._columns)[-2]
         if len(new) < 2 or new[-1] != columns or 0 in new:
             raise NearMissError(refusal)
-        self._order = list(range(len(new)))
+        self._order, self._merged_shape = list(range(len(new))), None
         if rows % new[-2] == 0:
             self._rows = ops.reshape(self._rows, [*new[:-1], depth])
             self._columns = _repeated(self._columns, rows // new[-2], new[:-2])

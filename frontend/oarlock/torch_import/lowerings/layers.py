@@ -11,6 +11,7 @@ from typing import Any
 from mlir import ir
 
 from oarlock.functional import (
+    attention,
     convolution,
     normalization,
     pooling,
@@ -295,7 +296,7 @@ def _attention(
     scale: Scalar | None,
     enable_gqa: bool,
 ) -> ir.Value:
-    result = normalization.attention(query, key, value, mask, causal, scale, enable_gqa)
+    result = attention.attention(query, key, value, mask, causal, scale, enable_gqa)
     return dropout(result, probability, training=True)
 
 
@@ -310,3 +311,8 @@ def _flash_attention(
     scale: Scalar | None,
 ) -> list[ir.Value | None]:
     return [_attention(query, key, value, attn_mask, probability, causal, scale, True), None]
+
+
+@lowers("oarlock::flashmask_attention")
+def _flashmask_attention(*arguments: Any) -> list[ir.Value]:
+    return attention.flashmask_attention(*arguments)
