@@ -8,6 +8,9 @@ find_package(nanobind CONFIG REQUIRED PATHS nanobind/cmake NO_DEFAULT_PATH)
 
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 add_subdirectory(runtime)
+# nanobind's own files build in a fraction of the time as one unit.
+set(CMAKE_UNITY_BUILD ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 add_subdirectory(runtime/python/native)
 
 add_executable(run_on_zeros run_on_zeros.c)
@@ -15,4 +18,5 @@ target_link_libraries(run_on_zeros PRIVATE oarlock::runtime)
 
 file(COPY runtime/python/oarlock_runtime DESTINATION python NO_SOURCE_PERMISSIONS)
 set_target_properties(oarlock_runtime_native PROPERTIES
+  UNITY_BUILD OFF
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/python/oarlock_runtime)

@@ -90,7 +90,6 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
 
 def main() -> None:
     arguments = parse_arguments()
-    sys.dont_write_bytecode = True
     # Otherwise asking whether there is a GPU starts CUDA, which no later fork could use.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

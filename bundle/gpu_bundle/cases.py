@@ -269,9 +269,10 @@ def timings(pick: Pick) -> Iterator[Case]:
     yield product("wgmma", "bf16", 4096, goal=0.9)
     yield product("wgmma", "bf16", 8192, goal=0.9)
 
-    measure = Timing({"torch.compile with CUDA graphs": timing.compiled_with_graphs}, 1, "call")
+    graphs = {"torch.compile with CUDA graphs": timing.compiled_with_graphs}
+    measure = Timing({**graphs, "PyTorch": timing.eager}, goal=1, clock="call")
     sizes = {"batch": 1, "sequence": pick(128, 8)}
-    yield Case("timing/bert-1x128", model(pick, "bert", "bf16"), [sizes], measure, seconds=150)
+    yield Case("timing/bert-1x128", model(pick, "bert", "bf16"), [sizes], measure, seconds=200)
 
     rows, width = pick(32768, 8), 4096
     streaming: list[tuple[str, Callable[..., Any], torch.dtype, dict[str, list[int]]]] = [

@@ -85,8 +85,8 @@ class Case:
     procedure: Procedure
     # Ends of kernels' names. No bundle is made unless the calls launch each of them.
     launches: Collection[str] = ()
-    # After this long it counts as hung.
-    seconds: float = 45
+    # After this long it counts as hung. It may be the first to read CUDA's libraries from disk.
+    seconds: float = 60
 
     @property
     def is_timing(self) -> bool:

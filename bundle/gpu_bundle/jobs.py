@@ -70,7 +70,7 @@ def case_jobs(installation: Installation, seed: int, scratch: Path) -> tuple[lis
     """The checks, and the timings."""
     manifest = installation.manifest
     checks = [
-        Job(name, functools.partial(primitives.check_primitive, installation, name), 25)
+        Job(name, functools.partial(primitives.check_primitive, installation, name), 30)
         for name in manifest.primitives
     ]
     timings: list[Job] = []

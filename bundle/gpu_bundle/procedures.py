@@ -67,7 +67,7 @@ def through_views(subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
         return x.transpose(0, -1).contiguous().transpose(0, -1)
 
     def broadcast(x: torch.Tensor) -> torch.Tensor:
-        return x[:1].expand(x.shape)
+        return x[..., :1].expand(x.shape)
 
     for sizes in calls:
         for view in (unaligned, spaced, by_columns, broadcast):

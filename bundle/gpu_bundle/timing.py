@@ -174,7 +174,7 @@ def eager(subject: Subject, drawn: Sequence[Tensors]) -> Call:
 def compiled(subject: Subject, drawn: Sequence[Tensors], mode: str = "default") -> Call:
     module, given = _in_pytorch(subject, drawn)
     torch.compiler.reset()
-    forward = torch.compile(module.forward, mode=mode, dynamic=False)
+    forward = torch.compile(module, mode=mode, dynamic=False)
     return lambda number: forward(**given[number])
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -37,12 +38,12 @@ esac
 class Machine:
     folder: Path
 
-    def run(self, *options, bundle="bundle", **environment):
+    def run(self, *options, **environment):
         """Returns the ended process, and the results by name."""
         out = self.folder / "out"
         shutil.rmtree(out, ignore_errors=True)
-        command = [sys.executable, f"{bundle}/run.py", "--out", out, "--build", "build"]
-        command += ["--seed", "0", "--workers", "2", "--patience", "10", "--deadline", "3000"]
+        command = [sys.executable, "bundle/run.py", "--out", out, "--build", "build"]
+        command += ["--seed", "0", "--patience", "10", "--deadline", "3000"]
         # Optimizing the runtime, or compiling with Inductor, would take most of the test's time.
         cheap = {"CMAKE_BUILD_TYPE": "None", "TORCH_COMPILE_DISABLE": "1"}
         environment = os.environ | cheap | {"PYTHONPATH": str(self.folder / "site")} | environment
@@ -75,6 +76,8 @@ def save_for_cuda(contents, path):
 
 def test_the_whole_script(machine, monkeypatch):
     """It is one test, since the parts share a bundle and a build."""
+    # Given pytest's handler, PyTorch takes a stack trace at each step of an export.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
     for_cuda = machine.folder / "for-cuda"
     for_cuda.mkdir()
 
@@ -99,7 +102,7 @@ def test_the_whole_script(machine, monkeypatch):
 
 
 def all_passes_on_simt(machine):
-    done, results = machine.run()
+    done, results = machine.run("--workers", "1")
     assert not problems(results)
     assert done.returncode == 0
     assert results.keys() == {"build/c", "build/python", "machine", *case_names(), *CASES}
@@ -133,7 +136,7 @@ def faults_are_reported_on_the_cuda_device(machine):
     chosen = ["primitive/*", "matmul/*-ragged", "matmul/wgmma/bf16*", "errors/*", "replay/host"]
     chosen += ["runtime/*", "sanitizer/*/rows-bf16", "timing/matmul/wgmma-bf16-4096"]
     done, results = machine.run(
-        *["--torch-device", "cpu", "--only", *chosen],
+        *["--workers", "2", "--torch-device", "cpu", "--only", *chosen],
         LD_LIBRARY_PATH=str(tools),
         PATH=f"{tools}:{os.environ['PATH']}",
     )
