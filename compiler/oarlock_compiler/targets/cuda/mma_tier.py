@@ -8,7 +8,8 @@ from oarlock_compiler.targets.base import LaunchShape
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
 from oarlock_compiler.targets.cuda.templates import LINE_BYTES, SWIZZLE_PERIOD, Lambda
-from oarlock_compiler.targets.gpu.contraction import Contraction, Factor, Tier, Tiling, suffix_of
+from oarlock_compiler.targets.gpu.contraction import Contraction, Tier, Tiling, suffix_of
+from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import SHARED, Frame
 from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width
 from oarlock_compiler.targets.loops.lanes import Lanes
@@ -43,7 +44,10 @@ def _build(
     )
     fetches = [
         Lambda(
-            SHARED, factor.access.dtype, 3, functools.partial(_fetch, tiling, factor, along_depth)
+            SHARED,
+            factor.access.dtype,
+            3,
+            functools.partial(_fetch, contraction, tiling, factor, along_depth),
         )
         for factor, along_depth in factors
     ]
@@ -53,6 +57,7 @@ def _build(
 
 
 def _fetch(
+    contraction: Contraction,
     tiling: Tiling,
     factor: Factor,
     along_depth: bool,
@@ -63,7 +68,7 @@ def _fetch(
 ) -> None:
     """One chunk: by an asynchronous copy if it is one aligned run, or else through registers."""
     width = WIDEST_ACCESS // factor.access.dtype.itemsize
-    chunk = tiling.chunk(factor, batch, index, term, width, along_depth)
+    chunk = factor.chunk(contraction.in_batch(tiling.frame, batch), index, term, width, along_depth)
     source = chunk.position.aligned_run(factor.access)
     if source is None:
         shared.store(chunk.load(), aligned=True)

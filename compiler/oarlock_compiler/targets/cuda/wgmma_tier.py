@@ -17,12 +17,12 @@ from oarlock_compiler.targets.cuda.templates import (
 )
 from oarlock_compiler.targets.gpu.contraction import (
     Contraction,
-    Factor,
     Place,
     Tier,
     Tiling,
     suffix_of,
 )
+from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import Frame
 from oarlock_compiler.targets.gpu.image import TensorMap
 from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width

@@ -1,6 +1,6 @@
 """A matmul or convolution as batches of `[rows, depth] x [depth, columns]`, for any tier.
 
-A tier asks this for its tiles, for chunks of the factors, and to finish its sums. Addresses are
+A tier asks this for its tiles and its factors, and to finish its sums. Addresses are
 computed here, so a convolution is an implicit matmul to every tier.
 """
 
@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 from oarlock_compiler.targets.base import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
+from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.gpu.tiling import GemmShape, Tile, Variant
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Access, Generic
+from oarlock_compiler.targets.loops.generics import Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
-from oarlock_compiler.targets.loops.memory import Pointer, held_as
+from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vectorize_body import run_body
 from oarlock_dialects import sizes
@@ -29,22 +30,6 @@ _ROWS_IN_A_GROUP = 16
 # Rows of partial sums are padded to the widest vector that a tier finishes.
 _PARTIAL_PADDING = 8
 _ADDING_LANES = 4
-
-
-@dataclass(frozen=True)
-class Factor:
-    access: Access
-    # The loops over its rows or columns, and those of the sum.
-    own_loops: Sequence[str]
-    sum_loops: Sequence[str]
-
-    @property
-    def is_depth_major(self) -> bool:
-        """False if memory runs along its rows or columns, and not along the sum."""
-        own, depth = (
-            sizes.slope(self.access.offset, loops[-1]) for loops in (self.own_loops, self.sum_loops)
-        )
-        return depth == 1 or own != 1
 
 
 @dataclass(frozen=True)
@@ -79,19 +64,6 @@ class Contraction:
         return Position(frame, self.ranges).unflatten(batch, self.batch_loops)
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Some adjacent elements of a factor, which are zeros outside it."""
-
-    position: Position
-    access: Access
-    is_inside: Lanes
-
-    def load(self) -> Lanes:
-        zeros = lanes.constant(0, held_as(self.access.dtype), self.position.width)
-        return lanes.branch(self.is_inside, lambda: [self.position.load(self.access)], [zeros])[0]
-
-
 class Tiling:
     """One variant of a contraction, in one function."""
 
@@ -120,18 +92,6 @@ class Tiling:
         row, column = group * _ROWS_IN_A_GROUP + number % height, number // height
         first, stop = (part * steps // splits for part in (split, split + 1))
         return Place(batch, row * tile.rows, column * tile.columns, split, first, stop)
-
-    def chunk(
-        self, factor: Factor, batch: Lanes, index: Lanes, term: Lanes, width: int, along_depth: bool
-    ) -> Chunk:
-        """From a row or column and a term. The one that it runs along is a multiple of `width`."""
-        at = self._contraction.in_batch(self.frame, batch)
-        if along_depth:
-            at = at.unflatten(index, factor.own_loops).run(term, factor.sum_loops, width)
-        else:
-            at = at.unflatten(term, factor.sum_loops).run(index, factor.own_loops, width)
-        count = at.size(self._contraction.count(factor.own_loops))
-        return Chunk(at, factor.access, (index < count) & (term < at.size(self._shape.depth)))
 
     def hand_on(self, batch: Lanes, split: Lanes, row: Lanes, column: Lanes, sums: Lanes) -> None:
         """Takes the sums of some adjacent columns, which may lie outside the result."""

@@ -62,6 +62,7 @@ class Frame:
         self._symbol = attribute(kernel.op, "sym_name") + suffix
         self._maps = tensor_maps
         self._dimensions: dict[str, Lanes] = {}
+        self._reused: dict[tuple[str, int], int] = {}
         self._parameters: list[dict[str, object]] = []
         self._function = ir.Operation.create("gpu.func", regions=1).operation
         self._block = self._function.regions[0].blocks.append()
@@ -159,12 +160,20 @@ class Frame:
     def size(self, size: Size) -> Lanes:
         return Position(self, self.ranges).size(size)
 
-    def shared(self, dtype: DType, count: int) -> Pointer:
-        """A new array in the block's shared memory, aligned to 16 bytes."""
+    def shared(self, dtype: DType, count: int, reused_as: str | None = None) -> Pointer:
+        """An array in the block's shared memory, aligned to 16 bytes.
+
+        It is new, unless one of its size was given the same name.
+        """
+        size, offset = (
+            -(-count * dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS,
+            self.shared_bytes,
+        )
+        if reused_as is not None:
+            offset = self._reused.setdefault((reused_as, size), offset)
+        self.shared_bytes = max(self.shared_bytes, offset + size)
         start = operations.create("oar.extern", [], [pointer_type(SHARED)], callee=SHARED_MEMORY)
-        pointer = Pointer(start.result, _BYTE) + self.shared_bytes
-        self.shared_bytes += -(-count * dtype.itemsize // WIDEST_ACCESS) * WIDEST_ACCESS
-        return pointer.to(dtype)
+        return (Pointer(start.result, _BYTE) + offset).to(dtype)
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")

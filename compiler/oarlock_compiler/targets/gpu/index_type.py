@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.attention import Attention
+from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import I32, I64, DType
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
 
 # Leaves room for a last tile or block that reaches past the end.
@@ -15,24 +17,43 @@ _LIMIT = 2**31 - 2**20
 
 
 def choose_index_dtype(generics: Sequence[Generic]) -> DType:
-    return I32 if all(_largest_value(generic) < _LIMIT for generic in generics) else I64
+    counts = [
+        _magnitude(generic.count(loops), generic.ranges)
+        for generic in generics
+        for loops in (generic.parallel, generic.reduced)
+    ]
+    return _holding([*counts, *map(_largest_value, generics)])
+
+
+def attention_index_dtype(attention: Attention) -> DType:
+    """Nothing counts the scores, which may be too many for 32 bits."""
+    accesses = [attention.query, attention.key, attention.value, attention.tiles]
+    computed = [size for access in accesses if access for size in _sizes_of(access)]
+    computed += [attention.result_offset, attention.keys, attention.parts * attention.key_tiles]
+    own = [_magnitude(size, attention.ranges) for size in computed]
+    return _holding([*own, *map(_largest_value, attention.terms.values())])
+
+
+def _holding(values: Sequence[int]) -> DType:
+    return I32 if max(values) < _LIMIT else I64
+
+
+def _sizes_of(access: Access) -> list[Size]:
+    return [access.offset, *access.guards, tensors.element_count(access.source)]
 
 
 def _largest_value(generic: Generic) -> int:
-    body = operations.ops_in(generic.body)
-    computed: list[Size] = [generic.count(generic.parallel), generic.count(generic.reduced)]
-    computed += [attribute(op, "size")[0] for op in body if op.name == "oar.evaluate"]
-    for access in generic.accesses():
-        computed += [access.offset, *access.guards, tensors.element_count(access.source)]
+    body, ranges = operations.ops_in(generic.body), generic.ranges
+    computed = [attribute(op, "size")[0] for op in body if op.name == "oar.evaluate"]
+    computed += [size for access in generic.accesses() for size in _sizes_of(access)]
     # Indices that come from data have been checked, so their terms are below their source's size.
     from_data = [tensors.element_count(op.operands[0]) for op in body if op.name == "oar.read"]
-    margin = max((_magnitude(count, generic) for count in from_data), default=0)
-    return margin + max(_magnitude(size, generic) for size in computed)
+    margin = max((_magnitude(count, ranges) for count in from_data), default=0)
+    return margin + max((_magnitude(size, ranges) for size in computed), default=0)
 
 
-def _magnitude(size: Size, generic: Generic) -> int:
+def _magnitude(size: Size, ranges: Ranges) -> int:
     """A bound on the absolute value of a size and of each step towards it."""
-    ranges = generic.ranges
 
     def leaf(item: int | str) -> int:
         if isinstance(item, int):

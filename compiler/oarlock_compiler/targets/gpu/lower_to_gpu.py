@@ -9,12 +9,16 @@ from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
 from oarlock_compiler.targets.gpu.description import Gpu
+from oarlock_compiler.targets.gpu.few_queries import few_queries
+from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
 from oarlock_compiler.targets.gpu.frame import Kernel
-from oarlock_compiler.targets.gpu.index_type import choose_index_dtype
+from oarlock_compiler.targets.gpu.index_type import attention_index_dtype, choose_index_dtype
 from oarlock_compiler.targets.gpu.loop_kernel import build_loop_kernel
 from oarlock_compiler.targets.gpu.sequential_kernels import build_sequential_kernel
+from oarlock_compiler.targets.gpu.simt_flash import simt_flash
 from oarlock_compiler.targets.gpu.simt_tier import simt_tier
-from oarlock_compiler.targets.gpu.tiling import choose_variants
+from oarlock_compiler.targets.gpu.tiling import choose_variants, tiles_queries
+from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import generics_of
 from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
 from oarlock_dialects import operations, tensors
@@ -41,6 +45,10 @@ class LowerToGpu(Pass):
         """A target with matrix instructions overrides this."""
         return simt_tier(contraction)
 
+    def flash_tier(self, flash: Flash) -> FlashTier:
+        """And this."""
+        return simt_flash
+
     def run(self, program: Program) -> None:
         gpu = Gpu(self.warp_size, bool(self.shuffles), self.multiprocessors)
         code, ranges = new_code_module(program, "gpu.module"), program.ranges()
@@ -55,6 +63,10 @@ class LowerToGpu(Pass):
             return []
         if sequential := sequential_op(op):
             return build_sequential_kernel(Kernel(op, gpu, ranges, I64), sequential)
+        if found := flash_op(op):
+            attention = Attention(found, ranges)
+            kernel = Kernel(op, gpu, ranges, attention_index_dtype(attention))
+            return self._build_flash(Flash(kernel, attention))
         generics = generics_of(op, ranges)
         kernel = Kernel(op, gpu, ranges, choose_index_dtype(generics))
         if not generics[0].is_contraction:
@@ -69,3 +81,8 @@ class LowerToGpu(Pass):
             else:
                 launches += tier.build(contraction, variant)
         return launches
+
+    def _build_flash(self, flash: Flash) -> list[LaunchShape]:
+        is_tiled = tiles_queries(flash.attention.queries, flash.attention.keys, flash.ranges)
+        variants = [(few_queries, 1 - is_tiled), (self.flash_tier(flash), is_tiled)]
+        return [build(flash, is_chosen) for build, is_chosen in variants if is_chosen != 0]

@@ -302,6 +302,10 @@ class _Printer:
         lanes = [self._lane(op.operands[n // width], n % width) for n in attribute(op, "mask")]
         self._texts[op.result] = f"{self._list(c_type(op.result.type), lanes)}[{_LANE}]"
 
+    def _join_lanes(self, op: ir.Operation) -> None:
+        lanes = [self._texts[operand] for operand in op.operands]
+        self._texts[op.result] = f"{self._list(c_type(op.result.type), lanes)}[{_LANE}]"
+
     def _any_lane(self, op: ir.Operation) -> None:
         if c_type(op.result.type) != "bool" or "<or>" not in str(op.attributes["kind"]):
             raise CompileError(
@@ -383,6 +387,7 @@ _STATEMENTS = {
     "scf.if": _Printer._if,
     "scf.while": _Printer._while,
     "vector.extract": _Printer._extract,
+    "vector.from_elements": _Printer._join_lanes,
     "vector.reduction": _Printer._any_lane,
     "vector.shuffle": _Printer._shuffle_lanes,
 }

@@ -16,6 +16,13 @@ Combine = Callable[[Lanes, Lanes], Lanes]
 _BITS_IN_A_ROUND = 3
 
 
+def vector_of(scalars: Sequence[Lanes]) -> Lanes:
+    dtype, width = scalars[0].dtype, len(scalars)
+    values = [scalar.value for scalar in scalars]
+    op = ir.Operation.create("vector.from_elements", [lanes_type(dtype, width)], values)
+    return Lanes(op.result, dtype, width)
+
+
 class Team:
     """Its members are neighbours, or else the teams are interleaved. `size` is a power of two."""
 
@@ -38,6 +45,11 @@ class Team:
             value = self._exchange(value, combine, bits[first : first + _BITS_IN_A_ROUND])
         return value
 
+    def all_reduce_lanes(self, vector: Lanes, combine: Combine) -> Lanes:
+        """As `all_reduce`, but a lane at a time, so that shuffles can do it."""
+        numbers = range(vector.width or 1)
+        return vector_of([self.all_reduce(vector.lane(number), combine) for number in numbers])
+
     def _shuffle(self, value: Lanes, bit: int) -> Lanes:
         settings = (
             lanes.constant(number, I32).value for number in (bit, self._frame.gpu.warp_size)
@@ -52,7 +64,7 @@ class Team:
 
     def _exchange(self, value: Lanes, combine: Combine, bits: Sequence[int]) -> Lanes:
         frame, width = self._frame, value.width or 1
-        slots = frame.shared(value.dtype, frame.threads * width)
+        slots = frame.shared(value.dtype, frame.threads * width, reused_as="exchange")
         (slots + self._thread * width).store(value, aligned=True)
         frame.barrier()
         first = slots + (self._thread & ~sum(bits)) * width

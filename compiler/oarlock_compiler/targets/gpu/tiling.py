@@ -1,4 +1,4 @@
-"""Chooses a contraction's tiles. Sizes may be symbolic, so that each call makes its own choice."""
+"""Chooses a kernel's tiles. Sizes may be symbolic, so that each call makes its own choice."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _MOST_VECTOR_ROWS = 2
 # A part of a sum must be long enough to pay for the launch that adds the parts up.
 _FEWEST_SPLIT_STEPS = 8
 _MOST_SPLITS = 16
+# Up to this many queries, reading the keys once for each beats filling a tile with zeros.
+_MOST_LONE_QUERIES = 4
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ def choose_variants(
     splits = ranges.apply("max", ranges.apply("min", idle, longest), 1)
     variants.append(Variant(smallest, undecided, splits))
     return [variant for variant in variants if variant.is_chosen != 0]
+
+
+def tiles_queries(queries: Size, keys: Size, ranges: Ranges) -> Size:
+    """1 where attention goes by tiles of queries, and 0 where each query has a block of its own.
+
+    With no keys there is nothing to multiply, and no tensor map could describe them.
+    """
+    return ranges.indicator(queries, _MOST_LONE_QUERIES + 1) * ranges.indicator(keys, 1)
 
 
 def choose_width(columns: Size, widths: Sequence[int], ranges: Ranges) -> int:

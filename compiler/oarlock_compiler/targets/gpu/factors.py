@@ -1,0 +1,65 @@
+"""The operands of a product of tiles, which every tier fetches in chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import held_as
+from oarlock_compiler.targets.loops.position import Position
+from oarlock_dialects import sizes
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some adjacent elements of a factor, which are zeros outside it."""
+
+    position: Position
+    access: Access
+    is_inside: Lanes
+
+    def load(self) -> Lanes:
+        at = self.position
+        zeros = lanes.constant(0, held_as(self.access.dtype), at.width)
+
+        def inside() -> list[Lanes]:
+            loaded = at.load(self.access)
+            # One element may stand for all lanes, but not for those past the end.
+            return [
+                loaded if loaded.width or at.mask is None else lanes.select(at.mask, loaded, zeros)
+            ]
+
+        return lanes.branch(self.is_inside, inside, [zeros])[0]
+
+
+@dataclass(frozen=True)
+class Factor:
+    access: Access
+    # The loops over its rows or columns, and those of the sum.
+    own_loops: Sequence[str]
+    sum_loops: Sequence[str]
+
+    @property
+    def is_depth_major(self) -> bool:
+        """False if memory runs along its rows or columns, and not along the sum."""
+        own, depth = (
+            sizes.slope(self.access.offset, loops[-1]) for loops in (self.own_loops, self.sum_loops)
+        )
+        return depth == 1 or own != 1
+
+    def chunk(
+        self, batch: Position, index: Lanes, term: Lanes, width: int, along_depth: bool
+    ) -> Chunk:
+        """From a row or column and a term. The one that it runs along is a multiple of `width`."""
+        if along_depth:
+            at = batch.unflatten(index, self.own_loops).run(term, self.sum_loops, width)
+        else:
+            at = batch.unflatten(term, self.sum_loops).run(index, self.own_loops, width)
+        count, terms = (
+            at.size(sizes.product(at.ranges.extents[loop] for loop in loops))
+            for loops in (self.own_loops, self.sum_loops)
+        )
+        return Chunk(at, self.access, (index < count) & (term < terms))
