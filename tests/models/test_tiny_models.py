@@ -63,7 +63,8 @@ MODELS = [
 
 
 WITHOUT_ATTENTION = ("ConvNextForImageClassification", "MobileNetV2ForImageClassification")
-EAGER_IN_CI = ("Gemma2ForCausalLM", "SwinForImageClassification", "BartForConditionalGeneration")
+# Mistral has queries that see only padding, where eager attention and SDPA differ.
+EAGER_IN_CI = ("Gemma2ForCausalLM", "MistralForCausalLM", "SwinForImageClassification")
 
 
 def cases():

@@ -39,6 +39,7 @@ _SAFETENSORS = (("model.safetensors",), ("model.safetensors.index.json", "*.safe
 _PICKLES = (("pytorch_model.bin",), ("pytorch_model.bin.index.json", "pytorch_model*.bin"))
 # These may name a kernel repository, whose code transformers would fetch and run.
 _KERNEL_KEYS = ("attn_implementation", "experts_implementation")
+_BUILT_IN_CHOICES = [("attn_implementation", "eager"), ("attn_implementation", "sdpa")]
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,11 @@ def _stage(source: Path, destination: Path, is_settings: bool) -> None:
 
 def _read_settings(path: Path) -> Any:
     def without_kernels(entries: dict[str, Any]) -> dict[str, Any]:
-        return {key: entries[key] for key in entries if not any(k in key for k in _KERNEL_KEYS)}
+        return {
+            key: value
+            for key, value in entries.items()
+            if (key, value) in _BUILT_IN_CHOICES or not any(k in key for k in _KERNEL_KEYS)
+        }
 
     try:
         # Given bytes, json accepts a byte order mark, which transformers does not.
