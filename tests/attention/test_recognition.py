@@ -67,6 +67,9 @@ LEFT = {
     "weights pass through oar.mul": lambda q, k, v, bias, mask: (soft(q @ k.mT) * bias) @ v,
     "scores pass through oar.mul": lambda q, k, v, bias, mask: soft(q @ k.mT * bias) @ v,
     "scores pass through oar.tanh": lambda q, k, v, bias, mask: soft((q @ k.mT + bias).tanh()) @ v,
+    "through oar.concat": lambda q, k, v, bias, mask: (
+        soft(torch.cat([q @ k.mT, bias], -1))[..., :N] @ v
+    ),
     "are rounded": lambda q, k, v, bias, mask: soft((q @ k.mT).bfloat16().float()) @ v,
     "reshape mixes": lambda q, k, v, bias, mask: soft((q @ k.mT).flatten(2)).view(B, H, N, N) @ v,
 }

@@ -18,6 +18,8 @@ from oarlock_dialects.rules import Kind, kind_of
 # Each op, and which of its operands is the result of the one before.
 Chain = list[tuple[ir.Operation, int]]
 _LONGEST_CHAIN = 24
+# The last three are followed only to give a remark.
+_REARRANGING = ("oar.reshape", "oar.transpose", "oar.slice", "oar.concat", "oar.pad")
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class FuseAttention(Pass):
 
 
 def _carries_scores(op: ir.Operation) -> bool:
-    return kind_of(op) == Kind.ELEMENTWISE or op.name in ("oar.reshape", "oar.transpose")
+    return kind_of(op) == Kind.ELEMENTWISE or op.name in _REARRANGING
 
 
 def _upstream(chain: Chain, seen: set[ir.Value]) -> Iterator[tuple[ir.Operation, Chain]]:
