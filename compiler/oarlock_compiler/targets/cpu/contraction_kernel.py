@@ -193,7 +193,8 @@ class _ContractionKernel:
         )
 
         def finish() -> None:
-            self._finish(at, first, stop, piece.column, sums)
+            place = (self._rows, (first, stop), piece.column, tiles.columns)
+            store_rows(at, self._product, self._epilogue, *place, sums)
 
         if self._is_blocked:
             lanes.branch(piece.stop.equals(at.size(self._outer_steps)), finish)
@@ -292,26 +293,31 @@ class _ContractionKernel:
         assert moving == sizes.dimension(loop) and isinstance(channels, int), "see LayOutImages"
         return pointer.unless(~inside, self._frame.zeros(left.dtype, channels))
 
-    def _finish(
-        self, at: Position, first: Lanes, stop: Lanes, column: Lanes, sums: Pointer
-    ) -> None:
-        epilogue, width = self._epilogue, self._tiles.columns
 
-        def store_rows(is_partial: bool) -> None:
-            def store(row: Lanes, _: list[Lanes]) -> None:
-                here = at.unflatten(row, self._rows).vector_at(
-                    self._column, column, width, is_partial
-                )
-                reduced = {self._product.op.result: (sums + (row - first) * width).load(width)}
-                here.store(
-                    self._frame.result, epilogue.result_offset(), run_body(epilogue, here, reduced)
-                )
+def store_rows(
+    at: Position,
+    product: Generic,
+    epilogue: Generic,
+    row_loops: list[str],
+    rows: tuple[Lanes, Lanes],
+    column: Lanes,
+    width: int,
+    sums: Pointer,
+) -> None:
+    """Applies the epilogue to a panel's `sums` over a range of rows, and stores the results."""
+    (first, stop), column_loop = rows, product.parallel[-1]
 
-            lanes.loop(first, stop, 1, store)
+    def store_all(is_partial: bool) -> None:
+        def store(row: Lanes, _: list[Lanes]) -> None:
+            here = at.unflatten(row, row_loops).vector_at(column_loop, column, width, is_partial)
+            reduced = {product.op.result: (sums + (row - first) * width).load(width)}
+            here.store(at.frame.result, epilogue.result_offset(), run_body(epilogue, here, reduced))
 
-        columns = epilogue.extent(self._column)
-        if columns % width == 0 or self._ranges.at_most(columns, width - 1):
-            store_rows(columns % width != 0)
-        else:
-            is_whole = column + width <= at.size(columns)
-            lanes.branch(is_whole, lambda: store_rows(False), (), lambda: store_rows(True))
+        lanes.loop(first, stop, 1, store)
+
+    columns = epilogue.extent(column_loop)
+    if columns % width == 0 or at.ranges.at_most(columns, width - 1):
+        store_all(columns % width != 0)
+    else:
+        is_whole = column + width <= at.size(columns)
+        lanes.branch(is_whole, lambda: store_all(False), (), lambda: store_all(True))

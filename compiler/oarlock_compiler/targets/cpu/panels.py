@@ -9,9 +9,25 @@ from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.generics import Access
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer
-from oarlock_compiler.targets.loops.position import LANE, Position
+from oarlock_compiler.targets.loops.position import LANE, VECTOR, Position
 from oarlock_dialects import dtypes, sizes, tensors
+from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
+
+
+def is_packed(
+    access: Access, ranges: Ranges, column: str, steps: Sequence[str], width: int
+) -> bool:
+    """Whether each panel, the last included, is one run of the operand's memory."""
+    ranges = ranges.with_loops({VECTOR: sizes.ceil_div(ranges.extents[column], width), LANE: width})
+    split = sizes.dimension(VECTOR) * width + sizes.dimension(LANE)
+    offset = ranges.simplify(sizes.substitute(access.offset, {column: split}))
+    stride: Size = 1
+    for loop in (LANE, *reversed(steps)):
+        if ranges.extents[loop] != 1 and sizes.slope(offset, loop) != stride:
+            return False
+        stride *= ranges.extents[loop]
+    return ranges.at_most(offset, tensors.element_count(access.source) - 1)
 
 
 class Panels:
@@ -29,18 +45,8 @@ class Panels:
         self._access, self._column, self._steps, self._width = access, column, steps, width
         self._columns = start.ranges.extents[column]
         self._copy: Pointer | None = None
-        if not self._is_packed(start.vector_at(column, lanes.constant(0), width, False)):
+        if not is_packed(access, start.ranges, column, steps, width):
             self._copy = frame.last_scratch(dtypes.widened(access.dtype), capacity * width)
-
-    def _is_packed(self, vector: Position) -> bool:
-        """Whether each panel, the last included, is one run of the operand's memory."""
-        offset, ranges = vector.by_lane(self._access.offset), vector.lane_ranges()
-        stride: Size = 1
-        for loop in (LANE, *reversed(self._steps)):
-            if ranges.extents[loop] != 1 and sizes.slope(offset, loop) != stride:
-                return False
-            stride *= ranges.extents[loop]
-        return ranges.at_most(offset, tensors.element_count(self._access.source) - 1)
 
     def packed_address(self, at: Position, column: Lanes, first: Lanes) -> Pointer | None:
         """Where a panel's step `first` of the outermost loop lies, if the operand is packed."""

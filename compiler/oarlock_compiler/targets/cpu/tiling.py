@@ -13,6 +13,7 @@ _BLOCK_ROWS = 132
 # When the sum is blocked, this many panels reuse each block of the left operand.
 _BLOCK_PANELS = 4
 _L2_SHARE = 0.8
+_STREAMS = (4, 3)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ def tile_vectors(processor: Processor) -> int:
 
 def panel_bytes(processor: Processor) -> int:
     return tile_vectors(processor) * processor.vector_bytes
+
+
+def choose_streams(panels: int) -> int:
+    """For one row. Of the counts that read about as fast, one that deals out evenly to threads."""
+    return next(
+        (count for count in _STREAMS if panels % (2 * count) == 0), min(panels, _STREAMS[0])
+    )
 
 
 def choose_tiles(processor: Processor, element_bytes: int, depth: int) -> Tiles:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -13,9 +13,10 @@ from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_ke
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
-from oarlock_compiler.targets.cpu.processor import find_processor
+from oarlock_compiler.targets.cpu.processor import Processor, find_processor
+from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, serves_one_row
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
-from oarlock_compiler.targets.loops.generics import generics_of
+from oarlock_compiler.targets.loops.generics import Generic, generics_of
 from oarlock_compiler.targets.loops.sequential_kernels import SEQUENTIAL_KERNELS, sequential_op
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.program import Program, returned
@@ -42,7 +43,7 @@ class Vectorize(Pass):
         with ir.InsertionPoint(operations.body(code)):
             for name, kernel in launched_kernels(program).items():
                 with kernel.location:
-                    builds = _functions(kernel, ranges).items()
+                    builds = _functions(kernel, ranges, find_processor(self.processor)).items()
                     launches = [
                         self._launch(name + suffix, kernel, ranges, build)
                         for suffix, build in builds
@@ -60,7 +61,7 @@ class Vectorize(Pass):
         return LaunchShape(symbol, scalars, work, grain, frame.scratch_bytes)
 
 
-def _functions(kernel: ir.Operation, ranges: Ranges) -> dict[str, Build]:
+def _functions(kernel: ir.Operation, ranges: Ranges, processor: Processor) -> dict[str, Build]:
     """By the suffix of each one's name."""
     if tensors.element_count(returned(kernel)[0]) == 0:
         return {}
@@ -75,8 +76,21 @@ def _functions(kernel: ir.Operation, ranges: Ranges) -> dict[str, Build]:
         return {"": build}
     generics = generics_of(kernel, ranges)
     if generics[0].is_contraction:
-        return {"": lambda frame: build_contraction_kernel(frame, *generics)}
+        return _contraction_functions(generics, processor)
     return {"": lambda frame: build_loop_kernel(frame, generics)}
+
+
+def _contraction_functions(generics: Sequence[Generic], processor: Processor) -> dict[str, Build]:
+    def only_if(is_chosen: Size, work: Size, grain: Size) -> tuple[Size, Size]:
+        return work * is_chosen, grain
+
+    has_one = serves_one_row(generics[0], processor)
+    functions: dict[str, Build] = {}
+    if has_one != 1:
+        functions[""] = lambda f: only_if(1 - has_one, *build_contraction_kernel(f, *generics))
+    if has_one != 0:
+        functions["_row"] = lambda f: only_if(has_one, *build_row_kernel(f, *generics))
+    return functions
 
 
 def _attention_functions(attention: Attention) -> dict[str, Build]:
