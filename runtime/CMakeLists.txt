@@ -37,6 +37,10 @@ add_library(oarlock_objects OBJECT
   src/model.c
   src/plan.c
   src/reader.c
+  src/generation/cache.c
+  src/generation/generate.c
+  src/generation/sampling.c
+  src/generation/settings.c
   src/weights/assembly.c
   src/weights/checkpoint.c
   src/weights/conversion.c

@@ -86,10 +86,14 @@ def stored_ops(function: ir.Operation) -> dict[str, ir.Operation]:
     return {attribute(op, "name"): op for op in body if kind_of(op) == Kind.STORED}
 
 
+def entry_points_stored_ops(program: Program) -> dict[str, ir.Operation]:
+    return {n: op for entry in program.entry_points() for n, op in stored_ops(entry).items()}
+
+
 def parameter_ops(program: Program) -> dict[str, ir.Operation]:
     """The stored tensors that a checkpoint gives, at any stage."""
     naming, prepare = Naming.of(program), program.functions().get(PREPARE)
-    stored = stored_ops(program.main()) | (stored_ops(prepare) if prepare else {})
+    stored = entry_points_stored_ops(program) | (stored_ops(prepare) if prepare else {})
     fixed = set(stored if naming.obstacle else naming.fixed)
     return {
         name: op

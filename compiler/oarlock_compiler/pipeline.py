@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from oarlock_compiler import summary
+from oarlock_compiler import generation, summary
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.binding_builder import build_binding
 from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.check_program import CheckProgram
+from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
@@ -76,6 +77,7 @@ def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, S
             SinkTransposes(),
             FoldBatchNorm(),
             *([] if precision is None else [SetPrecision(precision)]),
+            DeriveStep(),
         ],
         "kernels": [
             *target.fused_passes(),
@@ -129,6 +131,8 @@ def compile_program(
     sections = {"summary": json.dumps(summary.summarize(program)).encode()}
     if recipe.parameters:
         sections[binding.SECTION] = binding.encode_binding(recipe)
+    if settings := generation.Generation.of(program):
+        sections[generation.SECTION] = settings.encode()
     if signature := program.get("oar.signature"):
         sections["signature"] = signature.encode()
     return Contents(plan, binary.code, weights, sections)

@@ -1,4 +1,4 @@
-"""Reads the planned `@forward` into the plan that the runtime executes."""
+"""Reads the planned entry points into the plan that the runtime executes."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from mlir import ir
 
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.passes.plan.plan_memory import appends_in_place
 from oarlock_compiler.targets.base import Binary, launches_of
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.program import MAIN, Program, input_attributes, output_names, returned
+from oarlock_dialects.program import Program, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Dimension
 from oarlock_dialects.sizes import Size
 
@@ -22,46 +23,59 @@ _Space = Literal["input", "output", "weight", "state", "arena"]
 
 def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[str]) -> plan.Plan:
     """`weights` names the stored tensors, in the artifact's order."""
-    builder = _EntryBuilder(program, weights)
-    entry = builder.build()
+    tables = _Tables(program, weights)
+    entries = [_EntryBuilder(program, entry, tables).build() for entry in program.entry_points()]
     return plan.Plan(
         target,
         binary.device,
         binary.architecture,
         binary.features,
-        tuple(builder.kernels),
-        tuple(builder.checks),
-        tuple(builder.states),
-        (entry,),
+        tuple(tables.kernels),
+        tuple(tables.checks),
+        tuple(plan.State(name, tables.weights[name]) for name in tables.states),
+        tuple(entries),
     )
 
 
-class _EntryBuilder:
+class _Tables:
+    """What the entry points share."""
+
     def __init__(self, program: Program, weights: Sequence[str]) -> None:
         self.checks: list[plan.Check] = []
-        self.states: list[plan.State] = []
+        self.states: dict[str, int] = {}
         functions = launched_kernels(program)
-        self._shapes = {name: launches_of(op) for name, op in functions.items()}
-        symbols = (shape.symbol for shapes in self._shapes.values() for shape in shapes)
+        self.shapes = {name: launches_of(op) for name, op in functions.items()}
+        symbols = (shape.symbol for shapes in self.shapes.values() for shape in shapes)
         self.kernels = {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
-        self._main = program.main()
-        self._weights = {name: number for number, name in enumerate(weights)}
-        self._inputs = list(operations.body(self._main).arguments)
-        self._input_attributes = input_attributes(self._main)
+        self.weights = {name: number for number, name in enumerate(weights)}
+
+
+class _EntryBuilder:
+    def __init__(self, program: Program, function: ir.Operation, tables: _Tables) -> None:
+        self._function, self._tables = function, tables
+        self._appended = appends_in_place(function)
+        self._inputs = list(operations.body(self._function).arguments)
+        self._input_attributes = input_attributes(self._function)
         bound = (self._bind(dimension) for dimension in program.ranges().dimensions.values())
         self._dimensions = [dimension for dimension in bound if dimension is not None]
         self._expressions: dict[Size, plan.Expression] = {}
         self._buffers: dict[ir.Value, plan.Buffer] = {}
 
     def build(self) -> plan.EntryPoint:
-        outputs = returned(self._main)
+        outputs = returned(self._function)
         for number, value in enumerate(self._inputs):
             self._buffers[value] = self._buffer("input", number, value)
         steps: list[plan.Step] = []
-        updates = []
-        for op in operations.ops_in(operations.body(self._main)):
+        updates, caches = [], []
+        for op in operations.ops_in(operations.body(self._function)):
             if op.name == "oar.update":
                 updates.append(tuple(op.operands))
+            elif op.name == "oar.append":
+                cache, rows = op.operands
+                if self._buffers[rows] != self._last_rows(op):
+                    steps.append(plan.Copy(self._buffers[rows], self._last_rows(op)))
+                self._buffers[op.result] = self._buffers[cache]
+                caches.append(cache)
             elif op.name != "func.return":
                 self._buffers[op.result] = self._place(op, outputs)
                 steps += self._launches(op) if op.name == "oar.launch" else []
@@ -72,17 +86,17 @@ class _EntryBuilder:
                 steps.append(plan.Copy(self._buffers[value], destination))
         steps += [plan.Copy(self._buffers[new], self._buffers[target]) for target, new in updates]
 
-        written = {target for target, _ in updates}
+        written = {*caches, *(target for target, _ in updates)}
         inputs = (
             self._spec(entry["oar.name"], value, entry.get("oar.default"), value in written)
             for entry, value in zip(self._input_attributes, self._inputs, strict=True)
         )
         return plan.EntryPoint(
-            MAIN,
+            attribute(self._function, "sym_name"),
             tuple(self._dimensions),
             tuple(inputs),
-            tuple(map(self._spec, output_names(self._main), outputs)),
-            self._expression(attribute(self._main, "oar.arena")[0]),
+            tuple(map(self._spec, output_names(self._function), outputs)),
+            self._expression(attribute(self._function, "oar.arena")[0]),
             tuple(steps),
         )
 
@@ -125,13 +139,21 @@ class _EntryBuilder:
         size = self._expression(tensors.byte_count(value))
         return plan.Buffer(space, index, self._expression(offset), size)
 
+    def _last_rows(self, append: ir.Operation) -> plan.Buffer:
+        cache, rows = append.operands
+        offset = tensors.byte_count(cache) - tensors.byte_count(rows)
+        return self._buffer("input", self._inputs.index(cache), rows, offset)
+
     def _place(self, op: ir.Operation, outputs: list[ir.Value]) -> plan.Buffer:
         if op.name == "oar.weight":
-            return self._buffer("weight", self._weights[attribute(op, "name")], op.result)
+            return self._buffer("weight", self._tables.weights[attribute(op, "name")], op.result)
         if op.name == "oar.state":
-            name = attribute(op, "name")
-            self.states.append(plan.State(name, self._weights[name]))
-            return self._buffer("state", len(self.states) - 1, op.result)
+            states = self._tables.states
+            return self._buffer(
+                "state", states.setdefault(attribute(op, "name"), len(states)), op.result
+            )
+        if op.result in self._appended:
+            return self._last_rows(self._appended[op.result])
         if op.name == "oar.launch" and op.result in outputs:
             return self._buffer("output", outputs.index(op.result), op.result)
         if op.name != "oar.launch" or "offset" not in op.attributes:
@@ -139,11 +161,13 @@ class _EntryBuilder:
         return self._buffer("arena", 0, op.result, attribute(op, "offset")[0])
 
     def _launches(self, op: ir.Operation) -> list[plan.Launch]:
-        first_code = 1 + len(self.checks)
-        self.checks += [plan.Check(c["kind"], c["where"]) for c in attribute(op, "checks", ())]
+        first_code = 1 + len(self._tables.checks)
+        self._tables.checks += [
+            plan.Check(c["kind"], c["where"]) for c in attribute(op, "checks", ())
+        ]
         return [
             plan.Launch(
-                self.kernels[shape.symbol],
+                self._tables.kernels[shape.symbol],
                 tuple(self._buffers[value] for value in (*op.operands, op.result)),
                 (first_code, *map(self._expression, shape.scalars)),
                 self._expression(shape.work),
@@ -151,5 +175,5 @@ class _EntryBuilder:
                 self._expression(shape.scratch_bytes),
                 operations.where(op),
             )
-            for shape in self._shapes[attribute(op, "kernel")]
+            for shape in self._tables.shapes[attribute(op, "kernel")]
         ]

@@ -9,7 +9,15 @@ import numpy as np
 from mlir import ir
 
 from oarlock_compiler.artifact.plan import AbsentWeight, Weight
-from oarlock_compiler.parameters import BIND, PREPARE, WEIGHTLESS, Naming, parameter_ops, stored_ops
+from oarlock_compiler.parameters import (
+    BIND,
+    PREPARE,
+    WEIGHTLESS,
+    Naming,
+    entry_points_stored_ops,
+    parameter_ops,
+    stored_ops,
+)
 from oarlock_compiler.passes.kernels.derive_bind import extract_function
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.context import CONTEXT
@@ -30,7 +38,7 @@ def prepare_weights(program: Program) -> list[Weight | AbsentWeight]:
     functions = program.functions()
     prepare, bind = functions.get(PREPARE), functions.get(BIND)
     required = parameter_ops(program).keys() - set(Naming.of(program).optional)
-    needed = stored_ops(program.main())
+    needed = entry_points_stored_ops(program)
     if bind:
         needed |= {name: op for name, op in stored_ops(bind).items() if name not in required}
     absent: set[str] = set()

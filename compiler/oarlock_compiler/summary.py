@@ -8,6 +8,7 @@ from typing import Any
 from mlir import ir
 
 from oarlock_compiler.artifact import FORMAT_VERSION
+from oarlock_compiler.generation import Generation, can_generate, is_for_step_only
 from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_compiler.passes.remarks import remarks_of
 from oarlock_dialects import dtypes, operations, sizes, tensors
@@ -29,6 +30,8 @@ def summarize(program: Program) -> dict[str, Any]:
     launches = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
     has_kernels = "oar.target" in program.module.operation.attributes or bool(launches)
     arena = attribute(main, "oar.arena")
+    generation = Generation.of(program)
+    generates = can_generate(program)
     return {
         "format_version": FORMAT_VERSION,
         "target": program.get("oar.target"),
@@ -38,11 +41,13 @@ def summarize(program: Program) -> dict[str, Any]:
         "inputs": [
             _describe(entry["oar.name"], value) | {"optional": "oar.default" in entry}
             for entry, value in zip(input_attributes(main), arguments, strict=True)
+            if not (generates and is_for_step_only(entry["oar.name"]))
         ],
         "outputs": list(map(_describe, output_names(main), returned(main))),
         "dimensions": {
             name: {"minimum": dim.minimum, "maximum": dim.maximum, "example": dim.example}
             for name, dim in ranges.dimensions.items()
+            if not (generates and is_for_step_only(name))
         },
         "ops": dict(program.get("oar.ops") or count_ops(program)),
         "kernels": len(set(launches)) if has_kernels else None,
@@ -51,6 +56,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "has_weights": not program.get(WEIGHTLESS),
         "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
+        "max_length": generation.max_length if generation and generates else None,
         "collectives": [],
         "remarks": remarks_of(program),
     }

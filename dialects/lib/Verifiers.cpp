@@ -157,6 +157,17 @@ LogicalResult UpdateOp::verify() {
                     "overwrites a target that another update overwrites too"));
 }
 
+LogicalResult AppendOp::verify() {
+  Rules rules{*this};
+  auto cache = shape(getCache()), rows = shape(getRows());
+  bool fits = !rows.empty() && rows.size() == cache.size() &&
+              std::equal(rows.begin() + 1, rows.end(), cache.begin() + 1);
+  return success(rules.require(isa<BlockArgument>(getCache()) && getCache().hasOneUse(),
+                               "can only write to an input that has no other use") &&
+                 rules.keepsElementType(getRows()) &&
+                 rules.require(fits, "needs rows of the same shape as the cache's"));
+}
+
 LogicalResult CastOp::verify() { return success(Rules{*this}.gives(shape(getInput()))); }
 
 LogicalResult ReshapeOp::verify() {

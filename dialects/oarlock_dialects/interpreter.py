@@ -61,6 +61,10 @@ class Interpreter:
             return self.state[attribute(op, "name")]
         if op.name in ("oar.weight", "oar.state"):
             return stored_value(self.program, op)
+        if op.name == "oar.append":
+            cache, rows = operands
+            cache[len(cache) - len(rows) :] = rows
+            return cache
         if op.name == "oar.launch":
             kernel = self.program.functions()[attribute(op, "kernel")]
             return self.run(kernel, operands, dimensions)[0]

@@ -20,6 +20,8 @@ from oarlock_dialects.sizes import Size, Symbolic
 
 # The function that a plain call runs.
 MAIN = "forward"
+# The one that `generate` runs, for a prompt and then for each token.
+STEP = "step"
 
 
 @dataclass
@@ -71,6 +73,12 @@ class Program:
         if function is None or len(function.regions[0].blocks) != 1:
             raise CompileError(f"the module needs a function @{MAIN} with a body of one block")
         return function
+
+    def entry_points(self) -> list[ir.Operation]:
+        """The functions that a runtime calls, the plain call first."""
+        step = self.functions().get(STEP)
+        is_public = step is not None and "sym_visibility" not in step.attributes
+        return [self.main(), step] if is_public else [self.main()]
 
 
 def input_attributes(function: ir.Operation) -> list[dict[str, Any]]:

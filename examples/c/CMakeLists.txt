@@ -8,3 +8,6 @@ find_package(oarlock CONFIG REQUIRED)
 
 add_executable(run_on_zeros run_on_zeros.c)
 target_link_libraries(run_on_zeros PRIVATE oarlock::runtime)
+
+add_executable(generate generate.c)
+target_link_libraries(generate PRIVATE oarlock::runtime)

@@ -17,6 +17,7 @@ from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.generation import limit_length
 from oarlock_compiler.passes.graph.set_precision import PRECISIONS
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error
@@ -52,6 +53,7 @@ def compile(
     target: str = "cpu",
     precision: str | None = None,
     *,
+    max_length: int | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Artifact:
@@ -70,6 +72,8 @@ def compile(
             `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host.
         precision: `f32`, `tf32`, `bf16` or `f16`. `None` keeps a module's own dtypes, and
             computes a Hub model or folder in f32.
+        max_length: For a causal language model, the most tokens in a prompt and its continuation.
+            It bounds the cache of `generate`, and is by default the model's own maximum.
         trust_remote_code: Run the Python code that comes with a Hub model or folder.
         allow_pickle: Read pickled weights, which can run code.
 
@@ -78,17 +82,23 @@ def compile(
     """
     with public_errors():
         check_choices(target, precision)
+        if max_length is not None and (type(max_length) is not int or max_length < 1):
+            raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         examples = Examples.checked(args, kwargs, dynamic_shapes)
         trust = Trust(trust_remote_code, allow_pickle)
         source = import_model(model, examples, trust, checked_weights(weights))
+        if max_length is not None:
+            limit_length(source.program, max_length)
         return compile_source(source, target, precision)
 
 
-def check_choices(target: object, precision: object) -> None:
+def check_choices(target: object, precision: object, builds_code: bool = True) -> None:
     """Before the model is loaded, which may take minutes."""
     if not isinstance(target, str):
         raise CompileError(f"target must be a string such as 'cpu', not {target!r:.80}")
-    pipeline.check_target(target)
+    chosen = pipeline.check_target(target)
+    if builds_code:
+        chosen.require_tools()
     if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
         choices = ", ".join(PRECISIONS)
         raise CompileError(f"unknown precision {precision!r:.80}; choose from {choices}")

@@ -13,6 +13,7 @@ from oarlock_runtime import Error
 
 _PREFIX = "assets/"
 
+CHAT_TEMPLATE = "chat_template.jinja"
 CONFIG = "config.json"
 GENERATION = "generation_config.json"
 POOLING = "pooling_config.json"

@@ -71,3 +71,17 @@ func.func @f(%a: tensor<2x4xf32>) {
   %0 = oar.launch @f(%a) : (tensor<2x4xf32>) -> tensor<2x4xf32>
   return
 }
+
+// -----
+func.func @f(%cache: tensor<9x4xf32>, %rows: tensor<2x4xf32>) -> tensor<9x4xf32> {
+  // expected-error @+1 {{an input that has no other use}}
+  %0 = oar.append %rows to %cache : tensor<2x4xf32>, tensor<9x4xf32>
+  return %cache : tensor<9x4xf32>
+}
+
+// -----
+func.func @f(%cache: tensor<9x4xf32>, %rows: tensor<2x5xf32>) {
+  // expected-error @+1 {{rows of the same shape}}
+  %0 = oar.append %rows to %cache : tensor<2x5xf32>, tensor<9x4xf32>
+  return
+}

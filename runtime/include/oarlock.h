@@ -30,7 +30,7 @@ typedef enum oar_status {
   /* The artifact needs a newer runtime, another processor or another device. */
   OAR_UNSUPPORTED = 4,
   OAR_OUT_OF_MEMORY = 5,
-  /* A kernel met an index out of range, or an integer division by zero. */
+  /* A kernel met an index out of range, or an integer division by zero; or logits are NaN. */
   OAR_CHECK_FAILED = 6,
   OAR_DEVICE_ERROR = 7,
 } oar_status;
@@ -189,6 +189,40 @@ OAR_API oar_status oar_infer_outputs(oar_context *context, const oar_call *call,
 /* Runs the call to its end. After a failure the outputs hold nothing of use, and the context can
  * run again. A call like an earlier one in its context allocates nothing. */
 OAR_API oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error);
+
+/* Generation */
+
+/* The most tokens in a prompt and its continuation, or 0 if the model cannot generate. */
+OAR_API int64_t oar_model_max_length(const oar_model *model);
+
+/* With the fields for sampling zeroed, each token is the likeliest. */
+typedef struct oar_generation {
+  size_t struct_size;
+  /* [batch, length], dense and in the host's memory. Shorter prompts are padded on the left. */
+  const int64_t *input_ids;
+  /* Of the same shape: 0 for padding, 1 for a token. NULL hides the model's padding token, unless
+   * that also ends texts. */
+  const int64_t *attention_mask;
+  int64_t batch;
+  int64_t length;
+  int64_t max_new_tokens;
+  /* Above 0, tokens are drawn at random, from the logits divided by it. */
+  double temperature;
+  /* Only the k likeliest are drawn from, and of those the fewest that hold the share `top_p` of
+   * their probability. 0 sets no limit. */
+  int64_t top_k;
+  double top_p;
+  uint64_t seed;
+  /* Receives the next token of each of the `batch` rows, as soon as they are chosen. A row that has
+   * ended gets padding. Return false to stop. It must not use the context. */
+  bool (*receive)(void *user_data, const int64_t *tokens);
+  void *user_data;
+} oar_generation;
+
+/* Continues the prompts until each has had an end token, or `max_new_tokens`. The cache is the
+ * context's, and each generation starts it anew. */
+OAR_API oar_status oar_generate(oar_context *context, const oar_generation *generation,
+                                oar_error *error);
 
 #ifdef __cplusplus
 }

@@ -66,7 +66,7 @@ static oar_status accept(oar_argument *argument, const oar_driver *driver, const
   argument->extent = (oar_extent){0};
   argument->is_borrowed = false;
   argument->is_staged = argument->bytes > 0 && is_left_out(argument);
-  if (argument->bytes == 0 || is_left_out(argument))
+  if (argument->bytes == 0 || is_left_out(argument) || argument->is_resident)
     return OAR_OK;
 
   if (tensor->on_device && !driver->borrowing)
@@ -162,6 +162,10 @@ static oar_status borrow(oar_argument *argument, const oar_driver *driver, oar_d
 
 static oar_status place(oar_argument *argument, const oar_driver *driver, oar_device_queue *queue,
                         oar_error *error) {
+  if (argument->is_resident) {
+    argument->memory = argument->on_device.memory;
+    return OAR_OK;
+  }
   if (argument->is_borrowed)
     OAR_TRY(borrow(argument, driver, queue, error));
   if (argument->is_borrowed ? !argument->is_staged : driver->uses_host_memory) {

@@ -16,10 +16,12 @@ typedef struct oar_argument {
   oar_extent extent;
   /* The caller's elements are in the device's memory. */
   bool is_borrowed;
+  /* The elements are those that `on_device` already holds, and they stay there: a cache. */
+  bool is_resident;
   /* The dense elements are not the caller's, but in `staging`, or in `on_device` if borrowed. */
   bool is_staged;
   oar_block staging;
-  /* Used only by a device with memory of its own. */
+  /* Used by a device with memory of its own, and for a resident tensor. */
   oar_block on_device;
   /* What the kernels get. */
   void *memory;

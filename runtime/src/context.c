@@ -100,6 +100,7 @@ void oar_context_free(oar_context *context) {
   for (size_t i = 0; context->states && i < plan->state_count; ++i)
     oar_release_on_device(driver, &context->states[i]);
   oar_release_on_device(driver, &context->arena);
+  oar_release_on_host(&context->text);
   free(context->frames);
   free(context->states);
   free(context);

@@ -23,6 +23,8 @@ struct oar_context {
   oar_block arena;
   oar_block *states;
   oar_frame *frames;
+  /* What generation keeps on the host. */
+  oar_block text;
 };
 
 #endif

@@ -230,6 +230,7 @@ oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
                        .error = error};
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
+  OAR_TRY(oar_read_generation_settings(plan, error));
   return oar_read_recipe(&plan->artifact, plan->kernel_count, &plan->recipe, error);
 }
 

@@ -4,6 +4,7 @@
 #define OAR_PLAN_H
 
 #include "artifact.h"
+#include "generation/settings.h"
 #include "oarlock_device.h"
 #include "weights/recipe.h"
 
@@ -122,6 +123,7 @@ typedef struct oar_plan {
   oar_entry_point *entry_points;
   size_t entry_point_count;
   oar_recipe recipe;
+  oar_generation_settings generation;
 } oar_plan;
 
 /* Opens an artifact for any device and validates it, leaving its code alone. `plan` starts zeroed,

@@ -76,3 +76,35 @@ def test_a_checkpoint_is_prepared_on_the_device(driver, load, weightless, tmp_pa
     actual = load(weightless, weights=path)(CALLS[1])
     expected = -2 * TABLE[CALLS[1]].astype(np.float64) @ WEIGHT.astype(np.float64)
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=2**-8, atol=1e-3)
+
+
+@pytest.fixture
+def language_model(tmp_path):
+    """Its artifact, a prompt and its mask, and what transformers makes of them."""
+    from continuations import expected_tokens, prompts
+    from tiny_models import DECODER, Tiny, save_tiny
+
+    import oarlock
+
+    config = {"num_hidden_layers": 1, "max_position_embeddings": 512, "sliding_window": 100}
+    reference = save_tiny(
+        Tiny("MistralForCausalLM", DECODER | config | {"eos_token_id": None}), tmp_path
+    )
+    tokens, mask = prompts(DECODER["vocab_size"], 6, 2)
+    expected = expected_tokens(reference, tokens, mask, 270)
+    return oarlock.compile(tmp_path, target="simt")._contents, tokens, mask, expected
+
+
+def test_generation_keeps_its_cache_and_its_graphs(driver, load, language_model):
+    contents, tokens, mask, expected = language_model
+    model = load(contents)
+    # The second is long enough for the cache to grow.
+    for count in (10, 270):
+        driver.calls()
+        actual = model.generate(tokens, count, attention_mask=mask)
+        np.testing.assert_array_equal(actual, expected[:, : 6 + count])
+    calls = driver.calls()
+    # Only the logits and the error words come back, and no token needs memory or a graph.
+    assert calls["cuMemcpyDtoHAsync"] <= 2 * 270 + 2
+    assert 0 < calls["cuMemAlloc"] < 20
+    assert calls["cuGraphInstantiateWithFlags"] < 20

@@ -186,6 +186,7 @@ def test_graphs_are_bounded_and_the_oldest_is_reused(driver, load):
     model = load(affine())
     for count in range(200, 0, -1):
         check_affine(model, count)
+        check_affine(model, count)
     assert driver.live()["executable"] == driver.calls()["cuGraphInstantiateWithFlags"] == 64
     check_affine(model, 64)
     assert driver.calls()["cuGraphExecKernelNodeSetParams"] == 0
@@ -193,9 +194,20 @@ def test_graphs_are_bounded_and_the_oldest_is_reused(driver, load):
     assert driver.calls()["cuGraphExecKernelNodeSetParams"] == 4
 
 
+def test_sizes_that_pass_share_a_graph_until_they_come_back(driver, load):
+    model = load(affine())
+    for instantiated in (4, 16, 0):
+        for count in range(20, 0, -1):
+            check_affine(model, count)
+        calls = driver.calls()
+        assert calls["cuGraphInstantiateWithFlags"] == instantiated
+    assert calls["cuGraphExecKernelNodeSetParams"] == 0
+
+
 def test_a_graph_of_other_kernels_is_replaced(driver, load):
     model = load(affine())
     for count in range(70, 0, -1):
+        check_affine(model, count)
         check_affine(model, count)
     x = np.ones((3, 4), np.float32)
     y = model(GpuArray(driver, x, np.transpose))

@@ -11,7 +11,17 @@ from oarlock_dialects.rules import RULES, Kind
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/dialect.md").read_text()
-NOT_IN_THE_GRAPH = {"dim", "update", "launch", "load", "read", "evaluate", "check", "extern"}
+NOT_IN_THE_GRAPH = {
+    "dim",
+    "update",
+    "append",
+    "launch",
+    "load",
+    "read",
+    "evaluate",
+    "check",
+    "extern",
+}
 NEEDED_RULES = {
     Kind.STORED: [],
     Kind.GENERATED: ["reference"],

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from continuations import check_generation
 
 import oarlock
 
@@ -41,6 +42,8 @@ def check_model(name, sizes, attention, scratch) -> float:
     with torch.no_grad(), _Attentions() as attentions:
         inputs = next(calls(model, reference.config, sizes))
         reference(**{name: torch.from_numpy(x) for name, x in inputs.items()})
+    if type(reference).__name__.endswith(("ForCausalLM", "LMHeadModel")):
+        check_generation(model, reference)
     assert not summary["remarks"]
     assert summary["ops"].get("oar.attention", 0) == attentions.fused + attentions.written_out
     assert attention != "eager" or not attentions.fused

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from comparison import SIZES, TOLERANCE, calls, largest_error, load_reference
+from continuations import check_generation
 from test_tiny_models import MODELS
 from tiny_models import save_tiny
 
@@ -87,5 +88,8 @@ def test_real_model(name, sizes, tmp_path, record_property):
 def test_tiny_model(tiny, tmp_path):
     save_tiny(tiny, tmp_path)
     model = Imported(tmp_path, tmp_path)
-    assert largest_error(model.load("simt:warp64"), model.reference) <= TOLERANCE
+    loaded = model.load("simt:warp64")
+    assert largest_error(loaded, model.reference) <= TOLERANCE
+    if tiny.architecture.endswith("ForCausalLM"):
+        check_generation(loaded, model.reference, count=4)
     assert model.error_over_pytorchs("simt", "f16", SIZES) <= 2

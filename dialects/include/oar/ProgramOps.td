@@ -41,6 +41,21 @@ def UpdateOp : OarOp<"update", [SameTypeOperands, MemoryEffects<[MemWrite]>]> {
   let hasVerifier = 1;
 }
 
+def AppendOp : OarOp<"append", [AllTypesMatch<["cache", "result"]>, MemoryEffects<[MemWrite]>]> {
+  let summary = "Overwrites the last rows of an input in place, and gives the whole input";
+  let description = [{
+    The rows before them are those that earlier calls have written. Nothing else may use the input.
+
+    ```mlir
+    %keys = oar.append %row to %cache : tensor<1x64xf32>, tensor<9x64xf32>
+    ```
+  }];
+  let arguments = (ins AnyOarTensor:$cache, AnyOarTensor:$rows);
+  let results = (outs AnyOarTensor:$result);
+  let assemblyFormat = "$rows `to` $cache attr-dict `:` type($rows) `,` type($cache)";
+  let hasVerifier = 1;
+}
+
 def FullOp : VerifiedOp<"full"> {
   let summary = "A tensor filled with one value";
   let arguments = (ins Scalar:$value);

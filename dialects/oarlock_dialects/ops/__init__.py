@@ -11,10 +11,20 @@ from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
-from oarlock_dialects.ops.sources import full, full_like, iota, size, splat_value, update, weight
+from oarlock_dialects.ops.sources import (
+    append,
+    full,
+    full_like,
+    iota,
+    size,
+    splat_value,
+    update,
+    weight,
+)
 from oarlock_dialects.ops.views import broadcast, materialize, reshape, slice, transpose, windows
 
 __all__ = [
+    "append",
     "argsort",
     "attention",
     "broadcast",

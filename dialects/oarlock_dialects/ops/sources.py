@@ -26,6 +26,10 @@ def update(target: ir.Value, value: ir.Value) -> None:
     operations.create("oar.update", [target, value], [])
 
 
+def append(cache: ir.Value, rows: ir.Value) -> ir.Value:
+    return operations.create("oar.append", [cache, rows], [cache.type]).result
+
+
 define("weight", Rules(Kind.STORED))
 define("state", Rules(Kind.STORED))
 

@@ -38,6 +38,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     compile_parser = command("compile", "compile a model into an artifact")
     _add_compile_options(compile_parser)
     _add_run_options(command("run", "run an artifact once, and show the result"))
+    _add_generate_options(command("generate", "continue a text with a language model"))
     _add_bench_options(command("bench", "time an artifact, on made-up inputs unless given any"))
     _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
     command("opt", "run passes on a stage's IR")
@@ -64,6 +65,12 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--precision", help="f32, tf32, bf16 or f16 (default: f32 for a Hub model, else its own)"
+    )
+    parser.add_argument(
+        "--max-length",
+        metavar="N",
+        type=_positive,
+        help="the most tokens that generate holds, the prompt's included (default: the model's)",
     )
     weights = parser.add_mutually_exclusive_group()
     weights.add_argument(
@@ -94,11 +101,18 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_call_options(parser: argparse.ArgumentParser) -> None:
+def _add_load_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", type=Path, help="a compiled model")
     parser.add_argument(
         "--weights", metavar="PATH", help="a safetensors file or folder to use for the artifact's"
     )
+    parser.add_argument(
+        "--threads", metavar="N", type=_positive, help="how many to use (default: one a core)"
+    )
+
+
+def _add_call_options(parser: argparse.ArgumentParser) -> None:
+    _add_load_options(parser)
     parser.add_argument("--inputs", metavar="FILE.npz", type=Path, help="arrays by input name")
     parser.add_argument(
         "--text", action="append", default=[], help="text to tokenize; repeat it for a batch"
@@ -111,14 +125,36 @@ def _add_call_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="an image for the model's processor; repeat it for a batch",
     )
-    parser.add_argument(
-        "--threads", metavar="N", type=_positive, help="how many to use (default: one a core)"
-    )
 
 
 def _add_run_options(parser: argparse.ArgumentParser) -> None:
     _add_call_options(parser)
     parser.add_argument("--outputs", metavar="FILE.npz", type=Path, help="save every output here")
+
+
+def _add_generate_options(parser: argparse.ArgumentParser) -> None:
+    _add_load_options(parser)
+    parser.add_argument(
+        "--prompt", metavar="TEXT", required=True, help="the text to continue, or a chat's message"
+    )
+    parser.add_argument(
+        "--max-new-tokens", metavar="N", type=_positive, help="default: 128, or as many as fit"
+    )
+    parser.add_argument("--system", metavar="TEXT", help="a chat's system message")
+    parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
+    parser.add_argument(
+        "--temperature",
+        metavar="T",
+        type=float,
+        help="above 0, draw tokens at random (default: 0, or 1 with --top-k or --top-p)",
+    )
+    parser.add_argument(
+        "--top-k", metavar="K", type=int, help="draw only from the K likeliest tokens"
+    )
+    parser.add_argument(
+        "--top-p", metavar="P", type=float, help="draw only from the likeliest that add up to P"
+    )
+    parser.add_argument("--seed", metavar="N", type=int, help="make the draws repeatable")
 
 
 def _add_bench_options(parser: argparse.ArgumentParser) -> None:

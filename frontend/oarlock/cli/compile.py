@@ -15,11 +15,12 @@ from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
+from oarlock_compiler.generation import limit_length
 
 
 def execute(options: argparse.Namespace) -> None:
     with public_errors():
-        check_choices(options.target, options.precision)
+        check_choices(options.target, options.precision, builds_code=not options.emit)
         if options.output:
             check_output_file(options.output, options.model)
         if options.dump_dir:
@@ -33,7 +34,10 @@ def execute(options: argparse.Namespace) -> None:
 def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
     trust = Trust(options.trust_remote_code, options.allow_pickle)
     weights = checked_weights(options.weights)
-    return import_model(options.model, Examples(), trust, weights, bar.frontend_step)
+    source = import_model(options.model, Examples(), trust, weights, bar.frontend_step)
+    if options.max_length is not None:
+        limit_length(source.program, options.max_length)
+    return source
 
 
 def _emit(options: argparse.Namespace) -> None:

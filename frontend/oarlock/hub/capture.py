@@ -11,9 +11,11 @@ import torch
 from torch._dynamo.exc import UserErrorType
 from torch.fx.experimental import _config as shapes_config
 
+from oarlock.hub import caching
 from oarlock.hub.inputs import Dimension, Input, derive_inputs
 from oarlock.request import Examples
 from oarlock.torch_import import import_module
+from oarlock_compiler.generation import PAST, PAST_MASK, POSITIONS, Generation
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -26,9 +28,36 @@ def capture(model: Any, processor: Mapping[str, Any], examples: Examples) -> Pro
     given = _by_name(model, examples)
     with torch.no_grad():
         if examples.dynamic_shapes is None:
-            return _capture_derived(model, _resized(derive_inputs(model, processor), given))
+            inputs = _resized(derive_inputs(model, processor), given)
+            if caching.is_causal_language_model(model):
+                return _capture_language_model(model, inputs)
+            return _capture_derived(model, inputs)
         _narrow_forward(model, list(given))
         return import_module(model, tuple(given.values()), {}, examples.dynamic_shapes or None)
+
+
+def _capture_language_model(model: Any, inputs: dict[str, Input]) -> Program:
+    """With its cache if that can be done, and otherwise with the reason why not."""
+    original = model.forward
+    try:
+        if list(inputs) != ["input_ids", "attention_mask"]:
+            raise CompileError(f"its inputs are {', '.join(inputs)}, not only tokens and a mask")
+        tokens = inputs["input_ids"]
+        batch, sequence = tokens.shape
+        assert isinstance(sequence, Dimension)
+        past = Dimension(PAST, sequence.maximum, sequence.example, minimum=0)
+        extended = {**inputs, POSITIONS: tokens, PAST_MASK: Input((batch, past), tokens.dtype)}
+        model.forward = caching.forward_with_past(model)
+        _narrow_forward(model, list(extended))
+        program = _export(model, extended, smallest=0)
+        caching.record_generation(model, program, sequence.maximum)
+        return program
+    except CompileError as error:
+        obstacle = " ".join(str(error).splitlines()[:2])
+    model.forward = original
+    program = _capture_derived(model, inputs)
+    Generation(obstacle=obstacle).record(program)
+    return program
 
 
 def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from oarlock.assets import CONFIG
+from oarlock.assets import CONFIG, GENERATION
 from oarlock.causes import first_line
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.skeleton import build_skeleton
@@ -66,6 +66,8 @@ def load_skeleton(checkpoint: Checkpoint) -> Loaded:
         config_class = transformers.AutoConfig if is_auto else model_class.config_class
         config = config_class.from_pretrained(checkpoint.folder, **trust)
         model = build_skeleton(model_class, config, **_SETTINGS, **trust)
+        if model.can_generate() and (settings := checkpoint.settings(GENERATION)):
+            model.generation_config = type(model.generation_config).from_dict(settings)
     _make_stateless(model)
     return Loaded(model.eval())
 

@@ -18,10 +18,13 @@ from oarlock_runtime import Error
 class Tokenizer:
     """Uses the `tokenizers` package alone, which loads far sooner than transformers."""
 
-    def __init__(self, assets: Assets) -> None:
+    def __init__(self, assets: Assets, option: str = "--text") -> None:
+        """`option` is the one that gives the text."""
+        self._option = option
         if TOKENIZER not in assets.files:
-            raise Error("the artifact has no tokenizer, so it takes no --text; use --inputs")
-        require_torch_extra("--text", "tokenizers")
+            remedy = "use --inputs" if option == "--text" else "give model.generate the token ids"
+            raise Error(f"the artifact has no tokenizer, so it takes no {option}; {remedy}")
+        require_torch_extra(option, "tokenizers")
         import tokenizers
 
         try:
@@ -37,12 +40,7 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> dict[str, NDArray[np.int64]]:
         """A batch, padded on the right."""
-        try:
-            encodings = self._tokenizer.encode_batch(list(texts))
-        except (TypeError, UnicodeError):
-            raise Error("--text is not valid UTF-8") from None
-        if not all(any(encoding.attention_mask) for encoding in encodings):
-            raise Error("--text is empty: it gives no tokens")
+        encodings = self._encode(texts, add_special_tokens=True)
         fields = {
             "input_ids": "ids",
             "attention_mask": "attention_mask",
@@ -53,8 +51,22 @@ class Tokenizer:
             for name, field in fields.items()
         }
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
+    def encode_one(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._encode([text], add_special_tokens)[0].ids)
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
+        try:
+            encodings = self._tokenizer.encode_batch(
+                list(texts), add_special_tokens=add_special_tokens
+            )
+        except (TypeError, UnicodeError):
+            raise Error(f"{self._option} is not valid UTF-8") from None
+        if not all(any(encoding.attention_mask) for encoding in encodings):
+            raise Error(f"{self._option} is empty: it gives no tokens")
+        return list(encodings)
 
     def _id_of(self, token: object) -> int | None:
         return self._tokenizer.token_to_id(token) if isinstance(token, str) else None

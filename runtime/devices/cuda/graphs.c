@@ -72,22 +72,38 @@ static bool has_same_kernels(const oar_cuda_batch *a, const oar_cuda_batch *b) {
   return a->count == b->count;
 }
 
-/* The graph of this shape, or else a free place, or else the graph that has been idle longest. */
-static oar_cuda_graph *choose(oar_cuda_graphs *graphs, uint64_t shape) {
-  oar_cuda_graph *oldest = graphs->kept;
+/* Notes a shape that has no graph, and returns whether it is likely never to come again. */
+static bool is_passing(oar_cuda_graphs *graphs, uint64_t shape) {
+  for (size_t i = 0; i < OAR_CUDA_KEPT_GRAPHS; ++i)
+    if (graphs->seen[i] == shape) {
+      graphs->new_in_a_row = 0;
+      return false;
+    }
+  graphs->seen[graphs->seen_count++ % OAR_CUDA_KEPT_GRAPHS] = shape;
+  return ++graphs->new_in_a_row > OAR_CUDA_NEW_SHAPES_IN_A_ROW;
+}
+
+/* The graph of this shape; or for a passing shape the latest graph; or else a free place, or the
+ * graph that has been idle longest. */
+static oar_cuda_graph *choose(oar_cuda_graphs *graphs, const oar_cuda_batch *batch,
+                              uint64_t shape) {
+  oar_cuda_graph *oldest = graphs->kept, *latest = graphs->kept;
   for (oar_cuda_graph *graph = graphs->kept; graph < graphs->kept + OAR_CUDA_KEPT_GRAPHS; ++graph) {
-    if (graph->last_use > 0 && graph->shape == shape)
+    if (graph->last_use > 0 && graph->shape == shape) {
+      graphs->new_in_a_row = 0;
       return graph;
+    }
     oldest = graph->last_use < oldest->last_use ? graph : oldest;
+    latest = graph->last_use > latest->last_use ? graph : latest;
   }
-  return oldest;
+  return is_passing(graphs, shape) && has_same_kernels(&latest->batch, batch) ? latest : oldest;
 }
 
 oar_device_status oar_cuda_replay(const oar_device *gpu, oar_cuda_graphs *graphs,
                                   const oar_cuda_batch *batch, oar_cuda_node *node, CUstream stream,
                                   oar_device_error *error) {
   uint64_t shape = oar_cuda_hash_shape(batch);
-  oar_cuda_graph *graph = choose(graphs, shape);
+  oar_cuda_graph *graph = choose(graphs, batch, shape);
   /* Even for another shape, updating every node costs less than instantiating. */
   bool can_update = has_same_kernels(&graph->batch, batch);
   if (!can_update)

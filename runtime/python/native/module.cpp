@@ -10,6 +10,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 
+#include "generation.h"
 #include "gpu_outputs.h"
 #include "input_view.h"
 #include "oarlock.h"
@@ -120,6 +121,18 @@ public:
     return rows;
   }
 
+  void generate(const Tokens &prompt, const std::optional<Tokens> &mask, int64_t max_new_tokens,
+                double temperature, int64_t top_k, double top_p, uint64_t seed,
+                const nb::callable &receive) {
+    oar_generation request{};
+    request.max_new_tokens = max_new_tokens;
+    request.temperature = temperature;
+    request.top_k = top_k;
+    request.top_p = top_p;
+    request.seed = seed;
+    oarlock::generate(context_.get(), prompt, mask, request, receive);
+  }
+
 private:
   nb::list run_with(const nb::list &arrays, const oar_extension *extensions) {
     if (arrays.size() != inputs_.size())
@@ -200,11 +213,15 @@ NB_MODULE(_native, module) {
       .def_ro("outputs", &Model::outputs)
       .def_prop_ro("has_state",
                    [](const Model &self) { return oar_model_has_state(self.model.get()); })
+      .def_prop_ro("max_length",
+                   [](const Model &self) { return oar_model_max_length(self.model.get()); })
       .def("section", &Model::section);
 
   nb::class_<Context>(module, "Context")
       .def(nb::init<const Model &>(), nb::keep_alive<1, 2>())
       .def("run", &Context::run)
+      .def("generate", &Context::generate, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("profile", &Context::profile);
 
   GpuOutputs::bind_tensor_class(module);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from oarlock_runtime import _native
 from oarlock_runtime._arrays import as_native_input
 from oarlock_runtime._contexts import ContextPool, SharedContext
+from oarlock_runtime._generation import Sampling, checked_count, checked_prompt
 from oarlock_runtime._native import Error
 from oarlock_runtime._paths import encode_path
 from oarlock_runtime._signature import Signature
@@ -58,6 +59,51 @@ class Model:
         """
         inputs = self._signature.flatten(args, kwargs)
         return self._signature.build_result(self._contexts.call(_native.Context.run, inputs))
+
+    def generate(
+        self,
+        input_ids: object,
+        max_new_tokens: int = 32,
+        *,
+        attention_mask: object = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> NDArray[np.int64]:
+        """Continues each row of `input_ids`, and returns prompt and continuation, `[batch, n]`.
+
+        It stops once every row has had an end token, and pads those that end first.
+
+        Args:
+            input_ids: `[batch, length]` of int64. Shorter prompts are padded on the left.
+            max_new_tokens: With the prompt, they must fit in the artifact's maximum length.
+            attention_mask: 0 for padding, and 1 for a token.
+            temperature: Above 0, tokens are drawn at random. The default is to take the likeliest,
+                or 1 with `top_k` or `top_p`.
+            top_k: Draw only from this many of the likeliest tokens.
+            top_p: Draw only from the fewest that hold this share of the probability.
+            seed: Makes the draws repeatable.
+        """
+        prompt, mask = checked_prompt(input_ids, attention_mask)
+        sampling = Sampling.checked(temperature, top_k, top_p, seed)
+        columns: list[list[int]] = []
+        self._stream(prompt, mask, max_new_tokens, sampling, columns.append)
+        return np.hstack([prompt, np.array(columns, np.int64).reshape(-1, len(prompt)).T])
+
+    def _stream(
+        self,
+        prompt: NDArray[np.int64],
+        mask: NDArray[np.int64] | None,
+        max_new_tokens: int,
+        sampling: Sampling,
+        receive: Callable[[list[int]], object],
+    ) -> None:
+        """`receive` gets each row's next token as soon as it is chosen."""
+        count = checked_count("max_new_tokens", max_new_tokens)
+        self._contexts.call(
+            lambda context, _: context.generate(prompt, mask, count, *sampling, receive), []
+        )
 
     def _run(self, inputs: Mapping[str, object]) -> dict[str, NDArray[Any]]:
         """A call with flat inputs and outputs, by name."""

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ class Model:
     def outputs(self) -> list[_Description]: ...
     @property
     def has_state(self) -> bool: ...
+    @property
+    def max_length(self) -> int: ...
     def section(self, name: str, /) -> bytes | None: ...
 
 class GpuTensor:
@@ -39,6 +42,18 @@ class GpuTensor:
 class Context:
     def __init__(self, model: Model, /) -> None: ...
     def run(self, inputs: list[object], /) -> list[NDArray[Any]]: ...
+    def generate(
+        self,
+        prompt: NDArray[Any],
+        mask: NDArray[Any] | None,
+        max_new_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        seed: int,
+        receive: Callable[[list[int]], object],
+        /,
+    ) -> None: ...
     def profile(self, inputs: list[object], /) -> list[tuple[str, str, float]]: ...
 
 def read_parameters(table: bytes, path: bytes, /) -> list[bytearray | None]: ...

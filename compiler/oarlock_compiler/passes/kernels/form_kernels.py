@@ -48,9 +48,9 @@ class FormKernels(Pass):
 
 
 def compiled_functions(program: Program) -> list[ir.Operation]:
-    """Those that the target runs: the plain call, and the binding of a checkpoint."""
+    """Those that the target runs: the entry points, and the binding of a checkpoint."""
     bind = program.functions().get(BIND)
-    return [program.main(), bind] if bind else [program.main()]
+    return program.entry_points() + ([bind] if bind else [])
 
 
 def launched_kernels(program: Program) -> dict[str, ir.Operation]:

@@ -27,11 +27,13 @@ class LayOutImages(Pass):
     name = "lay-out-images"
 
     def run(self, program: Program) -> None:
-        for op in operations.ops_in(operations.body(program.main())):
-            if op.name == "oar.conv":
-                with ir.InsertionPoint(op), op.location:
-                    _lay_out(op)
-        clean_up(program)
+        bodies = (operations.body(function) for function in program.entry_points())
+        found = [op for body in bodies for op in operations.ops_in(body) if op.name == "oar.conv"]
+        for op in found:
+            with ir.InsertionPoint(op), op.location:
+                _lay_out(op)
+        if found:
+            clean_up(program)
 
 
 def _lay_out(conv: ir.Operation) -> None:

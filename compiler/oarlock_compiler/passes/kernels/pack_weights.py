@@ -28,12 +28,13 @@ class PackWeights(Pass):
     panel_bytes: int = 64
 
     def run(self, program: Program) -> None:
-        constants = find_constants(program.main())
-        for op in operations.ops_in(operations.body(program.main())):
-            if kind_of(op) != Kind.CONTRACTION or op.result in constants:
-                continue
-            if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
-                self._pack_operand(op, constants)
+        for function in program.entry_points():
+            constants = find_constants(function)
+            for op in operations.ops_in(operations.body(function)):
+                if kind_of(op) != Kind.CONTRACTION or op.result in constants:
+                    continue
+                if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
+                    self._pack_operand(op, constants)
         clean_up(program)
 
     def _pack_operand(self, op: ir.Operation, constants: set[ir.Value]) -> None:

@@ -41,13 +41,15 @@ class TileAttention(Pass):
     def run(self, program: Program) -> None:
         found = [
             op
-            for op in operations.ops_in(operations.body(program.main()))
+            for function in program.entry_points()
+            for op in operations.ops_in(operations.body(function))
             if op.name == "oar.attention"
         ]
         is_changed = False
         for op in found:
             if reason := _refusal(op):
-                remark(program, self.name, op, f"attention stores its scores, since {reason}")
+                if op.parent == program.main():
+                    remark(program, self.name, op, f"attention stores its scores, since {reason}")
             else:
                 with ir.InsertionPoint(op), op.location:
                     self._replace(op, program.ranges())
@@ -55,7 +57,8 @@ class TileAttention(Pass):
         if is_changed:
             # Layers that have equal masks come to share one, and so its analysis.
             rewrite(program, *SIMPLIFICATIONS)
-            _add_tiles(program.main())
+            for function in program.entry_points():
+                _add_tiles(function)
             clean_up(program)
 
     def _parts(self, op: ir.Operation, ranges: Ranges) -> Size:

@@ -12,11 +12,13 @@ from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Atom, Size
 
 ALIGNMENT = 64
+# What a GPU kernel assumes of each of its buffers.
+_BUFFER_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class PlanMemory(Pass):
-    """Gives each launch whose result is not an output an offset in one arena.
+    """Gives each launch an offset in one arena, unless it writes an output or to a cache.
 
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
@@ -26,15 +28,18 @@ class PlanMemory(Pass):
     name = "plan-memory"
 
     def run(self, program: Program) -> None:
-        main, ranges = program.main(), program.ranges()
-        blocks = _find_blocks(main, ranges)
+        for function in program.entry_points():
+            self._plan(function, program.ranges())
+
+    def _plan(self, function: ir.Operation, ranges: Ranges) -> None:
+        blocks = _find_blocks(function, ranges)
         _place_at_example_sizes(blocks)
         for block in sorted(blocks, key=lambda block: block.example_offset):
             below = (other for other in block.rivals if other.example_offset < block.example_offset)
             block.offset = _upper_bound({other.offset + other.size for other in below}, ranges)
             block.launch.attributes["offset"] = tensors.sizes_attribute([block.offset])
         arena = _upper_bound({block.offset + block.size for block in blocks}, ranges)
-        main.attributes["oar.arena"] = tensors.sizes_attribute([arena])
+        function.attributes["oar.arena"] = tensors.sizes_attribute([arena])
 
 
 class _Block:
@@ -50,9 +55,20 @@ class _Block:
         self.offset: Size = 0
 
 
-def _find_blocks(main: ir.Operation, ranges: Ranges) -> list[_Block]:
-    body = operations.ops_in(operations.body(main))
-    outputs = set(returned(main))
+def appends_in_place(function: ir.Operation) -> dict[ir.Value, ir.Operation]:
+    """The results that their launches write straight to a cache, and each one's `oar.append`."""
+    found: dict[ir.Value, ir.Operation] = {}
+    for op in operations.ops_in(operations.body(function)):
+        if op.name == "oar.append" and operations.producer(rows := op.operands[1], "oar.launch"):
+            row_bytes = sizes.product(tensors.shape(rows)[1:]) * tensors.dtype(rows).itemsize
+            if row_bytes % _BUFFER_ALIGNMENT == 0:
+                found.setdefault(rows, op)
+    return found
+
+
+def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
+    body = operations.ops_in(operations.body(function))
+    outputs = {*returned(function), *appends_in_place(function)}
     last_use: dict[ir.Value, int] = {}
     for time, op in enumerate(body):
         # Updates take effect when the call ends.

@@ -26,16 +26,21 @@ class LayOutFactors(Pass):
     name = "lay-out-factors"
 
     def run(self, program: Program) -> None:
-        constants = find_constants(program.main())
-        for op in operations.ops_in(operations.body(program.main())):
-            if kind_of(op) != Kind.CONTRACTION or op.result in constants:
-                continue
-            with ir.InsertionPoint(op), op.location:
-                if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
-                    _lay_out_constant(op)
-            if op.operands[0] not in constants:
-                _store_merged_axes(op.operands[0])
+        for function in program.entry_points():
+            _lay_out_factors(function)
         clean_up(program)
+
+
+def _lay_out_factors(function: ir.Operation) -> None:
+    constants = find_constants(function)
+    for op in operations.ops_in(operations.body(function)):
+        if kind_of(op) != Kind.CONTRACTION or op.result in constants:
+            continue
+        with ir.InsertionPoint(op), op.location:
+            if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
+                _lay_out_constant(op)
+        if op.operands[0] not in constants:
+            _store_merged_axes(op.operands[0])
 
 
 def _store_merged_axes(factor: ir.Value) -> None:
