@@ -36,7 +36,8 @@ def from_wheel(programs, folder):
 
 def from_git(programs, folder):
     """This is the last commit, without any change that is not committed."""
-    return f"oarlock[torch] @ git+{CHECKOUT.as_uri()}"
+    # The pip that comes with Python 3.11 refuses a URL that has no host.
+    return f"oarlock[torch] @ git+{CHECKOUT.as_uri().replace('://', '://localhost', 1)}"
 
 
 @pytest.mark.parametrize("requirement", [from_wheel, from_git])
