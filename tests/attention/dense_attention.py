@@ -7,7 +7,7 @@ import numpy as np
 
 import oarlock
 
-TARGETS = ["cpu"]
+TARGETS = ["cpu", "simt", "simt:sm_80"]
 
 
 def dense_attention(query, key, value, visible=True, bias=0.0, scale=None):

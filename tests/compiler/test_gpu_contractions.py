@@ -157,7 +157,7 @@ FAULTS = {
     "a wrong stride between panels": ("wgmma", "tiles", "? 16 : PANEL_LINES *", "? 16 : 8 *"),
     "a swizzle on one side": (
         "mma",
-        "mma_gemm",
+        "mma_tiles",
         "tile + chunk_offset(line, chunk)",
         "tile + 16 * (8 * line + chunk)",
     ),

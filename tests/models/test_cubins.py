@@ -14,7 +14,6 @@ from oarlock.cli.main import main
 from oarlock.tracing import trace
 from oarlock_compiler import pipeline
 from oarlock_compiler.targets.cuda import source
-from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
 from oarlock_dialects.dtypes import BF16, F16, F32
 
 
@@ -36,6 +35,8 @@ def test_benchmark_model_for_sm_90(model, tmp_path):
     kernels, faults = inspect(tmp_path)
     assert not faults
     assert "wgmma" in set(map(cubins.tier_of, kernels)) <= {"wgmma", "mma", None}
+    attending = {cubins.tier_of(symbol) for symbol in kernels if symbol.startswith("flash")}
+    assert "resnet" in model or "wgmma" in attending
 
 
 def sample(dtype):
@@ -56,8 +57,8 @@ def sample(dtype):
     ("architecture", "dtype", "precision", "tiers"),
     [
         ("sm_80", BF16, None, {"mma"}),
-        ("sm_80", F32, "tf32", {"mma"}),
-        ("sm_90", F32, "tf32", {"mma", "wgmma"}),
+        ("sm_80", F32, "tf32", {"mma", "simt"}),
+        ("sm_90", F32, "tf32", {"mma", "wgmma", "simt"}),
         ("sm_90", F32, None, {"simt"}),
         ("sm_100", F16, None, {"mma"}),
         ("sm_120", BF16, None, {"mma"}),
@@ -74,6 +75,35 @@ def test_sample(architecture, dtype, precision, tiers, tmp_path):
     assert any(all(re.search(name, sass) for name in wanted) for sass in norms)
 
 
+def documents(head):
+    """Its mask reads memory and its offsets have 64 bits, so it needs the most registers."""
+
+    def model(q, k, v, ids):
+        return oarlock.attention(q, k, v, ids[:, None] == ids, causal=True)
+
+    batch, length = oarlock.Dim("batch"), oarlock.Dim("length", min=5)
+    inputs = [*(np.zeros((2, heads, 9, head), BF16) for heads in (8, 2, 2)), np.arange(9)]
+    return trace(model, inputs, {}, [*[{0: batch, 2: length}] * 3, {0: length}])
+
+
+@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize(("architecture", "tier"), [("sm_80", "mma"), ("sm_90", "wgmma")])
+def test_attention(architecture, tier, head, tmp_path):
+    kernels, faults = build(documents(head), architecture, tmp_path)
+    assert not faults
+    (sass,) = (sass for symbol, sass in kernels.items() if cubins.tier_of(symbol) == tier)
+    assert "MUFU.EX2" in sass
+    if tier == "mma":
+        assert "LDGSTS.E.BYPASS.128" in sass
+        return
+    # The weights come from registers.
+    assert re.search(rf"HGMMA.64x{head}x16.F32.BF16 R\d+, R\d+, gdesc", sass)
+    if head < 256:
+        # All 64 of a thread's exponentials run while the second product does.
+        overlapped = re.search(r"(?s)DEPBAR.LE gsb0, 0x1(.*?)DEPBAR.LE gsb0, 0x0", sass)[1]
+        assert overlapped.count("MUFU.EX2") >= 64
+
+
 def large_product():
     return trace(lambda a, b: a @ b, [np.zeros((4096, 4096), BF16)] * 2, {}, None)
 
@@ -82,7 +112,9 @@ def large_product():
     ("right", "wrong", "fault"),
     [
         ("wgmma_wait<0>();", "", "C75"),
-        ("claim_registers<224>", "release_registers<136>", "spills"),
+        ("claim_registers<224>", "release_registers<136>", "C7507"),
+        # Registers have no addresses, so this puts the sums on the stack.
+        ("      u32 previous = 0;", "u32 previous = sums[item % 99] = 1;", "spills"),
         ("wgmma<F, A, B>(", "if (false) wgmma<F, A, B>(", "lacks HGMMA"),
     ],
 )

@@ -81,6 +81,7 @@ int main() {
   print_mma<SM80_16x8x8_F32TF32TF32F32_TN>("mma tf32");
   print_ldmatrix<SM75_U32x4_LDSM_N>("ldmatrix straight");
   print_ldmatrix<SM75_U16x8_LDSM_T>("ldmatrix transposed");
+  print_layout("wgmma", "a", GMMA::ALayout_64x16{});
   print_layout("wgmma 64", "sums", GMMA::CLayout_64x64{});
   print_layout("wgmma 128", "sums", GMMA::CLayout_64x128{});
   print_layout("wgmma 256", "sums", GMMA::CLayout_64x256{});

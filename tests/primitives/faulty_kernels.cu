@@ -200,6 +200,19 @@ multiply(u16 *in, float *out, u8 *scratch, u64 *error, OAR_BY_VALUE TensorMap ma
 // With fewer than 128 threads its warpgroup is not whole.
 OAR_KERNEL(128, 1) fence_only(u8 *scratch, u64 *error) { wgmma_fence(); }
 
+// It changes a factor in its registers, before the wait or after it.
+OAR_KERNEL(128, 1) reuse_factors(u8 *scratch, u64 *error, u64 is_early) {
+  float sums[32] = {};
+  u32 factors[4] = {};
+  wgmma_fence();
+  wgmma_from_registers<Factor::bf16, Major::k>(
+      sums, factors, tile_descriptor<Major::k>(shared_address(first_tile()), 0));
+  wgmma_commit();
+  factors[3] += is_early;
+  wgmma_wait<0>();
+  ++factors[3];
+}
+
 // Lists the threads in the order in which they start.
 OAR_KERNEL(128, 1) note_order(u32 *order, u64 *count, u8 *scratch, u64 *error) {
   const u64 place = load(count);

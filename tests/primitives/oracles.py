@@ -23,6 +23,7 @@ from primitive_checks import (
     mma_launch,
     random_bits,
     tma_launch,
+    wgmma_from_registers_launch,
     wgmma_launch,
 )
 from ptx_to_host import translate
@@ -103,6 +104,14 @@ def cute_wgmma(factor, a_major, b_major, columns, span):
     sums = first_sums((128, columns // 2))
     expected = sums + _by_thread(product, f"wgmma {columns} sums")
     return Check(wgmma_launch(factor, (a_major, b_major), *tiles, sums), {2: expected})
+
+
+def cute_wgmma_from_registers(factor, major, columns):
+    a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
+    registers = np.stack([_by_thread(part, "wgmma a") for part in np.hsplit(a, SLICES)])
+    sums = first_sums((128, columns // 2))
+    launch = wgmma_from_registers_launch(factor, major, registers, cute_tile(b, major, 128), sums)
+    return Check(launch, {2: sums + _by_thread(product, f"wgmma {columns} sums")})
 
 
 def tile_by_tma(matrix, major, span):

@@ -104,6 +104,33 @@ def shuffle(bits):
     return Check(launch, {1: expected})
 
 
+def ballot():
+    values = random_bits(128) >> np.arange(128, dtype=np.uint32) % 29 | np.uint32(2)
+    bits = np.packbits(values & 1, bitorder="little").view(np.uint32).repeat(32)
+    highest = np.array([int(value).bit_length() - 1 for value in values], np.uint32)
+    expected = np.stack([bits, highest], axis=-1)
+    return Check(Launch("check_ballot", 128, [values, np.zeros_like(expected)]), {1: expected})
+
+
+def softmax_steps():
+    values = (20 * np.random.default_rng(0).standard_normal((256, 2))).astype(np.float32)
+    values[:6, 0] = [0, -126, -127, -np.inf, np.nan, 200]
+    values[6, 1] = np.nan
+
+    def narrow(numbers, factor):
+        bits = numbers.astype(FACTORS[factor]).view(np.uint16)
+        return np.where(np.isnan(numbers), np.uint16(0x7FFF), bits)
+
+    with np.errstate(all="ignore"):
+        exact = np.exp2(values[:, 0].astype(np.float64)) * (values[:, 0] >= -126)
+        low, high = (narrow(exact * (1 + error), "bf16") for error in (-1e-6, 1e-6))
+        pairs = [narrow(values, factor).view(np.uint32)[:, 0] for factor in ("bf16", "f16")]
+    np.testing.assert_array_equal(low, high)
+    expected = np.stack([*pairs, np.fmax(*values.T).view(np.uint32), low], axis=-1)
+    launch = Launch("check_softmax_steps", 256, [values, np.zeros_like(expected)])
+    return Check(launch, {1: expected})
+
+
 def widening():
     halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
     launch = Launch("check_widening", 256, [halves, np.zeros(1 << 16, np.float32)], blocks=256)
@@ -303,6 +330,26 @@ def wgmma(factor, a_major, b_major, columns, span, mode="add"):
     return Check(launch, {2: (sums if mode == "add" else 0) + sums_by_thread(product)})
 
 
+def wgmma_from_registers_launch(factor, major, a_registers, b_tile, sums):
+    """`a_registers` is [slice, thread, register]."""
+    image, descriptors = b_tile
+    buffers = [image, np.array(descriptors, np.uint64), sums, a_registers]
+    scalars = (2 * sums.shape[1], 2 * list(FACTORS).index(factor) + MAJORS.index(major))
+    shared_bytes = ALIGNMENT + image.size
+    return Launch("check_wgmma_from_registers", 128, buffers, scalars, shared_bytes=shared_bytes)
+
+
+def wgmma_from_registers(factor, major, columns):
+    a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
+    # Each slice of A lies in registers as 16 columns of sums do.
+    registers = np.stack([sums_by_thread(part) for part in np.hsplit(a, SLICES)])
+    sums = first_sums((128, columns // 2))
+    tile = shared_tile(b, major, 128)
+    launch = wgmma_from_registers_launch(factor, major, registers, tile, sums)
+    return Check(launch, {2: sums + sums_by_thread(product)})
+
+
+REGISTER_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, (64, 128, 256))]
 WGMMA_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, MAJORS), ("tf32", "k", "k")]
 
 
@@ -311,6 +358,8 @@ def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
     simple = (
         indices,
         barriers,
+        ballot,
+        softmax_steps,
         widening,
         narrowing,
         vectors,
@@ -330,6 +379,7 @@ def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
         calls += [(wgmma, *form, n, 128) for form in WGMMA_FORMS for n in (64, 128, 256)]
         calls += [(wgmma, *form, 128, span) for form in WGMMA_FORMS for span in (16, 32, 64)]
         calls += [(wgmma, "bf16", "k", "k", 64, 128, "replace")]
+        calls += [(wgmma_from_registers, *form) for form in REGISTER_FORMS]
     return {
         "-".join([function.__name__, *map(str, arguments)]): functools.partial(function, *arguments)
         for function, *arguments in calls

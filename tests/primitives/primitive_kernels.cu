@@ -42,6 +42,20 @@ OAR_KERNEL(128, 1) check_shuffle(u64 *in, u64 *out, u8 *scratch, u64 *error, u64
   store(mine + 6, bit_cast<u64>(shuffle_xor(bit_cast<double>(value), bits)));
 }
 
+OAR_KERNEL(128, 1) check_ballot(u32 *in, u32 *out, u8 *scratch, u64 *error) {
+  const u32 value = load(in + thread_index());
+  const u32 results[2] = {warp_ballot(value & 1), highest_bit(afresh(value))};
+  store_vector(out + 2 * thread_index(), results);
+}
+
+// A power is approximate, so it is rounded to 16 bits. No exact one may be near a tie.
+OAR_KERNEL(256, 1) check_softmax_steps(float *in, u32 *out, u8 *scratch, u64 *error) {
+  const float x = load(in + 2 * thread_index()), y = load(in + 2 * thread_index() + 1);
+  const u32 results[4] = {narrow_pair<Factor::bf16>(x, y), narrow_pair<Factor::f16>(x, y),
+                          bit_cast<u32>(larger(x, y)), bf16_from_f32(power_of_two(x))};
+  store_vector(out + 4 * thread_index(), results);
+}
+
 OAR_KERNEL(256, 1) check_widening(u16 *in, float *out, u8 *scratch, u64 *error) {
   const u32 index = block_index() * 256 + thread_index();
   store(out + index, f32_from_f16(load(in + index)));
@@ -254,6 +268,51 @@ check_wgmma(u32 *image, u64 *descriptors, float *sums, u8 *scratch, u64 *error, 
     multiply_in_form<64>(form, descriptors, sums, accumulates);
   else
     multiply_in_form<128>(form, descriptors, sums, accumulates);
+}
+
+// `form` is 2 * the factor + B's major.
+template <int N, u32 FORM = 0>
+OAR_DEVICE void multiply_registers(u64 form, const u64 *descriptors, const u32 *a_words,
+                                   float *all_sums) {
+  if (form != FORM) {
+    if constexpr (FORM < 3)
+      multiply_registers<N, FORM + 1>(form, descriptors, a_words, all_sums);
+    return;
+  }
+  u64 named[SLICES];
+  u32 a[SLICES][4];
+  float sums[N];
+  load_vector(named, descriptors);
+  load_vector(sums, all_sums + N * thread_index());
+  OAR_UNROLL
+  for (u32 slice = 0; slice < SLICES; ++slice) {
+    named[slice] += shared_address(aligned_shared()) >> 4;
+    load_vector(a[slice], a_words + 4 * (128 * slice + thread_index()));
+    pin_registers(a[slice]);
+  }
+  pin_registers(sums);
+  wgmma_fence();
+  OAR_UNROLL
+  for (u32 slice = 0; slice < SLICES; ++slice)
+    wgmma_from_registers<Factor(FORM / 2), Major(FORM % 2)>(sums, a[slice], named[slice]);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_registers(sums);
+  store_vector(all_sums + N * thread_index(), sums);
+}
+
+OAR_KERNEL(128, 1)
+check_wgmma_from_registers(u32 *image, u64 *descriptors, float *sums, u32 *a_words, u8 *scratch,
+                           u64 *error, u64 columns, u64 form) {
+  copy_words((u32 *)aligned_shared(), image, 32 * columns, 128);
+  async_proxy_fence();
+  block_barrier();
+  if (columns == 64)
+    multiply_registers<32>(form, descriptors, a_words, sums);
+  else if (columns == 128)
+    multiply_registers<64>(form, descriptors, a_words, sums);
+  else
+    multiply_registers<128>(form, descriptors, a_words, sums);
 }
 
 #endif

@@ -200,6 +200,12 @@ def test_wgmma_needs_a_whole_warpgroup():
         kernels().run(Launch("fence_only", 96, []))
 
 
+def test_factors_in_registers_must_last_until_the_wait():
+    kernels().run(Launch("reuse_factors", 128, [], (0,), shared_bytes=9216))
+    with pytest.raises(Violation, match="it wrote to the factors of a pending wgmma"):
+        kernels().run(Launch("reuse_factors", 128, [], (1,), shared_bytes=9216))
+
+
 def test_tensor_cores_need_narrow_warps():
     with pytest.raises(Violation, match=r"mma\.sync needs warps of 32 lanes"):
         primitive_kernels(64).run(mma("bf16").launch)

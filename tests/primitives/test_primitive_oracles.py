@@ -17,6 +17,7 @@ from oracles import (
     cute_tile,
     cute_tma,
     cute_wgmma,
+    cute_wgmma_from_registers,
     tile_by_tma,
     triton_check,
     triton_gemms,
@@ -25,6 +26,7 @@ from oracles import (
 from primitive_checks import (
     FACTORS,
     MAJORS,
+    REGISTER_FORMS,
     WGMMA_FORMS,
     Launch,
     factors_and_product,
@@ -60,6 +62,12 @@ def test_wgmma_reads_cutes_tiles_through_cutes_descriptors(subtests):
     for case in cases:
         with subtests.test(case=case):
             primitive_kernels().check(cute_wgmma(*case))
+
+
+def test_wgmma_takes_cutes_fragments_from_registers(subtests):
+    for form in REGISTER_FORMS:
+        with subtests.test(form=form):
+            primitive_kernels().check(cute_wgmma_from_registers(*form))
 
 
 def test_tma_writes_cutes_tiles(subtests):

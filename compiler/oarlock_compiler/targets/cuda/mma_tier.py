@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from oarlock_compiler.targets.base import LaunchShape
 from oarlock_compiler.targets.cuda import templates
@@ -14,6 +15,7 @@ from oarlock_compiler.targets.gpu.frame import SHARED, Frame
 from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS, Pointer
+from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects import operations
 
 _MOST_STAGES = 4
@@ -42,39 +44,28 @@ def _build(
     factors = zip(
         (contraction.left, contraction.right), templates.depth_major(contraction), strict=True
     )
-    fetches = [
-        Lambda(
-            SHARED,
-            factor.access.dtype,
-            3,
-            functools.partial(_fetch, contraction, tiling, factor, along_depth),
-        )
-        for factor, along_depth in factors
-    ]
+    in_batch = functools.partial(contraction.in_batch, frame)
+    fetches = [fetcher(in_batch, factor, along_depth) for factor, along_depth in factors]
     with frame.building():
         templates.call_template("mma_gemm", contraction, tiling, [stages], lambdas=fetches)
     return tiling.launches()
 
 
-def _fetch(
-    contraction: Contraction,
-    tiling: Tiling,
-    factor: Factor,
-    along_depth: bool,
-    shared: Pointer,
-    batch: Lanes,
-    index: Lanes,
-    term: Lanes,
-) -> None:
-    """One chunk: by an asynchronous copy if it is one aligned run, or else through registers."""
-    width = WIDEST_ACCESS // factor.access.dtype.itemsize
-    chunk = factor.chunk(contraction.in_batch(tiling.frame, batch), index, term, width, along_depth)
-    source = chunk.position.aligned_run(factor.access)
-    if source is None:
-        shared.store(chunk.load(), aligned=True)
-        return
-    is_data = chunk.position.holds(factor.access.guards)
-    is_inside = chunk.is_inside if is_data is None else chunk.is_inside & is_data
-    source = source.unless(~is_inside, tiling.frame.operands[factor.access.source])
-    operands = [shared.address, source.address, is_inside.value]
-    operations.create("oar.extern", operands, [], callee="copy_async")
+def fetcher(in_batch: Callable[[Lanes], Position], factor: Factor, along_depth: bool) -> Lambda:
+    """For one chunk: an asynchronous copy if it is one aligned run, or else through registers."""
+    access = factor.access
+
+    def fetch(shared: Pointer, batch: Lanes, index: Lanes, term: Lanes) -> None:
+        width = WIDEST_ACCESS // access.dtype.itemsize
+        chunk = factor.chunk(in_batch(batch), index, term, width, along_depth)
+        source = chunk.position.aligned_run(access)
+        if source is None:
+            shared.store(chunk.load(), aligned=True)
+            return
+        is_data = chunk.position.holds(access.guards)
+        is_inside = chunk.is_inside if is_data is None else chunk.is_inside & is_data
+        source = source.unless(~is_inside, chunk.position.frame.operands[access.source])
+        operands = [shared.address, source.address, is_inside.value]
+        operations.create("oar.extern", operands, [], callee="copy_async")
+
+    return Lambda(SHARED, access.dtype, 3, fetch)

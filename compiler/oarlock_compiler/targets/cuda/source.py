@@ -12,8 +12,13 @@ from oarlock_compiler.targets.gpu.printer import print_kernels
 from oarlock_dialects import operations
 
 HEADERS = Path(__file__).with_name("device")
-# For each template, its primitives beyond the common ones.
-_TEMPLATES = {"mma_gemm": [], "wgmma_gemm": ["primitives_sm90"]}
+# For each template, its primitives beyond the common ones, and the other headers that it uses.
+_TEMPLATES = {
+    "mma_gemm": ([], ["tiles", "mma_tiles"]),
+    "mma_flash": ([], ["tiles", "mma_tiles", "flash"]),
+    "wgmma_gemm": (["primitives_sm90"], ["tiles", "tma_tiles"]),
+    "wgmma_flash": (["primitives_sm90"], ["tiles", "tma_tiles", "flash"]),
+}
 
 
 def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
@@ -23,7 +28,10 @@ def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
         for name in callees(function)
     }
     templates = [name for name in _TEMPLATES if name in called]
-    primitives = ["primitives", *(header for name in templates for header in _TEMPLATES[name])]
+    primitives, shared = (
+        dict.fromkeys(header for name in templates for header in _TEMPLATES[name][kind])
+        for kind in (0, 1)
+    )
     generate = f"-gencode=arch=compute_{architecture.code[3:]},code={architecture.code}"
     return "\n".join(
         [
@@ -31,9 +39,9 @@ def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
             f"// nvcc -cubin -std=c++17 --fmad=false {generate}\n",
             _header("types"),
             "#ifndef OAR_ON_HOST",
-            *map(_header, primitives),
+            *map(_header, ["primitives", *primitives]),
             "#endif\n",
-            *map(_header, ["tiles", *templates] if templates else []),
+            *map(_header, [*shared, *templates]),
             print_kernels(module, CUDA),
         ]
     )

@@ -10,6 +10,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
+from oarlock_compiler.passes.kernels.tile_attention import TileAttention
 from oarlock_compiler.targets.base import Binary, code_module
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cuda import host_compiler, nvrtc
@@ -51,7 +52,8 @@ class CudaTarget:
         return LowerToCuda(multiprocessors=multiprocessors, architecture=self.variant)
 
     def fused_passes(self) -> Sequence[Pass]:
-        return []
+        # A multiprocessor holds several of the blocks that decode.
+        return [TileAttention(workers=2 * self._architecture().multiprocessors)]
 
     def layout_passes(self) -> Sequence[Pass]:
         return [LayOutImages(), LayOutFactors()]

@@ -45,16 +45,16 @@ class Flash:
         return attention.parts * attention.batches * sizes.ceil_div(attention.queries, height)
 
     def locate(self, frame: Frame, item: Lanes, height: int) -> Work:
-        """A group of batches goes from its last queries, which a causal mask gives the most keys."""
+        """In the item's type. The last queries go first: under a causal mask they take longest."""
         attention, at = self.attention, Position(frame, self.ranges)
-        parts, blocks = map(
-            at.divisor, (attention.parts, sizes.ceil_div(attention.queries, height))
-        )
+        counts = (attention.parts, sizes.ceil_div(attention.queries, height), attention.batches)
+        parts, blocks, batches = (at.divisor(count).resize(item.dtype) for count in counts)
         number, part = item // parts, item % parts
         first = number // blocks // _BATCHES_IN_A_GROUP * _BATCHES_IN_A_GROUP
         number -= first * blocks
-        batches = lanes.minimum(at.size(attention.batches) - first, _BATCHES_IN_A_GROUP)
-        return Work(first + number % batches, part, (blocks - 1 - number // batches) * height)
+        group = lanes.minimum(batches - first, _BATCHES_IN_A_GROUP)
+        fields = (first + number % group, part, (blocks - 1 - number // group) * height)
+        return Work(*(field.resize(frame.index_dtype) for field in fields))
 
     def in_batch(self, frame: Frame, batch: Lanes, part: Lanes | None = None) -> Position:
         at = Position(frame, self.ranges).unflatten(batch, self.attention.batch_loops)

@@ -23,6 +23,7 @@ from oarlock_compiler.targets.loops.generics import generics_of
 from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.dtypes import I64
+from oarlock_dialects.ops.attending import TILE
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
 
@@ -83,6 +84,7 @@ class LowerToGpu(Pass):
         return launches
 
     def _build_flash(self, flash: Flash) -> list[LaunchShape]:
-        is_tiled = tiles_queries(flash.attention.queries, flash.attention.keys, flash.ranges)
+        attention = flash.attention
+        is_tiled = tiles_queries(attention.queries, attention.keys, flash.items(TILE), flash.ranges)
         variants = [(few_queries, 1 - is_tiled), (self.flash_tier(flash), is_tiled)]
         return [build(flash, is_chosen) for build, is_chosen in variants if is_chosen != 0]

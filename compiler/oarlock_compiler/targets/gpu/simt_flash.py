@@ -1,7 +1,7 @@
 """Flash attention on any GPU, with no matrix instructions.
 
-A block takes a tile of queries, and each thread has a patch of each tile of scores. The weights pass
-through shared memory, and the operands come in steps, so that any head fits in 48 KB.
+A block takes a tile of queries, and each thread has a patch of each tile of scores. The weights
+pass through shared memory, and the operands come in steps, so that any head fits in 48 KB.
 """
 
 from __future__ import annotations

@@ -79,12 +79,13 @@ def choose_variants(
     return [variant for variant in variants if variant.is_chosen != 0]
 
 
-def tiles_queries(queries: Size, keys: Size, ranges: Ranges) -> Size:
+def tiles_queries(queries: Size, keys: Size, items: Size, ranges: Ranges) -> Size:
     """1 where attention goes by tiles of queries, and 0 where each query has a block of its own.
 
-    With no keys there is nothing to multiply, and no tensor map could describe them.
+    A tensor map needs at least one key, and the tiers count in 32 bits.
     """
-    return ranges.indicator(queries, _MOST_LONE_QUERIES + 1) * ranges.indicator(keys, 1)
+    fits = sizes.product(1 - ranges.indicator(count, 2**31) for count in (queries, keys, items))
+    return fits * ranges.indicator(queries, _MOST_LONE_QUERIES + 1) * ranges.indicator(keys, 1)
 
 
 def choose_width(columns: Size, widths: Sequence[int], ranges: Ranges) -> int:

@@ -10,10 +10,11 @@ from oarlock_compiler.passes.kernels.loops import loop_name
 from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
 from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_compiler.targets.loops.memory import held_as
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vectorize_body import run_body
 from oarlock_dialects import dtypes, operations, sizes, tensors
-from oarlock_dialects.dtypes import F32
+from oarlock_dialects.dtypes import BF16, F32
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.attending import HIDDEN, PLAIN, TILE
@@ -108,11 +109,15 @@ class Attention:
         carried: Sequence[Lanes] = (),
     ) -> list[Lanes]:
         """Those of the position's part."""
+        return lanes.loop(*self.key_tiles_of_part(at), 1, visit, carried)
+
+    def key_tiles_of_part(self, at: Position) -> tuple[Lanes, Lanes]:
+        """The first, and the one after the last."""
         first, stop = (
             (at.values[PART] + step) * at.size(self.key_tiles) // at.divisor(self.parts)
             for step in (0, 1)
         )
-        return lanes.loop(first, stop, 1, visit, carried)
+        return first, stop
 
     def store(self, at: Position, weighted: Lanes, total: Lanes) -> None:
         """Some of a query's weighted values, at a position along WIDTH."""
@@ -121,9 +126,11 @@ class Attention:
             weighted *= lanes.constant(1, F32) / (
                 total if self._empty_is_nan else lanes.maximum(0.5, total)
             )
-        at.store(
-            at.frame.result, self.result_offset, narrow_floats.narrow(weighted, self._result_dtype)
-        )
+        if at.frame.rounds_to_bf16 and self._result_dtype == BF16:
+            rounded = weighted.cast("arith.truncf", BF16).reinterpret(held_as(BF16))
+        else:
+            rounded = narrow_floats.narrow(weighted, self._result_dtype)
+        at.store(at.frame.result, self.result_offset, rounded)
 
     def store_statistics(self, at: Position, peak: Lanes, total: Lanes) -> None:
         """Once for each query, at a position with no lanes."""

@@ -23,6 +23,9 @@ template <class T> OAR_DEVICE T shuffle_xor(T value, u32 bits) {
   return (T)__shfl_xor_sync(~0u, value, bits);
 }
 
+// A bit for each of the 32 lanes in which the condition holds. The whole warp takes part.
+OAR_DEVICE u32 warp_ballot(bool condition) { return __ballot_sync(~0u, condition); }
+
 // Numbers
 
 template <class To, class From> OAR_DEVICE To bit_cast(From value) {
@@ -47,6 +50,35 @@ OAR_DEVICE u16 bf16_from_f32(float value) {
   u16 bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return bits;
+}
+
+// Two 16-bit factors in one word.
+template <Factor F> OAR_DEVICE u32 narrow_pair(float low, float high) {
+  u32 bits;
+  if constexpr (F == Factor::bf16)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// Within 2 units in the last place, and 0 in place of a subnormal.
+OAR_DEVICE float power_of_two(float exponent) {
+  float value;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(exponent));
+  return value;
+}
+
+// If one is NaN, the other.
+OAR_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
+
+// Of a word that is not 0.
+OAR_DEVICE u32 highest_bit(u32 word) { return 31 - __clz(word); }
+
+// The same number. What comes from it is computed here, and holds no registers through a loop.
+OAR_DEVICE u32 afresh(u32 number) {
+  asm volatile("" : "+r"(number));
+  return number;
 }
 
 // Kernels also call fma, sqrt, floor, rint, fabs and copysign, with an `f` after them for floats.

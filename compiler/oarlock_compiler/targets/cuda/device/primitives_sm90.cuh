@@ -52,7 +52,7 @@ template <int COUNT> OAR_DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Comes before the first wgmma, and before one whose sums other code has touched.
+// Comes before the first wgmma, and before one whose registers other code has touched.
 OAR_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 OAR_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -65,6 +65,12 @@ template <int N> OAR_DEVICE void pin_registers(float (&sums)[N]) {
   OAR_UNROLL
   for (int i = 0; i < N; ++i)
     asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int N> OAR_DEVICE void pin_registers(u32 (&factors)[N]) {
+  OAR_UNROLL
+  for (int i = 0; i < N; ++i)
+    asm volatile("" : "+r"(factors[i])::"memory");
 }
 
 // clang-format off
@@ -101,6 +107,20 @@ template <int N> OAR_DEVICE void pin_registers(float (&sums)[N]) {
     OAR_WGMMA(count, shape "k16.f32.f16.f16", descriptors, adds, transposes); \
   if constexpr (N == count && F == Factor::tf32) \
     OAR_WGMMA(count, shape "k8.f32.tf32.tf32", descriptors, adds, "")
+
+#define OAR_WGMMA_FROM_REGISTERS(count, form, factors, transposes) \
+  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, 1, 0;\n" \
+               "wgmma.mma_async.sync.aligned." form " {" OAR_NAMES_##count "}, " factors \
+               ", adds, 1, 1, " transposes ";\n}" \
+               : OAR_SUMS_##count(0) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)(B == Major::mn)) \
+               : "memory")
+
+#define OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(count, shape, factors, transposes) \
+  if constexpr (N == count && F == Factor::bf16) \
+    OAR_WGMMA_FROM_REGISTERS(count, shape "k16.f32.bf16.bf16", factors, transposes); \
+  if constexpr (N == count && F == Factor::f16) \
+    OAR_WGMMA_FROM_REGISTERS(count, shape "k16.f32.f16.f16", factors, transposes)
 // clang-format on
 
 // Starts a warpgroup's 64 x 2N products over 32 bytes of each row and column, from two descriptors
@@ -112,4 +132,14 @@ OAR_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, bool accumulates) {
   OAR_WGMMA_OF_SHAPE(32, "m64n64", "%32, %33", "%34", ", %35, %36");
   OAR_WGMMA_OF_SHAPE(64, "m64n128", "%64, %65", "%66", ", %67, %68");
   OAR_WGMMA_OF_SHAPE(128, "m64n256", "%128, %129", "%130", ", %131, %132");
+}
+
+// As `wgmma`, but it always adds, and each warp has its 16 rows of A as `mma` takes them. Those
+// registers must keep their values until the wait.
+template <Factor F, Major B, int N>
+OAR_DEVICE void wgmma_from_registers(float (&sums)[N], const u32 (&a)[4], u64 b) {
+  static_assert((N == 32 || N == 64 || N == 128) && F != Factor::tf32, "there is no such one here");
+  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(32, "m64n64", "{%32, %33, %34, %35}, %36", "%37");
+  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(64, "m64n128", "{%64, %65, %66, %67}, %68", "%69");
+  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(128, "m64n256", "{%128, %129, %130, %131}, %132", "%133");
 }

@@ -47,7 +47,7 @@ constexpr u32 PATCH_BYTES = PATCH_ROWS * PATCH_PITCH * sizeof(float);
 template <u32 DOWN, u32 ACROSS, class Index, class Finish>
 OAR_DEVICE void finish_patches(const float *sums, u8 *staging, const Place<Index> &place, u32 row,
                                u32 column, Finish finish) {
-  const u32 lane = thread_index() % 32;
+  const u32 lane = afresh(thread_index()) % 32;
   float *line = (float *)staging + lane / 4 * PATCH_PITCH;
   OAR_ROLLED
   for (u32 patch = 0; patch < DOWN * ACROSS; ++patch) {

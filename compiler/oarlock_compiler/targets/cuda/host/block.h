@@ -102,6 +102,9 @@ struct PendingWgmma {
   bool accumulates;
   // The index in Warp::sums.
   u32 sums, group;
+  // If A is in registers: each lane's, and what they held at the start.
+  const u32 *a_registers[32];
+  u32 a_words[32][4];
 };
 
 struct Warp {

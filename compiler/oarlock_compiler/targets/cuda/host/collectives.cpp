@@ -73,6 +73,19 @@ u64 shuffle_xor(Running &state, u64 value, u32 bits) {
   return mine.result;
 }
 
+u32 warp_ballot(Running &state, bool condition) {
+  require_narrow_warps(block_of(state), "a ballot");
+  u32 mine = condition;
+  as_warp(block_of(state), "a ballot", &mine, [](Warp &warp) {
+    u32 bits = 0;
+    for (u32 lane = 0; lane < 32; ++lane)
+      bits |= *(u32 *)warp.lanes[lane].operands << lane;
+    for (u32 lane = 0; lane < 32; ++lane)
+      *(u32 *)warp.lanes[lane].operands = bits;
+  });
+  return mine;
+}
+
 void require_narrow_warps(Block &block, const char *instruction) {
   if (block.kernel->warp_size != 32)
     violation("%s needs warps of 32 lanes", instruction);

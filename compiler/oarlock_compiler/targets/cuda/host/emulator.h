@@ -47,6 +47,7 @@ void check_store(Running &, const void *address, u32 bytes);
 void block_barrier(Running &);
 void warp_barrier(Running &);
 u64 shuffle_xor(Running &, u64 value, u32 bits);
+u32 warp_ballot(Running &, bool condition);
 void set_register_count(Running &, u32 count, bool claims);
 
 void copy_async(Running &, void *shared, const void *global, bool is_inside);
@@ -70,6 +71,7 @@ struct WgmmaForm {
 
 void wgmma_fence(Running &);
 void wgmma(Running &, const WgmmaForm &, float *sums, u64 a, u64 b, bool accumulates);
+void wgmma_from_registers(Running &, const WgmmaForm &, float *sums, const u32 *a, u64 b);
 void wgmma_commit(Running &);
 void wgmma_wait(Running &, u32 pending);
 

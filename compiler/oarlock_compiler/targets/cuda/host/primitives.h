@@ -18,6 +18,7 @@ double fma(double, double, double) noexcept, copysign(double, double) noexcept;
 double sqrt(double) noexcept, floor(double) noexcept, rint(double) noexcept, fabs(double) noexcept;
 float fmaf(float, float, float) noexcept, copysignf(float, float) noexcept;
 float sqrtf(float) noexcept, floorf(float) noexcept, rintf(float) noexcept, fabsf(float) noexcept;
+float exp2f(float) noexcept;
 }
 
 template <class To, class From> OAR_DEVICE To bit_cast(From value) {
@@ -56,6 +57,19 @@ OAR_DEVICE u16 bf16_from_f32(float value) {
   return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : NARROWED_NAN;
 }
 
+template <Factor F> OAR_DEVICE u32 narrow_pair(float low, float high) {
+  // The enumerators are not declared yet, and bf16 is the first.
+  if constexpr (F == Factor{})
+    return bf16_from_f32(low) | (u32)bf16_from_f32(high) << 16;
+  else
+    return f16_from_f32(low) | (u32)f16_from_f32(high) << 16;
+}
+
+OAR_DEVICE float power_of_two(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
+OAR_DEVICE float larger(float a, float b) { return a > b || b != b ? a : b; }
+OAR_DEVICE u32 afresh(u32 number) { return number; }
+OAR_DEVICE u32 highest_bit(u32 word) { return 31 - __builtin_clz(word); }
+
 // Threads
 
 OAR_DEVICE u32 thread_index() { return emulator::running().thread_index; }
@@ -68,6 +82,10 @@ template <class T> OAR_DEVICE T shuffle_xor(T value, u32 bits) {
   u64 word = 0;
   __builtin_memcpy(&word, &value, sizeof value);
   return bit_cast<T>(emulator::shuffle_xor(emulator::running(), word, bits));
+}
+
+OAR_DEVICE u32 warp_ballot(bool condition) {
+  return emulator::warp_ballot(emulator::running(), condition);
 }
 
 // Global and shared memory
@@ -183,12 +201,20 @@ template <int PENDING> OAR_DEVICE void wgmma_wait() {
 }
 
 template <int N> OAR_DEVICE void pin_registers(float (&)[N]) {}
+template <int N> OAR_DEVICE void pin_registers(u32 (&)[N]) {}
 
 template <Factor F, Major A, Major B, int N>
 OAR_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, bool accumulates) {
   static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
   static constexpr emulator::WgmmaForm form = {F, A, B, 2 * N};
   emulator::wgmma(emulator::running(), form, sums, a, b, accumulates);
+}
+
+template <Factor F, Major B, int N>
+OAR_DEVICE void wgmma_from_registers(float (&sums)[N], const u32 (&a)[4], u64 b) {
+  static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
+  static constexpr emulator::WgmmaForm form = {F, Major{}, B, 2 * N};
+  emulator::wgmma_from_registers(emulator::running(), form, sums, a, b);
 }
 
 // Entry points

@@ -83,6 +83,8 @@ struct WgmmaOperands {
   float *sums;
   u64 a, b;
   bool accumulates;
+  // Null if `a` describes shared memory.
+  const u32 *a_registers;
 };
 
 const WgmmaOperands &wgmma_operands(Warp &warp, u32 lane) {
@@ -146,11 +148,30 @@ void issue(Block &block, Warp &warp) {
   const u32 sums = borrow_sums(warp, form.columns);
   ++warp.sums[sums].pending;
   const SharedMatrix a(first.a, form.a), b(first.b, form.b);
-  for (u32 half = 0; half < 2; ++half)
+  for (u32 half = 0; half < 2 && !first.a_registers; ++half)
     begin_reading(block, a, first_row_group(block) + half);
   for (u32 group = 0; group < form.columns / 8; ++group)
     begin_reading(block, b, group);
-  warp.wgmmas.add() = {form, first.a, first.b, first.accumulates, sums, warp.wgmma_groups};
+  PendingWgmma &pending = warp.wgmmas.add();
+  pending = {form, first.a, first.b, first.accumulates, sums, warp.wgmma_groups};
+  for (u32 lane = 0; lane < 32 && first.a_registers; ++lane) {
+    pending.a_registers[lane] = wgmma_operands(warp, lane).a_registers;
+    memcpy(pending.a_words[lane], pending.a_registers[lane], sizeof pending.a_words[lane]);
+  }
+}
+
+void read_registers(Block &block, Warp &warp, const PendingWgmma &wgmma, Terms (&terms)[2]) {
+  PackedTerms packed[2];
+  for (u32 lane = 0; lane < 32; ++lane) {
+    if (memcmp(wgmma.a_words[lane], wgmma.a_registers[lane], sizeof wgmma.a_words[lane])) {
+      blame(block, warp.lanes[lane]);
+      violation("it wrote to the factors of a pending wgmma");
+    }
+    for (u32 index = 0; index < 4; ++index)
+      set_word(packed[index % 2], lane % 4 + index / 2 * 4, lane / 4, wgmma.a_words[lane][index]);
+  }
+  for (u32 half = 0; half < 2; ++half)
+    unpack(terms[half], packed[half], wgmma.form.factor);
 }
 
 void complete(Block &block, Warp &warp, const PendingWgmma &wgmma) {
@@ -160,7 +181,9 @@ void complete(Block &block, Warp &warp, const PendingWgmma &wgmma) {
   if (!wgmma.accumulates)
     memset(sums.tiles, 0, form.columns / 8 * sizeof(TileSums));
   Terms a_terms[2], b_terms;
-  for (u32 half = 0; half < 2; ++half)
+  if (wgmma.a_registers[0])
+    read_registers(block, warp, wgmma, a_terms);
+  for (u32 half = 0; half < 2 && !wgmma.a_registers[0]; ++half)
     finish_reading(block, a, first_row_group(block) + half, form.factor, a_terms[half]);
   for (u32 group = 0; group < form.columns / 8; ++group) {
     finish_reading(block, b, group, form.factor, b_terms);
@@ -187,6 +210,13 @@ void wgmma(Running &state, const WgmmaForm &form, float *sums, u64 a, u64 b, boo
   Block &block = block_of(state);
   require_narrow_warps(block, "wgmma");
   WgmmaOperands mine = {&form, sums, a, b, accumulates};
+  as_warp(block, "wgmma", &mine, [&](Warp &warp) { issue(block, warp); });
+}
+
+void wgmma_from_registers(Running &state, const WgmmaForm &form, float *sums, const u32 *a, u64 b) {
+  Block &block = block_of(state);
+  require_narrow_warps(block, "wgmma");
+  WgmmaOperands mine = {&form, sums, 0, b, true, a};
   as_warp(block, "wgmma", &mine, [&](Warp &warp) { issue(block, warp); });
 }
 
