@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gpu_bundle import procedures, timing
+from gpu_bundle import attention, procedures, timing
 from gpu_bundle.declarations import Case, Input, Program, Transformer
 from gpu_bundle.executables import OarRun, c_example
 from gpu_bundle.procedures import Refused, from_the_host, on_the_device
@@ -30,7 +30,7 @@ def all_cases(is_small: bool) -> list[Case]:
     def pick(full: Any, small: Any) -> Any:
         return small if is_small else full
 
-    groups = (matmuls, convolutions, memory_bound, runtime, sanitized, models, timings)
+    groups = (matmuls, convolutions, attentions, memory_bound, runtime, sanitized, models, timings)
     return [case for group in groups for case in group(pick)]
 
 
@@ -133,6 +133,34 @@ def convolutions(pick: Pick) -> Iterator[Case]:
         yield Case(f"convolution/{tier}/{kind}", convolution(kind), calls, from_the_host, launches)
 
 
+def attending(tier: str, kind: str, head: int) -> Program:
+    inputs = {
+        name: Input([2, heads, "length", head], TYPES[kind])
+        for name, heads in (("q", 6), ("k", 2), ("v", 2))
+    }
+    source, limits = attention.with_and_without_a_mask, {"length": 8192}
+    program = Program(f"attention-{head}", source, inputs, limits, has_uneven_rows=True)
+    return in_tier(tier, kind, program)
+
+
+def attentions(pick: Pick) -> Iterator[Case]:
+    forms = [("simt", "f32", pick(80, 16)), ("mma", "bf16", 128), ("wgmma", "bf16", 128)]
+    forms += pick([(t, "f16", head) for t in ("mma", "wgmma") for head in (64, 256)], [])
+    # The longest has more blocks of queries than there are multiprocessors.
+    calls = [{"length": length} for length in (3, 77, pick(2001, 301))]
+    for tier, kind, head in forms:
+        queries = 64 if tier == "simt" or (tier, head) == ("mma", 256) else 128
+        keys = 128 if tier == "wgmma" and head < 256 else 64
+        program, launches = attending(tier, kind, head), ["few", f"{tier}_{queries}x{keys}"]
+        yield Case(f"attention/{tier}/{kind}-{head}", program, calls, from_the_host, launches)
+
+    inputs = {"q": Input([1, 2, "queries", 64], BF16)}
+    inputs |= dict.fromkeys("kv", Input([1, 1, "keys", 64], BF16))
+    program = Program("decoding", attention.grouped, inputs, {"queries": 16, "keys": 1 << 15})
+    calls = [{"queries": count, "keys": keys} for count in (1, 9) for keys in (5, pick(9001, 901))]
+    yield Case("attention/split-keys", program, calls, from_the_host, ["few", "wgmma_64x128"])
+
+
 def row_kernels(kind: str) -> Program:
     def kernels(x: Any, y: Any, scale: Any) -> Any:
         return {
@@ -213,6 +241,10 @@ def sanitized(pick: Pick) -> Iterator[Case]:
         ]
         sample.append((row_kernels("bf16"), [{"rows": 5, "length": 1030}]))
         sample += [(convolution("bf16"), [{"batch": 1}])] * (tool == "memcheck")
+        sample += [
+            (attending(tier, "bf16", 128), [{"length": 3}, {"length": pick(301, 9)}])
+            for tier in ("mma", "wgmma")
+        ]
         for program, calls in sample:
             yield Case(f"sanitizer/{tool}/{program.name}", program, calls, OarRun(tool), seconds=90)
 
@@ -273,6 +305,18 @@ def timings(pick: Pick) -> Iterator[Case]:
     measure = Timing({**graphs, "PyTorch": timing.eager}, goal=1, clock="call")
     sizes = {"batch": 1, "sequence": pick(128, 8)}
     yield Case("timing/bert-1x128", model(pick, "bert", "bf16"), [sizes], measure, seconds=200)
+
+    batch, heads, length = pick((4, 16, 4096), (1, 1, 128))
+    for name in ("unmasked", "causal", "window", "documents"):
+        mask = attention.Masked(name, length)
+        inputs = dict.fromkeys("qkv", Input([batch, heads, length, 128], BF16))
+        program = Program(f"attention-{name}", mask.source(), inputs, has_uneven_rows=True)
+        measure = Timing(
+            {"FlexAttention": mask.flex, "SDPA": mask.sdpa},
+            goal=None if name == "unmasked" else 1.3,
+            operations=4 * batch * heads * 128 * mask.visible_scores(),
+        )
+        yield Case(f"timing/attention/{name}", program, [{}], measure, ["wgmma_128x128"], 90)
 
     rows, width = pick(32768, 8), 4096
     streaming: list[tuple[str, Callable[..., Any], torch.dtype, dict[str, list[int]]]] = [

@@ -24,12 +24,15 @@ _TF32_TOLERANCE = 2.0**-8
 _MODEL_TOLERANCE = 1e-4
 
 
-def kernel_bounds(expected: Tensors, found: Tensors, precision: str | None) -> Tensors:
+def kernel_bounds(
+    expected: Tensors, found: Tensors, precision: str | None, by_row: bool = False
+) -> Tensors:
     def bound(name: str, values: torch.Tensor) -> torch.Tensor:
         if not (name in found and found[name].is_floating_point()):
             return torch.tensor(0)
         share = _TF32_TOLERANCE if precision == "tf32" else _TOLERANCES[found[name].dtype]
-        return share * (values.abs() + values.square().mean().sqrt())
+        squares = values.square().mean(-1, keepdim=True) if by_row else values.square().mean()
+        return share * (values.abs() + squares.sqrt())
 
     return {name: bound(name, values) for name, values in expected.items()}
 

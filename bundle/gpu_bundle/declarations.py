@@ -62,6 +62,8 @@ class Program:
     precision: str | None = None
     # The architecture whose CUDA source it has. The code is always built for sm_90.
     generation: Literal["sm_80", "sm_90"] = "sm_90"
+    # Whether its results' rows differ so much in size that each needs a tolerance of its own.
+    has_uneven_rows: bool = False
 
     def module(self) -> torch.nn.Module:
         module: torch.nn.Module

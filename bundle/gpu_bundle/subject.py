@@ -48,7 +48,9 @@ class Subject:
             bounds = comparison.model_bounds(expected, own)
         else:
             expected = self._reference(inputs, torch.float64)
-            bounds = comparison.kernel_bounds(expected, found, precision)
+            bounds = comparison.kernel_bounds(
+                expected, found, precision, self.program.has_uneven_rows
+            )
         self.worst_error = max(self.worst_error, comparison.compare(found, expected, bounds))
 
     def module_in(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
