@@ -8,6 +8,7 @@ from typing import Any, Literal, cast
 from mlir import ir
 
 from oarlock_compiler.artifact import plan
+from oarlock_compiler.generation import Generation
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.passes.plan.plan_memory import appends_in_place
 from oarlock_compiler.targets.base import Binary, launches_of
@@ -53,6 +54,7 @@ class _Tables:
 class _EntryBuilder:
     def __init__(self, program: Program, function: ir.Operation, tables: _Tables) -> None:
         self._function, self._tables = function, tables
+        self._generation = Generation.of(program)
         self._appended = appends_in_place(function)
         self._inputs = list(operations.body(self._function).arguments)
         self._input_attributes = input_attributes(self._function)
@@ -86,6 +88,10 @@ class _EntryBuilder:
                 steps.append(plan.Copy(self._buffers[value], destination))
         steps += [plan.Copy(self._buffers[new], self._buffers[target]) for target, new in updates]
 
+        if caches and self._generation:
+            # The kernels may rely on this bound, which those of `past` and `sequence` do not give.
+            longest, first = self._generation.max_length, self._inputs.index(caches[0])
+            self._dimensions.append(plan.Dimension("length", 1, longest, 1, first, axis=0))
         written = {*caches, *(target for target, _ in updates)}
         inputs = (
             self._spec(entry["oar.name"], value, entry.get("oar.default"), value in written)

@@ -22,6 +22,7 @@ from oarlock_dialects.sizes import Size, Symbolic
 MAIN = "forward"
 # The one that `generate` runs, for a prompt and then for each token.
 STEP = "step"
+_SLACKS = "oar.slacks"
 
 
 @dataclass
@@ -62,7 +63,8 @@ class Program:
     def ranges(self) -> Ranges:
         fields = ("name", "minimum", "maximum", "example")
         declared = (op for op in operations.ops_in(self.module.body) if op.name == "oar.dim")
-        return Ranges(Dimension(*(attribute(op, name) for name in fields)) for op in declared)
+        dimensions = (Dimension(*(attribute(op, name) for name in fields)) for op in declared)
+        return Ranges(dimensions, self.get(_SLACKS, ()))
 
     def functions(self) -> dict[str, ir.Operation]:
         top = operations.ops_in(self.module.body)
@@ -183,6 +185,8 @@ class ProgramBuilder:
             [{"oar.name": name} for name in outputs]
         )
         program = Program(self._module, self._weights)
+        if self.ranges.slacks:
+            program.set(_SLACKS, tensors.sizes_attribute(self.ranges.slacks))
         if signature is not None:
             program.set("oar.signature", json.dumps(signature))
         return program

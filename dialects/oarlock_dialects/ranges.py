@@ -25,14 +25,16 @@ class Dimension:
 class Ranges:
     """Answers are safe: False means that a claim could not be proved, not that it is untrue."""
 
-    def __init__(self, dimensions: Iterable[Dimension] = ()) -> None:
+    def __init__(self, dimensions: Iterable[Dimension] = (), slacks: Iterable[Size] = ()) -> None:
         self.dimensions = {dimension.name: dimension for dimension in dimensions}
+        # Bounds on several dimensions together: no call makes one of these negative.
+        self.slacks = tuple(slacks)
         # Each loop variable runs from 0 to below its extent, which depends only on dimensions.
         self.extents: dict[str, Size] = {}
         self._proved: dict[Size, bool] = {}
 
     def with_loops(self, extents: Mapping[str, Size]) -> Ranges:
-        nested = Ranges(self.dimensions.values())
+        nested = Ranges(self.dimensions.values(), self.slacks)
         nested.extents = {**self.extents, **extents}
         nested._proved = self._proved
         return nested
@@ -63,7 +65,13 @@ class Ranges:
         chosen = [self.dimensions[name] for name in sorted(names)]
         choices = [sorted({dim.minimum, dim.example, dim.maximum}) for dim in chosen]
         for values in itertools.islice(itertools.product(*choices), _MAX_TRIALS):
-            yield {dim.name: value for dim, value in zip(chosen, values, strict=True)}
+            corner = {dim.name: value for dim, value in zip(chosen, values, strict=True)}
+            if self.admits(corner):
+                yield corner
+
+    def admits(self, values: Mapping[str, int]) -> bool:
+        """Whether these values of some dimensions may keep within the bounds that they share."""
+        return all(self.interval(sizes.substitute(s, values))[1] >= 0 for s in self.slacks)
 
     def simplify(self, size: Size) -> Size:
         """Drops the divisions, minima and maxima that the ranges decide."""
@@ -153,7 +161,7 @@ class Ranges:
         return self.apply(name, left, right)
 
     def _prove_nonnegative(self, size: Size) -> bool:
-        if self.interval(size)[0] >= 0:
+        if any(self.interval(size - slack)[0] >= 0 for slack in (0, *self.slacks)):
             return True
         chosen = [self.dimensions[name] for name in sorted(sizes.names(size))]
         # Counting from each minimum proves such claims as batch*seq - seq >= 0.

@@ -61,6 +61,15 @@ def test_canonical_forms_simplifications_and_proofs_are_true(seed):
     assert proofs > 100
 
 
+def test_a_slack_bounds_dimensions_together():
+    past, new = sizes.dimension("past"), sizes.dimension("new")
+    dimensions = [Dimension("past", 0, 99, 5), Dimension("new", 1, 100, 7)]
+    ranges = Ranges(dimensions, [100 - past - new])
+    assert ranges.at_most(past + new, 100) and ranges.with_loops({}).at_most(past + new, 101)
+    assert not ranges.at_most(past + new, 99) and not Ranges(dimensions).at_most(past + new, 100)
+    assert max(sum(corner.values()) for corner in ranges.corners(["past", "new"])) == 100
+
+
 def test_a_reshape_and_its_inverse_leave_no_division():
     offset = sizes.flatten_index([I, J], [N, 6])
     assert RANGES.unflatten(offset, [N, 6]) == (I, J)

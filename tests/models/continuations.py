@@ -1,14 +1,8 @@
 """Compares what an artifact generates with what transformers does."""
 
 import numpy as np
-import pytest
 import torch
 from numpy.testing import assert_array_equal
-
-import oarlock
-
-# MPT slices a table by the whole length, and no range can bound the sum of two dimensions.
-CANNOT_GENERATE = {"MptForCausalLM": "was traced assuming"}
 
 
 def prompts(vocabulary, *lengths, seed=0):
@@ -33,9 +27,5 @@ def check_tokens(model, reference, tokens, mask, count):
 
 def check_generation(model, reference, count=20):
     """From one token, from a short prompt, and for a padded batch that crosses a tile of keys."""
-    if (name := type(reference).__name__) in CANNOT_GENERATE:
-        with pytest.raises(oarlock.Error, match=f"cannot generate: .*{CANNOT_GENERATE[name]}"):
-            model.generate(prompts(reference.config.vocab_size, 1)[0])
-        return
     for lengths in ((1,), (5,), (47, 1, 30)):
         check_tokens(model, reference, *prompts(reference.config.vocab_size, *lengths), count)

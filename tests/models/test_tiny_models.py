@@ -42,6 +42,12 @@ MODELS = [
         "MptForCausalLM",
         {"vocab_size": 101, "d_model": 32, "n_heads": 4, "n_layers": 1, "max_seq_len": 67},
     ),
+    # It slices its causal mask, which is a table, by the length of the cache.
+    Tiny(
+        "GPTNeoForCausalLM",
+        {"vocab_size": 101, "hidden_size": 32, "num_layers": 1, "num_heads": 4, "window_size": 8}
+        | {"attention_types": [[["local"], 1]], "max_position_embeddings": 72},
+    ),
     # Three dynamic sizes in one input.
     Tiny("BertForMultipleChoice", ENCODER),
     # Two sequences of different lengths.

@@ -99,7 +99,8 @@ def require(
     """Searches the ranges of the named dimensions for values that break a claim."""
     examples = {name: dim.example for name, dim in builder().ranges.dimensions.items()}
     for values in _trials(names):
-        if not holds({**examples, **values}):
+        trial = {**examples, **values}
+        if builder().ranges.admits({name: trial[name] for name in names}) and not holds(trial):
             raise SizeError(problem, values)
 
 

@@ -15,7 +15,7 @@ from oarlock.functional import scope
 from oarlock.hub.positions import counts_positions_from_zero
 from oarlock.torch_import.lowerings.table import lowers
 from oarlock_compiler.generation import CACHE_PREFIX, PAST, Generation, is_for_step_only
-from oarlock_dialects import operations, ops, sizes, tensors
+from oarlock_dialects import ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program, input_attributes
 
@@ -106,12 +106,14 @@ def forward_with_past(model: Any) -> Callable[..., Any]:
 
 def record_generation(model: Any, program: Program, max_length: int) -> None:
     """Raises `CompileError` if the export of `forward_with_past` cannot serve for generating."""
-    main = program.main()
-    inputs = zip(input_attributes(main), operations.body(main).arguments, strict=True)
-    if not any(entry["oar.name"].startswith(CACHE_PREFIX) for entry, _ in inputs):
+    names = (entry["oar.name"] for entry in input_attributes(program.main()))
+    if not any(name.startswith(CACHE_PREFIX) for name in names):
         raise CompileError("it does not use its cache")
-    if program.ranges().dimensions[PAST].minimum > 0:
-        raise CompileError("its export does not hold for an empty cache")
+    for name, dimension in program.ranges().dimensions.items():
+        if dimension.minimum > (name != PAST):
+            raise CompileError(
+                f"its export with a cache needs a {name} of {dimension.minimum} or more"
+            )
     settings = model.generation_config
     ends, pad = settings.eos_token_id, settings.pad_token_id
     ends = [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]

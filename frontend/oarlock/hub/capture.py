@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from oarlock.hub.inputs import Dimension, Input, derive_inputs
 from oarlock.request import Examples
 from oarlock.torch_import import import_module
 from oarlock_compiler.generation import PAST, PAST_MASK, POSITIONS, Generation
+from oarlock_dialects import sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -45,11 +47,13 @@ def _capture_language_model(model: Any, inputs: dict[str, Input]) -> Program:
         tokens = inputs["input_ids"]
         batch, sequence = tokens.shape
         assert isinstance(sequence, Dimension)
-        past = Dimension(PAST, sequence.maximum, sequence.example, minimum=0)
+        # A text's last token is never read, so neither of its last two is ever in the past.
+        most = max(sequence.maximum - 2, 1)
+        past = Dimension(PAST, most, max(0, min(sequence.example, most - sequence.example)), 0)
         extended = {**inputs, POSITIONS: tokens, PAST_MASK: Input((batch, past), tokens.dtype)}
         model.forward = caching.forward_with_past(model)
         _narrow_forward(model, list(extended))
-        program = _export(model, extended, smallest=0)
+        program = _export_with_past(model, extended, sequence)
         caching.record_generation(model, program, sequence.maximum)
         return program
     except CompileError as error:
@@ -58,6 +62,15 @@ def _capture_language_model(model: Any, inputs: dict[str, Input]) -> Program:
     program = _capture_derived(model, inputs)
     Generation(obstacle=obstacle).record(program)
     return program
+
+
+def _export_with_past(model: Any, inputs: Mapping[str, Input], sequence: Dimension) -> Program:
+    with contextlib.suppress(CompileError):
+        return _export(model, inputs, smallest=1)
+    # A model that slices a table by the whole length needs that length to be bounded too.
+    slack = sequence.maximum - sizes.dimension(PAST) - sizes.dimension(sequence.name)
+    with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        return _export(model, inputs, smallest=2, slacks=[slack])
 
 
 def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
@@ -73,7 +86,9 @@ def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
         return _export(model, inputs, smallest=2)
 
 
-def _export(model: Any, inputs: Mapping[str, Input], smallest: int) -> Program:
+def _export(
+    model: Any, inputs: Mapping[str, Input], smallest: int, slacks: Sequence[sizes.Size] = ()
+) -> Program:
     dimensions = dict.fromkeys(
         size for spec in inputs.values() for size in spec.shape if isinstance(size, Dimension)
     )
@@ -82,7 +97,8 @@ def _export(model: Any, inputs: Mapping[str, Input], smallest: int) -> Program:
         for dimension, size in zip(dimensions, _TRACED_SIZES, strict=False)
     }
     dims = {
-        d: torch.export.Dim(d.name, min=max(smallest, d.minimum), max=d.maximum) for d in dimensions
+        d: torch.export.Dim(d.name, min=d.minimum and max(smallest, d.minimum), max=d.maximum)
+        for d in dimensions
     }
     dynamic_shapes = {
         name: {axis: dims[s] for axis, s in enumerate(spec.shape) if isinstance(s, Dimension)}
@@ -95,6 +111,7 @@ def _export(model: Any, inputs: Mapping[str, Input], smallest: int) -> Program:
         dynamic_shapes,
         defaults={name: spec.default for name, spec in inputs.items() if spec.default is not None},
         examples={dimension.name: dimension.example for dimension in dimensions},
+        slacks=slacks,
     )
 
 

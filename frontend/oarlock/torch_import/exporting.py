@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -32,6 +33,7 @@ from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.stand_ins import example_on_cpu, standing_in
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
+from oarlock_dialects.sizes import Size
 
 _MAX_CAUSE_LINES = 6
 _OWN_FILES = (__file__, example_growth.__file__)
@@ -50,8 +52,9 @@ def import_module(
     *,
     defaults: Mapping[str, int] = {},
     examples: Mapping[str, int] = {},
+    slacks: Sequence[Size] = (),
 ) -> Program:
-    """The first four arguments are those of `torch.export.export`, the rest `import_exported`'s."""
+    """The first four arguments are those of `torch.export.export`, the rest those of `Options`."""
     declared = signature.bind(module.forward, args, kwargs or {})
     inputs: tuple[Any, Any] = pytree.tree_map_only(
         torch.Tensor, example_on_cpu, (tuple(args), dict(kwargs or {}))
@@ -59,32 +62,38 @@ def import_module(
     shapes = example_growth.shapes_of(inputs)
     try:
         with quietly(), _recording_helper_lines(), standing_in(module):
-            exported = _export(module, *inputs, dynamic_shapes)
+            exported = _export(module, *inputs, dynamic_shapes, defers_guards=bool(slacks))
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(_explain(error)) from error
-    return import_with(exported, Options(defaults, examples, shapes, declared))
+    return import_with(exported, Options(defaults, examples, shapes, declared, slacks))
 
 
-def _export(module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
+def _export(
+    module: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, defers_guards: bool
+) -> ExportedProgram:
+    """PyTorch knows no bound on several sizes together, so with one the importer judges guards."""
+    export = functools.partial(
+        torch.export.export, module, prefer_deferred_runtime_asserts_over_guards=defers_guards
+    )
     if hasattr(shapes, "dynamic_shapes"):
         shapes = shapes.dynamic_shapes(module, args, kwargs)
     shapes = _with_torch_dims(shapes)
     *guesses, certain = example_growth.candidates(module, args, kwargs, shapes)
     for guess in guesses:
         with contextlib.suppress(Exception):
-            exported = torch.export.export(module, *guess, dynamic_shapes=shapes)
+            exported = export(*guess, dynamic_shapes=shapes)
             if example_growth.admits(exported, (args, kwargs)):
                 return exported
     try:
-        return torch.export.export(module, *certain, dynamic_shapes=shapes)
+        return export(*certain, dynamic_shapes=shapes)
     except UserError as error:
         if not re.search(r"guard .* != 1\.", str(error)):
             raise
     # By default the export rejects a range in which a size such as `n - 1` can be 1.
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(module, *certain, dynamic_shapes=_with_torch_dims(shapes, 2))
+        return export(*certain, dynamic_shapes=_with_torch_dims(shapes, 2))
 
 
 def _with_torch_dims(shapes: Any, least: int = 0) -> Any:

@@ -30,7 +30,7 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Dimension
-from oarlock_dialects.sizes import Symbolic
+from oarlock_dialects.sizes import Size, Symbolic
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class Options:
     example_shapes: Sequence[tuple[int, ...]] = ()
     # The model's own order of its parameters, if it is known.
     declared: Sequence[Parameter] = field(default_factory=tuple)
+    # Sizes over several dimensions that no call will make negative.
+    slacks: Sequence[Size] = ()
 
 
 def import_exported(
@@ -136,6 +138,7 @@ class _ProgramImporter:
         with scope.building() as builder:
             for dim in self._dimensions.values():
                 builder.dimension(dim.name, dim.minimum, dim.maximum, dim.example)
+            builder.ranges.slacks = tuple(self._options.slacks)
             symbols = Symbols({symbol: dim.name for symbol, dim in self._dimensions.items()})
             inputs = {
                 node: self._declare_input(name, node.meta["val"], symbols)

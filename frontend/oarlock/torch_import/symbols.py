@@ -82,6 +82,11 @@ def expression(number: Any) -> sympy.Basic:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
+def _only_rules_out_one(condition: sympy.Basic) -> bool:
+    is_inequality = isinstance(condition, sympy.Ne) and condition.rhs == 1
+    return is_inequality and "Mod" not in str(condition)
+
+
 class Symbols:
     """The symbols of one graph, and the dimensions that they stand for."""
 
@@ -130,6 +135,9 @@ class Symbols:
     def require(self, condition: Any, problem: str) -> None:
         """Refuses a condition on sizes that fails somewhere in their ranges."""
         formula = self._known(condition)
+        if scope.builder().ranges.slacks and _only_rules_out_one(formula):
+            # With slacks, PyTorch's guards arrive as assertions. See guards.py for this kind.
+            return
         names = [self._dimensions[symbol] for symbol in formula.free_symbols]
         scope.require(names, lambda values: bool(self._evaluate(formula, values)), problem)
 
