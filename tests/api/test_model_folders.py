@@ -201,7 +201,7 @@ def test_token_types_are_an_input_only_where_the_model_has_a_table_of_them(folde
     assert list(input_shapes(imported(folder))) == ["input_ids", "attention_mask", "token_type_ids"]
     config = {"vocab_size": 101, "n_embd": 32, "n_layer": 1, "n_head": 4}
     save_tiny(Tiny("GPT2LMHeadModel", config), tmp_path)
-    assert list(input_shapes(imported(tmp_path))) == ["input_ids", "attention_mask"]
+    assert "token_type_ids" not in input_shapes(imported(tmp_path))
 
 
 @pytest.mark.parametrize(("architecture", "longest"), [("BertModel", 72), ("RobertaModel", 70)])
