@@ -21,7 +21,7 @@ install = $(BIN)/python -c 'import tomllib; \
 	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
 .PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
-	test-models test-slow test-packaging bench bench-generation bench-costs gpu-bundle
+	test-models test-slow test-packaging bench bench-attention bench-generation bench-costs gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -74,6 +74,10 @@ test-packaging: setup ## Install from a wheel and from git, and run each outside
 bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists the options
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/generation.py)
+	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
+
+bench-attention: setup ## Time masked attention against SDPA and FlexAttention
+	$(BIN)/python benchmarks/attention.py $(ARGS)
 
 bench-generation: setup ## Time decoding against transformers and the memory's bandwidth
 	$(BIN)/python benchmarks/generation.py $(ARGS)

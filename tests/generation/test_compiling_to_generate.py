@@ -11,6 +11,7 @@ from continuations import check_generation, check_tokens, prompts
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
+from oarlock.cli.main import main
 from oarlock_compiler.artifact import plan
 
 GPT2 = {"vocab_size": 101, "n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 72}
@@ -122,3 +123,13 @@ def test_a_model_with_another_kind_of_cache_compiles_and_says_why_it_cannot_gene
     assert largest_error(model, reference) <= TOLERANCE
     with pytest.raises(oarlock.Error, match="cannot generate: it has layers of the type conv"):
         model.generate(prompts(101, 3)[0])
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("simt", marks=pytest.mark.slow)])
+def test_a_step_splits_a_long_cache(target, tmp_path):
+    config = {**DECODER, "num_hidden_layers": 1, "max_position_embeddings": 1024}
+    reference = save_tiny(Tiny("LlamaForCausalLM", config), tmp_path)
+    paths = ["-o", str(tmp_path / "model.oar"), "--dump-dir", str(tmp_path / "stages")]
+    assert main(["compile", str(tmp_path), "--target", target, *paths]) == 0
+    assert (tmp_path / "stages/2-kernels.mlir").read_text().count(" parts [") == 1
+    check_tokens(oarlock.load(tmp_path / "model.oar"), reference, *prompts(101, 780, 200), 6)

@@ -44,7 +44,9 @@ def faults(log, kernels):
     usage = {symbol: tuple(map(int, numbers)) for symbol, *numbers in re.findall(pattern, log)}
     for symbol, sass in kernels.items():
         if tier := tier_of(symbol):
-            found += [f"{symbol} lacks {name}" for name in INSTRUCTIONS[tier] if not re.search(name, sass)]
+            found += [
+                f"{symbol} lacks {name}" for name in INSTRUCTIONS[tier] if not re.search(name, sass)
+            ]
         stack, spilled, registers = usage[symbol]
         if tier in ("wgmma", "mma") and (stack or spilled):
             found.append(f"{symbol} spills: {stack} bytes of stack, {spilled} stored")

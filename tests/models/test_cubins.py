@@ -63,7 +63,7 @@ def sample(dtype):
         ("sm_100", F16, None, {"mma"}),
         ("sm_120", BF16, None, {"mma"}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 def test_sample(architecture, dtype, precision, tiers, tmp_path):
     kernels, faults = build(sample(dtype), architecture, tmp_path, precision)

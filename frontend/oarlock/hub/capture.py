@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -83,7 +84,16 @@ def _capture_derived(model: Any, inputs: dict[str, Input]) -> Program:
     # To learn whether a slice is contiguous, PyTorch may rule out a size such as the largest. In
     # this mode it assumes the general case, but cannot be told that sizes start at 1.
     with shapes_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return _export(model, inputs, smallest=2)
+        try:
+            return _export(model, inputs, smallest=2)
+        except CompileError as error:
+            if not (fixed := re.search(r"You marked (\w+) as dynamic but", str(error))):
+                raise
+    raise CompileError(
+        f"{type(model).__name__} cannot be exported for every {fixed[1]}: its code loops over that "
+        "size, or fixes it.\nTo compile it for one size, pass example inputs and dynamic_shapes={} "
+        "to oarlock.compile."
+    )
 
 
 def _export(

@@ -16,12 +16,13 @@ from oarlock_dialects.dtypes import F32
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.attending import HIDDEN, HIDING_BIAS, MIXED, PLAIN, TILE
-from oarlock_dialects.program import Program
+from oarlock_dialects.program import STEP, Program
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, rank, shape
 
 LARGEST_HEAD = 256
+_FEW_QUERIES = 16
 # A part of the keys must be long enough to pay for merging it.
 _FEWEST_KEYS_IN_A_PART = 4 * TILE
 
@@ -63,15 +64,15 @@ class TileAttention(Pass):
 
     def _parts(self, op: ir.Operation, ranges: Ranges) -> Size:
         *batch, queries, keys = attending.scores_shape(op)
-        if not ranges.at_most(queries, TILE // 4):
+        is_step = attribute(op.parent, "sym_name") == STEP
+        if not (is_step or ranges.at_most(queries, _FEW_QUERIES)):
             return 1
-        idle = self.workers // ranges.apply("max", sizes.product(batch), 1)
+        items = sizes.product(batch) * sizes.ceil_div(queries, _FEW_QUERIES)
+        idle = self.workers // ranges.apply("max", items, 1)
         most = keys // _FEWEST_KEYS_IN_A_PART
-        return (
-            1
-            if ranges.at_most(most, 1)
-            else ranges.apply("max", ranges.apply("min", idle, most), 1)
-        )
+        if min(ranges.interval(size)[1] for size in (idle, most)) <= 1:
+            return 1
+        return ranges.apply("max", ranges.apply("min", idle, most), 1)
 
     def _replace(self, op: ir.Operation, ranges: Ranges) -> None:
         bias, mask = _bias_and_mask(op)
