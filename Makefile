@@ -63,7 +63,7 @@ docs: setup ## Write docs/dialect.md from the dialect's definitions
 	mv build/dialect.md docs/dialect.md
 
 test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
-	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models -m ""
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation -m "not slow"
 
 test-slow: setup ## Run the tests that take minutes or gigabytes
 	$(PYTEST) -m slow
