@@ -41,6 +41,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     _add_generate_options(command("generate", "continue a text with a language model"))
     _add_bench_options(command("bench", "time an artifact, on made-up inputs unless given any"))
     _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
+    _add_checkpoint_actions(command("checkpoint", "work on a model's checkpoint"))
     command("opt", "run passes on a stage's IR")
 
     options = parser.parse_args(argv)
@@ -168,6 +169,24 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", type=Path, help="an artifact or a .mlir file")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def _add_checkpoint_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
+    convert = actions.add_parser(
+        "convert",
+        help="write a copy of a checkpoint in another form",
+        description="Write a copy of a checkpoint in another form.",
+        allow_abbrev=False,
+    )
+    convert.add_argument("source", metavar="SRC", help="a Hub id or a model folder")
+    convert.add_argument("destination", metavar="DST", type=Path, help="the folder to create")
+    convert.add_argument(
+        "--precision",
+        required=True,
+        choices=("fp8",),
+        help="fp8: linear layers in FP8, in blocks of 128 by 128, as transformers reads them",
+    )
 
 
 def _positive(text: str) -> int:
