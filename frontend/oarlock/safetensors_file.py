@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from oarlock_compiler.artifact.writer import SAFETENSORS_DTYPES
-from oarlock_dialects import dtypes
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 
 _LENGTH_BYTES = 8
-_DTYPES = {SAFETENSORS_DTYPES[dtype.name]: dtype for dtype in dtypes.ALL}
+_DTYPES = {code: np.dtype(name) for name, code in SAFETENSORS_DTYPES.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:

@@ -30,7 +30,8 @@ typedef enum oar_status {
   /* The artifact needs a newer runtime, another processor or another device. */
   OAR_UNSUPPORTED = 4,
   OAR_OUT_OF_MEMORY = 5,
-  /* A kernel met an index out of range, or an integer division by zero; or logits are NaN. */
+  /* A kernel met an index out of range, an integer division by zero, or a weight that must be
+   * finite and is not; or logits are NaN. */
   OAR_CHECK_FAILED = 6,
   OAR_DEVICE_ERROR = 7,
 } oar_status;
@@ -60,6 +61,9 @@ typedef enum oar_dtype {
   OAR_FLOAT64 = 13,
   OAR_FLOAT8_E4M3FN = 14,
   OAR_FLOAT8_E5M2 = 15,
+  OAR_FLOAT8_E8M0FNU = 16,
+  /* A byte for each element: the code is its low four bits, and the others are zero. */
+  OAR_FLOAT4_E2M1FN = 17,
 } oar_dtype;
 
 #define OAR_MAX_RANK 16

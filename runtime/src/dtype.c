@@ -21,6 +21,8 @@ static const struct {
     [OAR_FLOAT64] = {"float64", 8},
     [OAR_FLOAT8_E4M3FN] = {"float8_e4m3fn", 1},
     [OAR_FLOAT8_E5M2] = {"float8_e5m2", 1},
+    [OAR_FLOAT8_E8M0FNU] = {"float8_e8m0fnu", 1},
+    [OAR_FLOAT4_E2M1FN] = {"float4_e2m1fn", 1},
 };
 
 enum { DTYPE_LIMIT = sizeof DTYPES / sizeof *DTYPES };

@@ -12,7 +12,7 @@ static const char *const OPERATORS[] = {"constant", "dimension", "add", "mul",
                                         "floordiv", "min",       "max"};
 static const char *const SPACES[] = {"input", "output", "weight", "state", "arena"};
 static const char *const STEP_KINDS[] = {"launch", "copy"};
-static const char *const CHECK_KINDS[] = {"index", "divisor"};
+static const char *const CHECK_KINDS[] = {"index", "divisor", "finite"};
 
 static const char **read_strings(oar_reader *reader, size_t *count) {
   const char **strings = oar_read_list(reader, sizeof *strings, count);
@@ -239,6 +239,9 @@ oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_e
     return oar_fail(error, OAR_CHECK_FAILED, "a kernel reported the unknown error %" PRId64,
                     fault.code);
   const oar_check *check = &plan->checks[fault.code - 1];
+  if (check->kind == OAR_CHECK_FINITE)
+    return oar_fail(error, OAR_CHECK_FAILED, "a weight is not finite: NaN or infinity in %s",
+                    check->where);
   if (check->kind == OAR_CHECK_DIVISOR)
     return oar_fail(error, OAR_CHECK_FAILED, "integer division by zero in %s", check->where);
   return oar_fail(error, OAR_CHECK_FAILED,

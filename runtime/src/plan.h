@@ -95,7 +95,7 @@ struct oar_entry_point {
   size_t step_count;
 };
 
-typedef enum oar_check_kind { OAR_CHECK_INDEX, OAR_CHECK_DIVISOR } oar_check_kind;
+typedef enum oar_check_kind { OAR_CHECK_INDEX, OAR_CHECK_DIVISOR, OAR_CHECK_FINITE } oar_check_kind;
 
 typedef struct oar_check {
   oar_check_kind kind;

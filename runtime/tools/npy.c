@@ -13,11 +13,12 @@ enum { MAGIC_BYTES = sizeof MAGIC - 1, HEADER_ALIGNMENT = 64 };
 
 /* The format has no codes for the narrow floats, which it keeps as raw bytes. */
 static const char *const CODES[] = {
-    [OAR_BOOL] = "b1",    [OAR_UINT8] = "u1",         [OAR_INT8] = "i1",
-    [OAR_UINT16] = "u2",  [OAR_INT16] = "i2",         [OAR_UINT32] = "u4",
-    [OAR_INT32] = "i4",   [OAR_UINT64] = "u8",        [OAR_INT64] = "i8",
-    [OAR_FLOAT16] = "f2", [OAR_BFLOAT16] = "V2",      [OAR_FLOAT32] = "f4",
-    [OAR_FLOAT64] = "f8", [OAR_FLOAT8_E4M3FN] = "V1", [OAR_FLOAT8_E5M2] = "V1",
+    [OAR_BOOL] = "b1",           [OAR_UINT8] = "u1",         [OAR_INT8] = "i1",
+    [OAR_UINT16] = "u2",         [OAR_INT16] = "i2",         [OAR_UINT32] = "u4",
+    [OAR_INT32] = "i4",          [OAR_UINT64] = "u8",        [OAR_INT64] = "i8",
+    [OAR_FLOAT16] = "f2",        [OAR_BFLOAT16] = "V2",      [OAR_FLOAT32] = "f4",
+    [OAR_FLOAT64] = "f8",        [OAR_FLOAT8_E4M3FN] = "V1", [OAR_FLOAT8_E5M2] = "V1",
+    [OAR_FLOAT8_E8M0FNU] = "V1", [OAR_FLOAT4_E2M1FN] = "V1",
 };
 
 static oar_dtype parse_dtype(const char *text, oar_dtype wanted) {

@@ -23,6 +23,10 @@ static double decode_float(uint64_t bits, int exponent_bits, int fraction_bits, 
 static double float_value(oar_dtype dtype, uint64_t bits) {
   double wide;
   switch (dtype) {
+  case OAR_FLOAT4_E2M1FN:
+    return (bits & 8 ? -1 : 1) * (const double[]){0, 0.5, 1, 1.5, 2, 3, 4, 6}[bits & 7];
+  case OAR_FLOAT8_E8M0FNU:
+    return bits == 0xFF ? NAN : ldexp(1, (int)bits - 127);
   case OAR_FLOAT8_E4M3FN:
     return decode_float(bits, 4, 3, false);
   case OAR_FLOAT8_E5M2:

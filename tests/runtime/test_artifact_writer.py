@@ -34,6 +34,8 @@ def test_safetensors_reads_every_weight_and_each_is_aligned(save):
         "empty": np.zeros((0, 4), np.float32),
         "scalar": np.array(2.5),
         "narrow": np.arange(6).astype(ml_dtypes.bfloat16),
+        "scales": np.array([0.5, 4]).astype(ml_dtypes.float8_e8m0fnu),
+        "codes": np.array([0.5, -6, 3]).astype(ml_dtypes.float4_e2m1fn),
         "transposed": np.arange(3_000_000, dtype=np.int32).reshape(1, 1500, 2000).mT,
     }
     path = save(with_weights(**weights))

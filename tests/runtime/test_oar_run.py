@@ -56,6 +56,8 @@ def test_arrays_go_in_and_out_by_name(run, save, tmp_path, monkeypatch, x, zip64
         ("float64", [1e300], "[1] 1e+300"),
         ("float8_e4m3fn", [448, np.nan], "[2] 448 nan"),
         ("float8_e5m2", [-57344, np.inf], "[2] -57344 inf"),
+        ("float8_e8m0fnu", [0.25, 2**20, np.nan], "[3] 0.25 1.04858e+06 nan"),
+        ("float4_e2m1fn", [0.5, -6, 3], "[3] 0.5 -6 3"),
     ],
 )
 def test_dtypes_are_read_printed_and_written(run, save, tmp_path, name, values, printed):

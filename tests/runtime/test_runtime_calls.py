@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from hand_built import BIAS, TABLE, N, contents, launch, times
 
-from oarlock_compiler.artifact.plan import Arithmetic, Buffer, Dimension, TensorSpec
+from oarlock_compiler.artifact.plan import Arithmetic, Buffer, Check, Dimension, TensorSpec
 from oarlock_runtime import Error
 
 DTYPES = [
@@ -72,6 +72,27 @@ def test_every_dtype_passes_through(load, name):
     np.testing.assert_array_equal(model(x), x, strict=True)
     np.testing.assert_array_equal(model(tensor), x, strict=True)
     np.testing.assert_array_equal(model(), np.ones((3, 2), dtype), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "through_dlpack"),
+    [("float8_e8m0fnu", 256, "float8_e8m0fnu"), ("float4_e2m1fn", 16, "uint8")],
+)
+def test_scales_and_4_bit_codes_pass_through(load, name, count, through_dlpack):
+    torch = pytest.importorskip("torch")
+    bits = np.arange(count, dtype=np.uint8)
+    model = load(hand_built.identity(np.dtype(name), (count,)))
+    for x in (bits.view(name), torch.from_numpy(bits).view(getattr(torch, through_dlpack))):
+        assert (model(x).dtype.name, model(x).tobytes()) == (name, bits.tobytes())
+    with pytest.raises(Error, match=f"has dtype int8, but must have dtype {name}"):
+        model(torch.zeros(count, dtype=torch.int8))
+
+
+def test_a_check_for_finite_weights_names_the_weight(load):
+    checks = (Check("index", "a gather"), Check("finite", "the weight fc.weight"))
+    model = load(hand_built.with_plan(hand_built.accumulator(), checks=checks))
+    with pytest.raises(Error, match=r"not finite: NaN or infinity in the weight fc\.weight$"):
+        model(np.array([1, 0, 2]))
 
 
 def test_zero_dimensional_and_empty_tensors(load):

@@ -93,7 +93,7 @@ Step = Launch | Copy
 class Check:
     """What the error code `1 + index in Plan.checks` means. `where` names the op and its line."""
 
-    kind: Literal["index", "divisor"]
+    kind: Literal["index", "divisor", "finite"]
     where: str
 
 

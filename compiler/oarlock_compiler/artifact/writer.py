@@ -40,7 +40,10 @@ SAFETENSORS_DTYPES = {
     "float64": "F64",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
 }
+# The 4-bit float of safetensors is packed, whereas these codes take a byte each.
+_STORED_AS = {**SAFETENSORS_DTYPES, "float4_e2m1fn": "U8"}
 
 
 @dataclass
@@ -165,10 +168,10 @@ def _safetensors_header(
     def add(name: str, dtype: np.dtype[Any], shape: Sequence[int], begin: int, end: int) -> None:
         if name in entries:
             raise ValueError(f"two tensors are named {name!r}")
-        if dtype.name not in SAFETENSORS_DTYPES or not dtype.isnative:
+        if dtype.name not in _STORED_AS or not dtype.isnative:
             raise ValueError(f"the weight {name!r} has the dtype {dtype}, which cannot be stored")
         entries[name] = {
-            "dtype": SAFETENSORS_DTYPES[dtype.name],
+            "dtype": _STORED_AS[dtype.name],
             "shape": shape,
             "data_offsets": [begin, end],
         }

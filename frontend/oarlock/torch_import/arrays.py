@@ -8,7 +8,10 @@ from oarlock_dialects import dtypes
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
 
-TORCH_DTYPES: dict[DType, torch.dtype] = {kind: getattr(torch, kind.name) for kind in dtypes.ALL}
+# PyTorch's only 4-bit float is packed in pairs.
+TORCH_DTYPES: dict[DType, torch.dtype] = {
+    kind: getattr(torch, kind.name) for kind in dtypes.ALL if hasattr(torch, kind.name)
+}
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _BITS = {1: torch.uint8, 2: torch.int16}
 

@@ -27,6 +27,9 @@ constexpr struct {
     {Code::Float, 64, OAR_FLOAT64},
     {Code::Float8_E4M3FN, 8, OAR_FLOAT8_E4M3FN},
     {Code::Float8_E5M2, 8, OAR_FLOAT8_E5M2},
+    {Code::Float8_E8M0FNU, 8, OAR_FLOAT8_E8M0FNU},
+    // DLPack's own 4-bit float is packed. These codes take a byte each, and travel as bytes.
+    {Code::UInt, 8, OAR_FLOAT4_E2M1FN},
 };
 
 } // namespace

@@ -59,7 +59,8 @@ oar_tensor InputView::open_dlpack(nb::handle capsule, const oar_tensor_info &inf
   if (!on_gpu && device != nb::device::cpu::value && device != nb::device::cuda_host::value)
     refuse(info, "is neither in the CPU's memory nor on a CUDA GPU");
   oar_tensor tensor{const_cast<void *>(dlpack_.data()),
-                    from_dlpack(dlpack_.dtype()),
+                    dlpack_.dtype() == to_dlpack(info.dtype) ? info.dtype
+                                                             : from_dlpack(dlpack_.dtype()),
                     static_cast<int32_t>(dlpack_.ndim()),
                     {},
                     strides_,

@@ -35,6 +35,7 @@ static const char *const DTYPE_NAMES[] = {
     [OAR_FLOAT64] = "F64",
     [OAR_FLOAT8_E4M3FN] = "F8_E4M3",
     [OAR_FLOAT8_E5M2] = "F8_E5M2",
+    [OAR_FLOAT8_E8M0FNU] = "F8_E8M0",
 };
 
 /* Files are read and not mapped: they then add nothing to the process's memory, their tensors may

@@ -16,8 +16,13 @@ static bool is_convertible(oar_dtype dtype) {
   return dtype == OAR_FLOAT32 || dtype == OAR_BFLOAT16 || dtype == OAR_FLOAT16;
 }
 
+/* The 4-bit float of safetensors is packed, so codes that take a byte each are stored as bytes. */
+static bool is_same_in_bytes(oar_dtype stored, oar_dtype wanted) {
+  return stored == wanted || (stored == OAR_UINT8 && wanted == OAR_FLOAT4_E2M1FN);
+}
+
 bool oar_can_convert(oar_dtype stored, oar_dtype wanted) {
-  return stored == wanted || (is_convertible(stored) && is_convertible(wanted));
+  return is_same_in_bytes(stored, wanted) || (is_convertible(stored) && is_convertible(wanted));
 }
 
 static uint32_t widen_half(uint16_t half) {
@@ -77,7 +82,7 @@ static oar_status read_wide(const oar_stored_tensor *tensor, size_t start, size_
 oar_status oar_read_elements(const oar_stored_tensor *tensor, size_t start, size_t count,
                              oar_dtype dtype, void *destination, oar_error *error) {
   size_t element = oar_dtype_size(dtype);
-  if (tensor->dtype == dtype)
+  if (is_same_in_bytes(tensor->dtype, dtype))
     return oar_read_stored(tensor, start * element, count * element, destination, error);
   for (size_t done = 0; done < count; done += CHUNK_ELEMENTS) {
     size_t length = count - done < CHUNK_ELEMENTS ? count - done : CHUNK_ELEMENTS;
