@@ -45,6 +45,10 @@ class Program:
         except ir.MLIRError as error:
             raise CompileError(operations.diagnostic_text(error)) from None
 
+    def copy(self) -> Program:
+        """Passes rewrite a program in place. The weights' data is shared."""
+        return Program(ir.Module.parse(self.text(), CONTEXT), dict(self.weights))
+
     def text(self, locations: bool = True) -> str:
         return str(self.module.operation.get_asm(enable_debug_info=locations))
 
