@@ -21,11 +21,12 @@ install = $(BIN)/python -c 'import tomllib; \
 	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
 .PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
-	test-models test-slow test-packaging bench bench-attention bench-generation bench-costs gpu-bundle
+	test-models test-slow test-packaging bench bench-attention bench-generation bench-int8 \
+	bench-perplexity bench-costs llama-cpp gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-15s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
 
 setup: .venv/built ## Make .venv, and build Oarlock into it
 
@@ -74,13 +75,22 @@ test-packaging: setup ## Install from a wheel and from git, and run each outside
 bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists the options
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/generation.py)
+	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/int8.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
 
 bench-attention: setup ## Time masked attention against SDPA and FlexAttention
 	$(BIN)/python benchmarks/attention.py $(ARGS)
 
-bench-generation: setup ## Time decoding against transformers and the memory's bandwidth
+bench-generation: setup ## Time decoding in each precision, against peers and the memory's bandwidth
 	$(BIN)/python benchmarks/generation.py $(ARGS)
+
+bench-int8: setup .venv/peers ## Time BERT in int8 against ONNX Runtime's dynamic INT8
+	$(BIN)/python benchmarks/int8.py $(ARGS)
+
+bench-perplexity: setup ## Measure each recipe's perplexity, beside a PyTorch simulation
+	$(BIN)/python benchmarks/perplexity.py $(ARGS)
+
+llama-cpp: .venv/llama-cpp ## Build llama.cpp for this processor, as a peer in bench-generation
 
 bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
 	$(BIN)/python benchmarks/costs.py $(ARGS)
@@ -111,4 +121,11 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 .venv/peers: .venv/tools
 	@echo "Installing ONNX Runtime and OpenVINO"
 	@$(call install,dependency-groups,bench)
+	@touch $@
+
+# From source, since a ready-made build need not use this processor's instructions.
+.venv/llama-cpp: .venv/tools
+	@echo "Building llama.cpp, which takes minutes"
+	@export CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"; \
+		$(call install,dependency-groups,llama-cpp,--no-binary llama-cpp-python)
 	@touch $@

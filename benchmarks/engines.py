@@ -29,6 +29,9 @@ Run = Callable[[], Sequence[NDArray[Any]]]
 
 CACHE = Path(__file__).resolve().parent.parent / "build" / "bench"
 
+# Before anything imports ONNX Runtime.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 def prepare_oarlock(workload: Workload, reference: Reference, threads: int) -> Run:
     with tempfile.TemporaryDirectory() as folder:
@@ -40,15 +43,6 @@ def prepare_oarlock(workload: Workload, reference: Reference, threads: int) -> R
 
 
 def prepare_onnxruntime(workload: Workload, reference: Reference, threads: int) -> Run:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.log_severity_level = 3
-
     def export(path: Path) -> None:
         torch.onnx.export(
             reference,
@@ -60,7 +54,18 @@ def prepare_onnxruntime(workload: Workload, reference: Reference, threads: int) 
             verbose=False,
         )
 
-    path = _cached(workload, "onnxscript", "model.onnx", export)
+    path = cached_export(workload, "onnxscript", "model.onnx", export)
+    return start_onnxruntime(path, workload, threads)
+
+
+def start_onnxruntime(path: Path, workload: Workload, threads: int) -> Run:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.log_severity_level = 3
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     inputs = workload.inputs()
     return lambda: session.run(None, inputs)
@@ -83,7 +88,7 @@ def prepare_openvino(workload: Workload, reference: Reference, threads: int) -> 
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": threads,
     }
-    path = _cached(workload, "openvino", "model.xml", export)
+    path = cached_export(workload, "openvino", "model.xml", export)
     request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
     inputs = list(workload.inputs().values())
     return lambda: request.infer(inputs, share_inputs=True, share_outputs=True).to_tuple()
@@ -112,9 +117,11 @@ ENGINES = {
 }
 
 
-def _cached(workload: Workload, exporter: str, name: str, export: Callable[[Path], None]) -> Path:
+def cached_export(
+    workload: Workload, exporter: str, name: str, export: Callable[[Path], None], form: str = "f32"
+) -> Path:
     tools = "-".join(f"{tool}{version(tool)}" for tool in (exporter, "torch", "transformers"))
-    folder = CACHE / tools / f"{workload.model}-{workload.size}"
+    folder = CACHE / tools / f"{workload.model}-{workload.size}-{form}"
     if not folder.exists():
         with _appearing_whole(folder) as draft, torch.no_grad():
             export(draft / name)

@@ -27,7 +27,7 @@ _TOLERANCE = 1e-4
 
 def main() -> None:
     options = _parse_arguments()
-    _silence_libraries()
+    silence_libraries()
     versions = ", ".join(f"{_TITLES[name]} {version(name)}" for name in options.engines)
     print(f"Median milliseconds in f32 on {options.threads} threads of {processor_name()}.")
     print(f"{versions}.\n")
@@ -84,7 +84,7 @@ def _relative_error(run: Run, reference: Reference) -> float:
     return float(np.max([np.abs(a - b).max() / np.abs(b).max() for a, b in pairs]))
 
 
-def _silence_libraries() -> None:
+def silence_libraries() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
