@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.cli.call import Call, prepare_call
 from oarlock.cli.formatting import format_seconds, format_shape, format_table
-from oarlock.cli.npz import Arrays
+from oarlock.npz import Arrays
 from oarlock_runtime import Model
 
 _WARM_UP_SECONDS = 0.3

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from oarlock.assets import CONFIG, POOLING
 from oarlock.cli.call import Call
 from oarlock.cli.formatting import format_shape, format_table, indented
-from oarlock.cli.npz import Arrays
+from oarlock.npz import Arrays
 
 _TOP = 5
 _VALUES_SHOWN = 6

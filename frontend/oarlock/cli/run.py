@@ -7,8 +7,8 @@ import argparse
 from oarlock.cli.call import prepare_call
 from oarlock.cli.destinations import check_output_file
 from oarlock.cli.formatting import format_shape
-from oarlock.cli.npz import write_npz
 from oarlock.cli.results import describe_results
+from oarlock.npz import write_npz
 from oarlock_runtime import Error
 
 
