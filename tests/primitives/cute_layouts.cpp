@@ -41,6 +41,12 @@ template <class Instruction> void print_mma(const char *name) {
   print_layout(name, "sums", typename Traits::CLayout{});
 }
 
+template <class Instruction> void print_scaled_mma(const char *name) {
+  print_mma<Instruction>(name);
+  print_layout(name, "a scales", typename MMA_Traits<Instruction>::SFALayout{});
+  print_layout(name, "b scales", typename MMA_Traits<Instruction>::SFBLayout{});
+}
+
 // These count bits.
 template <class Instruction> void print_ldmatrix(const char *name) {
   print_layout(name, "source", typename Copy_Traits<Instruction>::SrcLayout{});
@@ -72,6 +78,7 @@ template <int ROWS> void print_widest_swizzles() {
   print_tile<GMMA::Major::K, ROWS, half_t>(128, GMMA::Layout_K_SW128_Atom<half_t>{});
   print_tile<GMMA::Major::MN, ROWS, half_t>(128, GMMA::Layout_MN_SW128_Atom<half_t>{});
   print_tile<GMMA::Major::K, ROWS, tfloat32_t>(128, GMMA::Layout_K_SW128_Atom<tfloat32_t>{});
+  print_tile<GMMA::Major::K, ROWS, int8_t>(128, GMMA::Layout_K_SW128_Atom<int8_t>{});
 }
 
 int main() {
@@ -79,9 +86,18 @@ int main() {
   print_mma<SM80_16x8x16_F32BF16BF16F32_TN>("mma bf16");
   print_mma<SM80_16x8x16_F32F16F16F32_TN>("mma f16");
   print_mma<SM80_16x8x8_F32TF32TF32F32_TN>("mma tf32");
+  print_mma<SM89_16x8x32_F32E4M3E4M3F32_TN>("mma e4m3");
+  print_mma<SM89_16x8x32_F32E5M2E5M2F32_TN>("mma e5m2");
+  print_mma<SM80_16x8x32_S32S8S8S32_TN>("mma s8");
+  using namespace SM120::BLOCKSCALED;
+  print_scaled_mma<SM120_16x8x32_TN_VS<float_e4m3_t, float_e4m3_t, float, float_ue8m0_t, 32>>(
+      "scaled e4m3");
+  print_scaled_mma<SM120_16x8x64_TN_VS<float_e2m1_t, float_e2m1_t, float, float_ue4m3_t, 16>>(
+      "scaled e2m1");
   print_ldmatrix<SM75_U32x4_LDSM_N>("ldmatrix straight");
   print_ldmatrix<SM75_U16x8_LDSM_T>("ldmatrix transposed");
-  print_layout("wgmma", "a", GMMA::ALayout_64x16{});
+  print_layout("wgmma 2", "a", GMMA::ALayout_64x16{});
+  print_layout("wgmma 1", "a", GMMA::ALayout_64x32{});
   print_layout("wgmma 64", "sums", GMMA::CLayout_64x64{});
   print_layout("wgmma 128", "sums", GMMA::CLayout_64x128{});
   print_layout("wgmma 256", "sums", GMMA::CLayout_64x256{});

@@ -17,11 +17,14 @@ from primitive_checks import (
     SLICES,
     Check,
     Launch,
+    as_bytes,
     factors_and_product,
     first_sums,
     ldmatrix_launch,
     mma_launch,
+    mma_with_scales_launch,
     random_bits,
+    scaled_factors_and_product,
     tma_launch,
     wgmma_from_registers_launch,
     wgmma_launch,
@@ -73,10 +76,24 @@ def _by_thread(matrix, layout):
 
 def cute_mma(factor):
     a, b, product = factors_and_product(factor, 16, 8, 32)
-    sums = first_sums((32, 4))
+    sums = first_sums((32, 4), factor)
     registers = _by_thread(a, f"mma {factor} a"), _by_thread(b, f"mma {factor} b")
     expected = sums + _by_thread(product, f"mma {factor} sums")
     return Check(mma_launch(factor, *registers, sums), {2: expected})
+
+
+def cute_mma_with_scales(factor):
+    codes, scales, product = scaled_factors_and_product(factor)
+    name, sums = f"scaled {factor}", first_sums((32, 4))
+    registers, by_lane = [], []
+    for side, matrix, of_blocks in zip("ab", codes, scales, strict=True):
+        registers.append(as_bytes(_by_thread(matrix, f"{name} {side}")))
+        # CuTe gives a scale to every term.
+        terms = matrix.shape[1] // of_blocks.shape[1]
+        of_terms = of_blocks.repeat(terms, axis=1)
+        by_lane.append(_by_thread(of_terms, f"{name} {side} scales")[:, ::terms])
+    launch = mma_with_scales_launch(factor, registers, by_lane, sums)
+    return Check(launch, {2: sums + _by_thread(product, f"{name} sums")})
 
 
 def cute_ldmatrix():
@@ -101,15 +118,16 @@ def cute_tile(matrix, major, span):
 def cute_wgmma(factor, a_major, b_major, columns, span):
     a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
     tiles = cute_tile(a, a_major, span), cute_tile(b, b_major, span)
-    sums = first_sums((128, columns // 2))
+    sums = first_sums((128, columns // 2), factor)
     expected = sums + _by_thread(product, f"wgmma {columns} sums")
     return Check(wgmma_launch(factor, (a_major, b_major), *tiles, sums), {2: expected})
 
 
 def cute_wgmma_from_registers(factor, major, columns):
     a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
-    registers = np.stack([_by_thread(part, "wgmma a") for part in np.hsplit(a, SLICES)])
-    sums = first_sums((128, columns // 2))
+    layout = f"wgmma {a.itemsize} a"
+    registers = np.stack([_by_thread(part, layout) for part in np.hsplit(a, SLICES)])
+    sums = first_sums((128, columns // 2), factor)
     launch = wgmma_from_registers_launch(factor, major, registers, cute_tile(b, major, 128), sums)
     return Check(launch, {2: sums + _by_thread(product, f"wgmma {columns} sums")})
 

@@ -16,7 +16,14 @@ import numpy as np
 
 # In the order of `enum class Factor` and `enum class Major`.
 FACTORS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "tf32": np.float32}
+FACTORS |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2, "s8": np.int8}
+FP8 = ("e4m3", "e5m2")
 MAJORS = ("k", "mn")
+# For the factors that have scales: their type, and the type and count of a slice's scales.
+SCALED = {
+    "e4m3": (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, 1),
+    "e2m1": (ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, 4),
+}
 # The kernels that use no barrier or collective.
 PLAIN = ("indices", "widening", "narrowing", "math_f32", "math_f64", "vectors", "compare_and_swap")
 # What a kernel may lose in aligning its shared memory.
@@ -149,6 +156,32 @@ def narrowing():
     return Check(launch, {1: f16, 2: bf16})
 
 
+def pairs():
+    values = random_bits((256, 2))
+    products = []
+    with np.errstate(all="ignore"):
+        for dtype in (FACTORS["bf16"], FACTORS["f16"]):
+            exact = values.view(dtype).astype(np.float64).reshape(256, 2, 2).prod(axis=1)
+            bits = np.where(np.isnan(exact), np.uint16(0x7FFF), exact.astype(dtype).view(np.uint16))
+            products.append(bits.view(np.uint32))
+    picked = values.view(np.uint8)[:, [0, 5, 7, 2]].copy().view(np.uint32)
+    expected = np.hstack([*products, picked])
+    return Check(Launch("check_pairs", 256, [values, np.zeros_like(expected)]), {1: expected})
+
+
+def e4m3():
+    # Every exponent, on and around the ties.
+    ends = np.array([0, 1, 0x7FFFF], np.uint32)
+    values = (np.arange(1 << 13, dtype=np.uint32)[:, None] << 19 | ends).ravel().view(np.float32)
+    with np.errstate(invalid="ignore"):
+        narrow = np.clip(values, -448, 448).astype(FACTORS["e4m3"])
+    codes = np.where(np.isnan(values), np.uint8(0x7F), narrow.view(np.uint8))
+    halves = narrow.astype(np.float16)
+    buffers = [values, np.zeros_like(codes), np.zeros_like(halves)]
+    launch = Launch("check_e4m3", 256, buffers, blocks=values.size // 512)
+    return Check(launch, {1: codes, 2: halves})
+
+
 def math(name):
     dtype = {"f32": np.float32, "f64": np.float64}[name]
     x, y = (10 * np.random.default_rng(0).standard_normal((2, 64))).astype(dtype)
@@ -217,7 +250,7 @@ def factors_and_product(factor, rows, columns, term_bytes):
             matrix.view(np.uint32)[...] |= generator.integers(
                 1 << 13, size=matrix.shape, dtype="u4"
             )
-    return a, b, product
+    return a, b, product.astype(np.int32) if factor == "s8" else product
 
 
 def sums_by_thread(sums):
@@ -228,8 +261,13 @@ def sums_by_thread(sums):
     return split.transpose(0, 2, 4, 3, 1, 5).reshape(2 * rows, columns // 2)
 
 
-def first_sums(shape):
-    return np.arange(1, 1 + np.prod(shape), dtype=np.float32).reshape(shape) + np.float32(0.5)
+def first_sums(shape, factor="bf16"):
+    counts = np.arange(1, 1 + np.prod(shape), dtype=np.int32).reshape(shape)
+    if factor == "s8":
+        # No float holds these.
+        return counts + (1 << 30)
+    # FP8's sums keep about 14 bits.
+    return (counts % 1021 if factor in FP8 else counts).astype(np.float32) + np.float32(0.5)
 
 
 def mma_launch(factor, a_registers, b_registers, sums):
@@ -237,13 +275,55 @@ def mma_launch(factor, a_registers, b_registers, sums):
     return Launch("check_mma", 32, buffers, (list(FACTORS).index(factor),))
 
 
+def a_by_thread(a):
+    """Lane 4*r + w holds word w of each half of row r, and of row r + 8."""
+    words = np.ascontiguousarray(a).view(np.uint32)
+    return words.reshape(-1, 2, 8, 2, 4).transpose(0, 2, 4, 3, 1).reshape(-1, 4)
+
+
+def b_by_thread(b):
+    return b.view(np.uint32).reshape(8, 2, 4).transpose(0, 2, 1).reshape(32, 2)
+
+
 def mma(factor):
     a, b, product = factors_and_product(factor, 16, 8, 32)
-    # Lane 4*r + w holds word w of each half of row r, and for A of row r + 8 too.
-    a_registers = a.view(np.uint32).reshape(2, 8, 2, 4).transpose(1, 3, 2, 0).reshape(32, 4)
-    b_registers = b.view(np.uint32).reshape(8, 2, 4).transpose(0, 2, 1).reshape(32, 2)
-    sums = first_sums((32, 4))
-    launch = mma_launch(factor, a_registers, b_registers, sums)
+    sums = first_sums((32, 4), factor)
+    launch = mma_launch(factor, a_by_thread(a), b_by_thread(b), sums)
+    return Check(launch, {2: sums + sums_by_thread(product)})
+
+
+def scaled_factors_and_product(factor):
+    """A and B, the scales of each by [row or column, block], and the exact product."""
+    dtype, scale_dtype, blocks = SCALED[factor]
+    generator = np.random.default_rng(3)
+    terms = 64 if factor == "e2m1" else 32
+    codes = [generator.uniform(-6, 6, (count, terms)).round().astype(dtype) for count in (16, 8)]
+    scales = [generator.uniform(0.5, 8, (count, blocks)).astype(scale_dtype) for count in (16, 8)]
+    a, b = (
+        each.astype(np.float32) * scale.astype(np.float32).repeat(terms // blocks, axis=1)
+        for each, scale in zip(codes, scales, strict=True)
+    )
+    return codes, scales, a @ b.T
+
+
+def as_bytes(codes):
+    bits = np.ascontiguousarray(codes).view(np.uint8)
+    return bits[:, ::2] | bits[:, 1::2] << 4 if codes.dtype == SCALED["e2m1"][0] else bits
+
+
+def mma_with_scales_launch(factor, registers, scales, sums):
+    """Each side's scales are [lane, block]. The bytes that they leave over are NaN."""
+    spare = ((0, 0), (0, 4 - SCALED[factor][2]))
+    words = [np.pad(as_bytes(each), spare, constant_values=0xFF) for each in scales]
+    return Launch("check_mma_with_scales", 32, [*registers, sums, *words], (int(factor == "e2m1"),))
+
+
+def mma_with_scales(factor):
+    (a, b), (of_a, of_b), product = scaled_factors_and_product(factor)
+    scales = np.full((2, 32, of_a.shape[1]), np.nan).astype(of_a.dtype)
+    scales[0, 0::4], scales[0, 1::4], scales[1, 0::4] = of_a[:8], of_a[8:], of_b
+    registers, sums = (a_by_thread(as_bytes(a)), b_by_thread(as_bytes(b))), first_sums((32, 4))
+    launch = mma_with_scales_launch(factor, registers, scales, sums)
     return Check(launch, {2: sums + sums_by_thread(product)})
 
 
@@ -325,7 +405,7 @@ def wgmma_launch(factor, majors, a_tile, b_tile, sums, accumulates=True):
 def wgmma(factor, a_major, b_major, columns, span, mode="add"):
     a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
     tiles = shared_tile(a, a_major, span), shared_tile(b, b_major, span)
-    sums = first_sums((128, columns // 2))
+    sums = first_sums((128, columns // 2), factor)
     launch = wgmma_launch(factor, (a_major, b_major), *tiles, sums, mode == "add")
     return Check(launch, {2: (sums if mode == "add" else 0) + sums_by_thread(product)})
 
@@ -341,20 +421,24 @@ def wgmma_from_registers_launch(factor, major, a_registers, b_tile, sums):
 
 def wgmma_from_registers(factor, major, columns):
     a, b, product = factors_and_product(factor, 64, columns, 32 * SLICES)
-    # Each slice of A lies in registers as 16 columns of sums do.
-    registers = np.stack([sums_by_thread(part) for part in np.hsplit(a, SLICES)])
-    sums = first_sums((128, columns // 2))
+    registers = np.stack([a_by_thread(part) for part in np.hsplit(a, SLICES)])
+    sums = first_sums((128, columns // 2), factor)
     tile = shared_tile(b, major, 128)
     launch = wgmma_from_registers_launch(factor, major, registers, tile, sums)
     return Check(launch, {2: sums + sums_by_thread(product)})
 
 
 REGISTER_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, (64, 128, 256))]
-WGMMA_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, MAJORS), ("tf32", "k", "k")]
+REGISTER_FORMS += itertools.product((*FP8, "s8"), ["k"], (64, 128, 256))
+WGMMA_FORMS = [*itertools.product(("bf16", "f16"), MAJORS, MAJORS)]
+WGMMA_FORMS += [(factor, "k", "k") for factor in ("tf32", *FP8, "s8")]
 
 
 def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
-    """By name, a function that makes each check whose primitives the architecture has."""
+    """By name, a function that makes each check whose primitives the architecture has.
+
+    The architecture "host" has them all.
+    """
     simple = (
         indices,
         barriers,
@@ -362,6 +446,7 @@ def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
         softmax_steps,
         widening,
         narrowing,
+        pairs,
         vectors,
         compare_and_swap,
         copy_async,
@@ -369,13 +454,15 @@ def checks(architecture: str = "sm_90a") -> dict[str, Callable[[], Check]]:
     )
     calls = [(function,) for function in simple]
     calls += [(shuffle, bits) for bits in (1, 6, 16, 31)]
-    calls += [(math, "f32"), (math, "f64"), *((mma, factor) for factor in FACTORS)]
+    calls += [(math, "f32"), (math, "f64"), *((mma, f) for f in FACTORS if f not in FP8)]
     if architecture != "sm_80":
-        calls += [(mbarrier,), (register_counts,)]
+        calls += [(mbarrier,), (register_counts,), (e4m3,), *((mma, factor) for factor in FP8)]
         places = ("inside", "before", "after")
         calls += itertools.product([tma], (0, 32, 64, 128), (2, 4), places)
         calls += [(tma, 128, 1, "after"), (tma, 128, 8, "after")]
-    if architecture == "sm_90a":
+    if architecture in ("sm_120a", "host"):
+        calls += [(mma_with_scales, factor) for factor in SCALED]
+    if architecture in ("sm_90a", "host"):
         calls += [(wgmma, *form, n, 128) for form in WGMMA_FORMS for n in (64, 128, 256)]
         calls += [(wgmma, *form, 128, span) for form in WGMMA_FORMS for span in (16, 32, 64)]
         calls += [(wgmma, "bf16", "k", "k", 64, 128, "replace")]

@@ -143,23 +143,68 @@ check_ldmatrix(u32 *image, u32 *rows, u32 *straight, u32 *transposed, u8 *scratc
   store_vector(transposed + 4 * thread_index(), words);
 }
 
+#if defined(OAR_ON_HOST) || __CUDA_ARCH__ >= 900
+constexpr bool HAS_FP8 = true;
+#else
+constexpr bool HAS_FP8 = false;
+#endif
+
+template <Factor F = Factor::bf16>
+OAR_DEVICE void multiply_once(u64 factor, const u32 (&a)[4], const u32 (&b)[2], u32 *my_sums) {
+  if (factor != (u64)F) {
+    if constexpr (F < Factor::s8)
+      multiply_once<Factor((u32)F + 1)>(factor, a, b, my_sums);
+  } else if constexpr (HAS_FP8 || (F != Factor::e4m3 && F != Factor::e5m2)) {
+    Sum<F> sums[4];
+    load_vector(sums, (Sum<F> *)my_sums);
+    mma<F>(sums, a, b[0], b[1]);
+    store_vector((Sum<F> *)my_sums, sums);
+  }
+}
+
 OAR_KERNEL(32, 1)
-check_mma(u32 *a_words, u32 *b_words, float *all_sums, u8 *scratch, u64 *error, u64 factor) {
+check_mma(u32 *a_words, u32 *b_words, u32 *all_sums, u8 *scratch, u64 *error, u64 factor) {
+  u32 a[4], b[2];
+  load_vector(a, a_words + 4 * thread_index());
+  load_vector(b, b_words + 2 * thread_index());
+  multiply_once(factor, a, b, all_sums + 4 * thread_index());
+}
+
+OAR_KERNEL(256, 1) check_pairs(u32 *in, u32 *out, u8 *scratch, u64 *error) {
+  const u32 x = load(in + 2 * thread_index()), y = load(in + 2 * thread_index() + 1);
+  store(out + 3 * thread_index(), multiply_pairs<Factor::bf16>(x, y));
+  store(out + 3 * thread_index() + 1, multiply_pairs<Factor::f16>(x, y));
+  store(out + 3 * thread_index() + 2, pick_bytes(x, y, 0x2750));
+}
+
+#if defined(OAR_ON_HOST) || defined(__CUDA_ARCH_FEAT_SM120_ALL)
+
+OAR_KERNEL(32, 1)
+check_mma_with_scales(u32 *a_words, u32 *b_words, float *all_sums, u32 *a_scales, u32 *b_scales,
+                      u8 *scratch, u64 *error, u64 is_4_bit) {
   u32 a[4], b[2];
   float sums[4];
   load_vector(a, a_words + 4 * thread_index());
   load_vector(b, b_words + 2 * thread_index());
   load_vector(sums, all_sums + 4 * thread_index());
-  if (factor == (u64)Factor::bf16)
-    mma<Factor::bf16>(sums, a, b[0], b[1]);
-  else if (factor == (u64)Factor::f16)
-    mma<Factor::f16>(sums, a, b[0], b[1]);
+  const u32 of_a = load(a_scales + thread_index()), of_b = load(b_scales + thread_index());
+  if (is_4_bit)
+    mma_with_scales<Factor::e2m1>(sums, a, b[0], b[1], of_a, of_b);
   else
-    mma<Factor::tf32>(sums, a, b[0], b[1]);
+    mma_with_scales<Factor::e4m3>(sums, a, b[0], b[1], of_a, of_b);
   store_vector(all_sums + 4 * thread_index(), sums);
 }
 
+#endif
+
 #if defined(OAR_ON_HOST) || __CUDA_ARCH__ >= 900
+
+OAR_KERNEL(256, 1) check_e4m3(float *in, u16 *codes, u32 *halves, u8 *scratch, u64 *error) {
+  const u32 index = block_index() * 256 + thread_index();
+  const u16 pair = e4m3_pair_from_f32(load(in + 2 * index), load(in + 2 * index + 1));
+  store(codes + index, pair);
+  store(halves + index, f16_pair_from_e4m3(pair));
+}
 
 // One warp hands eight rows to another through a ring of two slots.
 OAR_KERNEL(64, 1) check_mbarrier(u32 *in, u32 *out, u8 *scratch, u64 *error) {
@@ -227,9 +272,9 @@ constexpr u32 SLICES = 4;
 template <int N, Factor F, Major A, Major B>
 OAR_DEVICE void multiply_slices(const u64 *descriptors, float *all_sums, bool accumulates) {
   u64 named[2 * SLICES];
-  float sums[N];
+  Sum<F> sums[N];
   load_vector(named, descriptors);
-  load_vector(sums, all_sums + N * thread_index());
+  load_vector(sums, (Sum<F> *)all_sums + N * thread_index());
   OAR_UNROLL
   for (u32 index = 0; index < 2 * SLICES; ++index)
     named[index] += shared_address(aligned_shared()) >> 4;
@@ -243,7 +288,7 @@ OAR_DEVICE void multiply_slices(const u64 *descriptors, float *all_sums, bool ac
   wgmma_wait<1>();
   wgmma_wait<0>();
   pin_registers(sums);
-  store_vector(all_sums + N * thread_index(), sums);
+  store_vector((Sum<F> *)all_sums + N * thread_index(), sums);
 }
 
 // `form` is 4 * the factor + 2 * A's major + B's major.
@@ -252,8 +297,9 @@ OAR_DEVICE void multiply_in_form(u64 form, const u64 *descriptors, float *sums, 
   if (form == FORM)
     multiply_slices<N, Factor(FORM / 4), Major(FORM / 2 % 2), Major(FORM % 2)>(descriptors, sums,
                                                                                accumulates);
-  else if constexpr (FORM < 4 * (u32)Factor::tf32)
-    multiply_in_form<N, FORM + 1>(form, descriptors, sums, accumulates);
+  else if constexpr (FORM < 4 * (u32)Factor::s8)
+    multiply_in_form<N, FORM + (FORM < 4 * (u32)Factor::tf32 ? 1 : 4)>(form, descriptors, sums,
+                                                                       accumulates);
 }
 
 OAR_KERNEL(128, 1)
@@ -275,15 +321,17 @@ template <int N, u32 FORM = 0>
 OAR_DEVICE void multiply_registers(u64 form, const u64 *descriptors, const u32 *a_words,
                                    float *all_sums) {
   if (form != FORM) {
-    if constexpr (FORM < 3)
-      multiply_registers<N, FORM + 1>(form, descriptors, a_words, all_sums);
+    if constexpr (FORM < 2 * (u32)Factor::s8)
+      multiply_registers<N, FORM + (FORM < 2 * (u32)Factor::tf32 ? 1 : 2)>(form, descriptors,
+                                                                           a_words, all_sums);
     return;
   }
   u64 named[SLICES];
   u32 a[SLICES][4];
-  float sums[N];
+  typedef Sum<Factor(FORM / 2)> T;
+  T sums[N];
   load_vector(named, descriptors);
-  load_vector(sums, all_sums + N * thread_index());
+  load_vector(sums, (T *)all_sums + N * thread_index());
   OAR_UNROLL
   for (u32 slice = 0; slice < SLICES; ++slice) {
     named[slice] += shared_address(aligned_shared()) >> 4;
@@ -298,7 +346,7 @@ OAR_DEVICE void multiply_registers(u64 form, const u64 *descriptors, const u32 *
   wgmma_commit();
   wgmma_wait<0>();
   pin_registers(sums);
-  store_vector(all_sums + N * thread_index(), sums);
+  store_vector((T *)all_sums + N * thread_index(), sums);
 }
 
 OAR_KERNEL(128, 1)

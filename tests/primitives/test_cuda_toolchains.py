@@ -20,13 +20,21 @@ WAITING = "OAR_KERNEL(1024, 1) waiting(u8 *scratch, u64 *error) { block_barrier(
 BROKEN = "OAR_KERNEL(32, 1) broken(u8 *scratch, u64 *error) { no_such_primitive(); }"
 
 EVERYWHERE = ["SHFL.BFLY", "BAR.SYNC", "ATOM", "LDGSTS", "LDSM.16.M88.4", "LDSM.16.MT88.4"]
-EVERYWHERE += ["HMMA.16816.F32.BF16", "HMMA.16816.F32 ", "HMMA.1688.F32.TF32"]
+EVERYWHERE += ["HMMA.16816.F32.BF16", "HMMA.16816.F32 ", "HMMA.1688.F32.TF32", "IMMA.16832.S8.S8"]
 SINCE_HOPPER = [*EVERYWHERE, "UTMALDG.4D", "SYNCS.ARRIVE", "SYNCS.PHASECHK", "USETMAXREG"]
-INSTRUCTIONS = {"sm_80": EVERYWHERE, "sm_100a": SINCE_HOPPER, "sm_120a": SINCE_HOPPER}
+SINCE_HOPPER += ["F2FP.SATFINITE.E4M3.F32", "F2FP.F16.E4M3"]
+INSTRUCTIONS = {"sm_80": EVERYWHERE, "sm_100a": SINCE_HOPPER}
+INSTRUCTIONS["sm_120a"] = [*SINCE_HOPPER, "QMMA.16832.F32.E4M3.E4M3", "QMMA.16832.F32.E5M2.E5M2"]
+INSTRUCTIONS["sm_120a"] += ["QMMA.SF.16832.F32.E4M3.E4M3.E8", "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3"]
 INSTRUCTIONS["sm_90a"] = SINCE_HOPPER + [
-    f"HGMMA.64x{columns}x{form}"
+    f"{kind}GMMA.64x{columns}x{form}"
     for columns in (64, 128, 256)
-    for form in ("16.F32.BF16", "16.F32 ", "8.F32.TF32")
+    for kind, forms in [
+        ("H", ["16.F32.BF16", "16.F32 ", "8.F32.TF32"]),
+        ("Q", ["32.F32.E4M3.E4M3", "32.F32.E5M2.E5M2"]),
+        ("I", ["32.S8.S8"]),
+    ]
+    for form in forms
 ]
 
 
@@ -52,7 +60,7 @@ def test_nvrtc_builds_every_primitive_that_an_architecture_has(architecture, tmp
 
 
 def test_every_kernel_has_a_check():
-    symbols = {make().launch.symbol for make in checks().values()}
+    symbols = {make().launch.symbol for make in checks("host").values()}
     assert symbols == set(kernel_names(kernel_source(DEVICE)))
 
 

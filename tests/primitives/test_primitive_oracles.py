@@ -14,6 +14,7 @@ from oracles import (
     cute,
     cute_ldmatrix,
     cute_mma,
+    cute_mma_with_scales,
     cute_tile,
     cute_tma,
     cute_wgmma,
@@ -27,6 +28,7 @@ from primitive_checks import (
     FACTORS,
     MAJORS,
     REGISTER_FORMS,
+    SCALED,
     WGMMA_FORMS,
     Launch,
     factors_and_product,
@@ -53,6 +55,9 @@ def test_fragments_are_cutes(subtests):
     for factor in FACTORS:
         with subtests.test(factor):
             primitive_kernels().check(cute_mma(factor))
+    for factor in SCALED:
+        with subtests.test(f"{factor} with scales"):
+            primitive_kernels().check(cute_mma_with_scales(factor))
     primitive_kernels().check(cute_ldmatrix())
 
 
@@ -82,7 +87,9 @@ def test_the_kernels_tiles_are_cutes(subtests):
     offsets, descriptors = library.run(
         Launch("describe", 256, buffers, (int(cute()["tile address"]),))
     )
-    for (size, major), rows in itertools.product([(2, "k"), (4, "k"), (2, "mn")], (64, 128, 256)):
+    for (size, major), rows in itertools.product(
+        [(1, "k"), (2, "k"), (4, "k"), (2, "mn")], (64, 128, 256)
+    ):
         row, term = np.indices((rows, 128 // size))
         line, byte = (
             (row, term * size) if major == "k" else (row // 64 * 64 + term, row % 64 * size)

@@ -62,6 +62,34 @@ template <Factor F> OAR_DEVICE u32 narrow_pair(float low, float high) {
   return bits;
 }
 
+// Of two pairs of 16-bit factors, rounded to nearest even.
+template <Factor F> OAR_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  constexpr u32 MINUS_ZEROS = 0x80008000;
+  u32 bits;
+  if constexpr (F == Factor::bf16)
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(MINUS_ZEROS));
+  else
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(bits) : "r"(a), "r"(b));
+  return bits;
+}
+
+// Each hexadecimal digit of `picks` names one of the eight bytes of `low` and `high`.
+OAR_DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
+
+// Not on sm_80. It rounds to nearest even and saturates, and every NaN becomes 0x7f.
+OAR_DEVICE u16 e4m3_pair_from_f32(float low, float high) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
+// Not on sm_80.
+OAR_DEVICE u32 f16_pair_from_e4m3(u16 codes) {
+  u32 bits;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bits) : "h"(codes));
+  return bits;
+}
+
 // Within 2 units in the last place, and 0 in place of a subnormal.
 OAR_DEVICE float power_of_two(float exponent) {
   float value;
@@ -154,18 +182,47 @@ template <bool TRANSPOSED> OAR_DEVICE void load_matrices(u32 (&words)[4], const 
                  : "memory");
 }
 
-#define OAR_MMA(shape, type)                                                                       \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                     \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+#define OAR_MMA(form, kind)                                                                        \
+  asm volatile("mma.sync.aligned." form                                                            \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
+               : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                        \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// Adds to a warp's 16x8 sums the products over 32 bytes of each row and column.
-template <Factor F> OAR_DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+// Adds to a warp's 16x8 sums the products over 32 bytes of each row and column. sm_80 has no FP8.
+template <Factor F> OAR_DEVICE void mma(Sum<F> (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(F != Factor::e2m1, "4-bit factors need scales");
   if constexpr (F == Factor::bf16)
-    OAR_MMA("m16n8k16", "bf16");
+    OAR_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   else if constexpr (F == Factor::f16)
-    OAR_MMA("m16n8k16", "f16");
+    OAR_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (F == Factor::tf32)
+    OAR_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (F == Factor::e4m3)
+    OAR_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
+  else if constexpr (F == Factor::e5m2)
+    OAR_MMA("m16n8k32.row.col.f32.e5m2.e5m2.f32", "+f");
   else
-    OAR_MMA("m16n8k8", "tf32");
+    OAR_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+}
+
+// sm_120a: mma.sync with scales
+
+#define OAR_MMA_WITH_SCALES(shape, kind, vector, types)                                            \
+  asm volatile("mma.sync.aligned." shape ".row.col.kind::" kind ".block_scale.scale_vec::" vector  \
+               "." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, "       \
+               "%10, {0, 0}, %11, {0, 0};"                                                         \
+               : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(a_scales),      \
+                 "r"(b_scales))
+
+// As `mma`. E4M3 factors have an E8M0 scale in the low byte, and E2M1 factors four E4M3 scales.
+// Lane 4*i gives those of row and column i, and lane 4*i + 1 those of row i + 8.
+template <Factor F>
+OAR_DEVICE void mma_with_scales(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales,
+                                u32 b_scales) {
+  static_assert(F == Factor::e4m3 || F == Factor::e2m1, "there is no such instruction here");
+  if constexpr (F == Factor::e4m3)
+    OAR_MMA_WITH_SCALES("m16n8k32", "mxf8f6f4", "1X", "f32.e4m3.e4m3.f32.ue8m0");
+  else
+    OAR_MMA_WITH_SCALES("m16n8k64", "mxf4nvf4", "4X", "f32.e2m1.e2m1.f32.ue4m3");
 }

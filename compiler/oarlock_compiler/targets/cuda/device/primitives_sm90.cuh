@@ -85,61 +85,54 @@ template <int N> OAR_DEVICE void pin_registers(u32 (&factors)[N]) {
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define OAR_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define OAR_SUMS_16(i) OAR_SUMS_4(i), OAR_SUMS_4(i + 4), OAR_SUMS_4(i + 8), OAR_SUMS_4(i + 12)
-#define OAR_SUMS_32(i) OAR_SUMS_16(i), OAR_SUMS_16(i + 16)
-#define OAR_SUMS_64(i) OAR_SUMS_32(i), OAR_SUMS_32(i + 32)
-#define OAR_SUMS_128(i) OAR_SUMS_64(i), OAR_SUMS_64(i + 64)
+#define OAR_SUMS_4(kind, i) kind(sums[i]), kind(sums[i + 1]), kind(sums[i + 2]), kind(sums[i + 3])
+#define OAR_SUMS_8(kind, i) OAR_SUMS_4(kind, i), OAR_SUMS_4(kind, i + 4)
+#define OAR_SUMS_16(kind, i) OAR_SUMS_8(kind, i), OAR_SUMS_8(kind, i + 8)
+#define OAR_SUMS_32(kind, i) OAR_SUMS_16(kind, i), OAR_SUMS_16(kind, i + 16)
+#define OAR_SUMS_64(kind, i) OAR_SUMS_32(kind, i), OAR_SUMS_32(kind, i + 32)
+#define OAR_SUMS_128(kind, i) OAR_SUMS_64(kind, i), OAR_SUMS_64(kind, i + 64)
 
-#define OAR_WGMMA(count, form, descriptors, adds, transposes) \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n" \
-               "wgmma.mma_async.sync.aligned." form " {" OAR_NAMES_##count "}, " descriptors \
-               ", adds, 1, 1" transposes ";\n}" \
-               : OAR_SUMS_##count(0) \
-               : "l"(a), "l"(b), "r"((u32)accumulates), "n"((int)(A == Major::mn)), \
-                 "n"((int)(B == Major::mn)) \
-               : "memory")
+#define OAR_FROM_SHARED \
+  "l"(a), "l"(b), "r"((u32)accumulates), "n"((int)(A == Major::mn)), "n"((int)(B == Major::mn))
+#define OAR_FROM_REGISTERS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulates), \
+  "n"((int)(B == Major::mn))
 
-#define OAR_WGMMA_OF_SHAPE(count, shape, descriptors, adds, transposes) \
-  if constexpr (N == count && F == Factor::bf16) \
-    OAR_WGMMA(count, shape "k16.f32.bf16.bf16", descriptors, adds, transposes); \
-  if constexpr (N == count && F == Factor::f16) \
-    OAR_WGMMA(count, shape "k16.f32.f16.f16", descriptors, adds, transposes); \
-  if constexpr (N == count && F == Factor::tf32) \
-    OAR_WGMMA(count, shape "k8.f32.tf32.tf32", descriptors, adds, "")
+#define OAR_WGMMA(factor, count, form, kind, from, factors, adds, rest) \
+  if constexpr (N == count && F == Factor::factor) \
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n" \
+                 "wgmma.mma_async.sync.aligned." form " {" OAR_NAMES_##count "}, " factors \
+                 ", adds" rest ";\n}" \
+                 : OAR_SUMS_##count(kind, 0) : OAR_FROM_##from : "memory")
 
-#define OAR_WGMMA_FROM_REGISTERS(count, form, factors, transposes) \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, 1, 0;\n" \
-               "wgmma.mma_async.sync.aligned." form " {" OAR_NAMES_##count "}, " factors \
-               ", adds, 1, 1, " transposes ";\n}" \
-               : OAR_SUMS_##count(0) \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"((int)(B == Major::mn)) \
-               : "memory")
-
-#define OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(count, shape, factors, transposes) \
-  if constexpr (N == count && F == Factor::bf16) \
-    OAR_WGMMA_FROM_REGISTERS(count, shape "k16.f32.bf16.bf16", factors, transposes); \
-  if constexpr (N == count && F == Factor::f16) \
-    OAR_WGMMA_FROM_REGISTERS(count, shape "k16.f32.f16.f16", factors, transposes)
+#define OAR_WGMMA_OF_SHAPE(count, shape, from, factors, adds, transposes) \
+  OAR_WGMMA(bf16, count, shape "k16.f32.bf16.bf16", "+f", from, factors, adds, ", 1, 1" transposes); \
+  OAR_WGMMA(f16, count, shape "k16.f32.f16.f16", "+f", from, factors, adds, ", 1, 1" transposes); \
+  OAR_WGMMA(tf32, count, shape "k8.f32.tf32.tf32", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e4m3, count, shape "k32.f32.e4m3.e4m3", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e5m2, count, shape "k32.f32.e5m2.e5m2", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(s8, count, shape "k32.s32.s8.s8", "+r", from, factors, adds, "")
 // clang-format on
 
 // Starts a warpgroup's 64 x 2N products over 32 bytes of each row and column, from two descriptors
-// of shared memory. They are added to the sums, or replace them.
+// of shared memory. They are added to the sums, or replace them. FP8's sums keep about 14 bits.
 template <Factor F, Major A, Major B, int N>
-OAR_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, bool accumulates) {
-  static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
-  static_assert(F != Factor::tf32 || (A == Major::k && B == Major::k), "TF32 cannot transpose");
-  OAR_WGMMA_OF_SHAPE(32, "m64n64", "%32, %33", "%34", ", %35, %36");
-  OAR_WGMMA_OF_SHAPE(64, "m64n128", "%64, %65", "%66", ", %67, %68");
-  OAR_WGMMA_OF_SHAPE(128, "m64n256", "%128, %129", "%130", ", %131, %132");
+OAR_DEVICE void wgmma(Sum<F> (&sums)[N], u64 a, u64 b, bool accumulates) {
+  static_assert((N == 32 || N == 64 || N == 128) && F != Factor::e2m1, "there is no such one here");
+  static_assert(FACTOR_BITS<F> == 16 || (A == Major::k && B == Major::k), "it cannot transpose");
+  OAR_WGMMA_OF_SHAPE(32, "m64n64", SHARED, "%32, %33", "%34", ", %35, %36");
+  OAR_WGMMA_OF_SHAPE(64, "m64n128", SHARED, "%64, %65", "%66", ", %67, %68");
+  OAR_WGMMA_OF_SHAPE(128, "m64n256", SHARED, "%128, %129", "%130", ", %131, %132");
 }
 
-// As `wgmma`, but it always adds, and each warp has its 16 rows of A as `mma` takes them. Those
-// registers must keep their values until the wait.
+// As `wgmma`, but each warp has its 16 rows of A as `mma` takes them. Those registers must keep
+// their values until the wait.
 template <Factor F, Major B, int N>
-OAR_DEVICE void wgmma_from_registers(float (&sums)[N], const u32 (&a)[4], u64 b) {
-  static_assert((N == 32 || N == 64 || N == 128) && F != Factor::tf32, "there is no such one here");
-  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(32, "m64n64", "{%32, %33, %34, %35}, %36", "%37");
-  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(64, "m64n128", "{%64, %65, %66, %67}, %68", "%69");
-  OAR_WGMMA_FROM_REGISTERS_OF_SHAPE(128, "m64n256", "{%128, %129, %130, %131}, %132", "%133");
+OAR_DEVICE void wgmma_from_registers(Sum<F> (&sums)[N], const u32 (&a)[4], u64 b,
+                                     bool accumulates = true) {
+  static_assert((N == 32 || N == 64 || N == 128) && F != Factor::e2m1, "there is no such one here");
+  static_assert(FACTOR_BITS<F> == 16 || B == Major::k, "it cannot transpose");
+  OAR_WGMMA_OF_SHAPE(32, "m64n64", REGISTERS, "{%32, %33, %34, %35}, %36", "%37", ", %38");
+  OAR_WGMMA_OF_SHAPE(64, "m64n128", REGISTERS, "{%64, %65, %66, %67}, %68", "%69", ", %70");
+  OAR_WGMMA_OF_SHAPE(128, "m64n256", REGISTERS, "{%128, %129, %130, %131}, %132", "%133", ", %134");
 }

@@ -55,7 +55,10 @@ void copy_async_commit(Running &);
 void copy_async_wait(Running &, u32 pending);
 
 void load_matrices(Running &, u32 *words, const void *row, bool transposed);
+// Integer sums pass as the bits of floats, here and in wgmma.
 void mma(Running &, Factor, float *sums, const u32 *a, u32 b0, u32 b1);
+void mma_with_scales(Running &, Factor, float *sums, const u32 *a, u32 b0, u32 b1, u32 a_scales,
+                     u32 b_scales);
 
 void mbarrier_init(Running &, u64 *barrier, u32 arrivals);
 void mbarrier_arrive(Running &, u64 *barrier, u32 expected_bytes);
@@ -71,7 +74,8 @@ struct WgmmaForm {
 
 void wgmma_fence(Running &);
 void wgmma(Running &, const WgmmaForm &, float *sums, u64 a, u64 b, bool accumulates);
-void wgmma_from_registers(Running &, const WgmmaForm &, float *sums, const u32 *a, u64 b);
+void wgmma_from_registers(Running &, const WgmmaForm &, float *sums, const u32 *a, u64 b,
+                          bool accumulates);
 void wgmma_commit(Running &);
 void wgmma_wait(Running &, u32 pending);
 

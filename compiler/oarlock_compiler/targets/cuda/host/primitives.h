@@ -65,6 +65,38 @@ template <Factor F> OAR_DEVICE u32 narrow_pair(float low, float high) {
     return f16_from_f32(low) | (u32)f16_from_f32(high) << 16;
 }
 
+template <Factor F> OAR_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  const auto wide = [](u16 bits) {
+    return F == Factor{} ? bit_cast<float>((u32)bits << 16) : f32_from_f16(bits);
+  };
+  return narrow_pair<F>(wide(a) * wide(b), wide(a >> 16) * wide(b >> 16));
+}
+
+OAR_DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
+  const auto pick = [&](u32 place) {
+    return (u32)(u8)(((u64)high << 32 | low) >> (picks >> 4 * place & 7) * 8) << 8 * place;
+  };
+  return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
+OAR_DEVICE u16 e4m3_pair_from_f32(float low, float high) {
+  const auto code = [](float value) -> u32 {
+    const float size = fabsf(value) < 448 ? fabsf(value) : 448;
+    const u32 bits = bit_cast<u32>(size), sign = bit_cast<u32>(value) >> 31 << 7;
+    const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return value != value ? 0x7f : sign | (size < 0x1p-6f ? (u32)rintf(size * 512) : normal);
+  };
+  return code(low) | code(high) << 8;
+}
+
+OAR_DEVICE u32 f16_pair_from_e4m3(u16 codes) {
+  const auto half = [](u32 code) -> u32 {
+    const float value = 256 * f32_from_f16((code & 0x80) << 8 | (code & 0x7f) << 7);
+    return (code & 0x7f) == 0x7f ? NARROWED_NAN : f16_from_f32(value);
+  };
+  return half(codes) | half(codes >> 8) << 16;
+}
+
 OAR_DEVICE float power_of_two(float exponent) { return exponent < -126 ? 0 : exp2f(exponent); }
 OAR_DEVICE float larger(float a, float b) { return a > b || b != b ? a : b; }
 OAR_DEVICE u32 afresh(u32 number) { return number; }
@@ -156,8 +188,16 @@ template <bool TRANSPOSED> OAR_DEVICE void load_matrices(u32 (&words)[4], const 
   emulator::load_matrices(emulator::running(), words, row, TRANSPOSED);
 }
 
-template <Factor F> OAR_DEVICE void mma(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  emulator::mma(emulator::running(), F, sums, a, b0, b1);
+template <Factor F, class T> OAR_DEVICE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(emulator::running(), F, (float *)sums, a, b0, b1);
+}
+
+// sm_120a
+
+template <Factor F>
+OAR_DEVICE void mma_with_scales(float (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1, u32 a_scales,
+                                u32 b_scales) {
+  emulator::mma_with_scales(emulator::running(), F, sums, a, b0, b1, a_scales, b_scales);
 }
 
 // sm_90a
@@ -203,18 +243,19 @@ template <int PENDING> OAR_DEVICE void wgmma_wait() {
 template <int N> OAR_DEVICE void pin_registers(float (&)[N]) {}
 template <int N> OAR_DEVICE void pin_registers(u32 (&)[N]) {}
 
-template <Factor F, Major A, Major B, int N>
-OAR_DEVICE void wgmma(float (&sums)[N], u64 a, u64 b, bool accumulates) {
+template <Factor F, Major A, Major B, int N, class T>
+OAR_DEVICE void wgmma(T (&sums)[N], u64 a, u64 b, bool accumulates) {
   static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
   static constexpr emulator::WgmmaForm form = {F, A, B, 2 * N};
-  emulator::wgmma(emulator::running(), form, sums, a, b, accumulates);
+  emulator::wgmma(emulator::running(), form, (float *)sums, a, b, accumulates);
 }
 
-template <Factor F, Major B, int N>
-OAR_DEVICE void wgmma_from_registers(float (&sums)[N], const u32 (&a)[4], u64 b) {
+template <Factor F, Major B, int N, class T>
+OAR_DEVICE void wgmma_from_registers(T (&sums)[N], const u32 (&a)[4], u64 b,
+                                     bool accumulates = true) {
   static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
   static constexpr emulator::WgmmaForm form = {F, Major{}, B, 2 * N};
-  emulator::wgmma_from_registers(emulator::running(), form, sums, a, b);
+  emulator::wgmma_from_registers(emulator::running(), form, (float *)sums, a, b, accumulates);
 }
 
 // Entry points

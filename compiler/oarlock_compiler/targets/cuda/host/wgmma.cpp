@@ -140,8 +140,8 @@ void issue(Block &block, Warp &warp) {
   }
   note_warpgroup_instruction(block, "wgmma", first.a * 3 + first.b * 0x10001 + first.accumulates);
   const WgmmaForm &form = *first.form;
-  if (form.factor == Factor::tf32 && (form.a != Major::k || form.b != Major::k))
-    violation("wgmma cannot transpose TF32 factors");
+  if (form.factor >= Factor::tf32 && (form.a != Major::k || form.b != Major::k))
+    violation("wgmma cannot transpose %s factors", form.factor == Factor::tf32 ? "TF32" : "8-bit");
   if ((first.a | first.b) & ~DESCRIPTOR_FIELDS)
     violation("a wgmma descriptor sets reserved bits, or a base offset, which the emulator lacks");
 
@@ -187,7 +187,9 @@ void complete(Block &block, Warp &warp, const PendingWgmma &wgmma) {
     finish_reading(block, a, first_row_group(block) + half, form.factor, a_terms[half]);
   for (u32 group = 0; group < form.columns / 8; ++group) {
     finish_reading(block, b, group, form.factor, b_terms);
-    add_products(sums.tiles[group], a_terms, b_terms, term_count(form.factor));
+    add_products(sums.tiles[group], a_terms, b_terms, form.factor);
+    if (form.factor == Factor::e4m3 || form.factor == Factor::e5m2)
+      truncate_sums(sums.tiles[group]);
   }
   if (!--sums.pending)
     return_sums(block, warp, sums);
@@ -213,10 +215,11 @@ void wgmma(Running &state, const WgmmaForm &form, float *sums, u64 a, u64 b, boo
   as_warp(block, "wgmma", &mine, [&](Warp &warp) { issue(block, warp); });
 }
 
-void wgmma_from_registers(Running &state, const WgmmaForm &form, float *sums, const u32 *a, u64 b) {
+void wgmma_from_registers(Running &state, const WgmmaForm &form, float *sums, const u32 *a, u64 b,
+                          bool accumulates) {
   Block &block = block_of(state);
   require_narrow_warps(block, "wgmma");
-  WgmmaOperands mine = {&form, sums, 0, b, true, a};
+  WgmmaOperands mine = {&form, sums, 0, b, accumulates, a};
   as_warp(block, "wgmma", &mine, [&](Warp &warp) { issue(block, warp); });
 }
 
