@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from reference import Reference
+from pytorch_model import Reference
 from workloads import Workload
 
 import oarlock

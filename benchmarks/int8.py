@@ -13,7 +13,7 @@ import torch
 from compiling import ImportedModel
 from engines import Run, cached_export, start_onnxruntime
 from latency import silence_libraries
-from reference import Reference
+from pytorch_model import Reference
 from timing import interleaved_medians, print_row, processor_name
 from workloads import Workload
 

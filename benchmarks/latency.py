@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 from engines import ENGINES, Run
-from reference import Reference
+from pytorch_model import Reference
 from timing import interleaved_medians, print_row, processor_name
 from workloads import MODELS, Workload
 
