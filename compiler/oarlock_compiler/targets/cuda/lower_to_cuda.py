@@ -22,7 +22,7 @@ class LowerToCuda(LowerToGpu):
 
     def tier(self, contraction: Contraction) -> Tier:
         architecture = find_architecture(self.architecture)
-        if factor_type(contraction) is None:
+        if contraction.product.is_scaled or factor_type(contraction) is None:
             return super().tier(contraction)
         best = wgmma_tier(contraction, architecture) if architecture.has_wgmma else None
         return best or mma_tier(contraction, architecture)

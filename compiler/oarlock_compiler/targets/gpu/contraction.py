@@ -54,7 +54,9 @@ class Contraction:
         self.batch_loops = [loop for loop in others if loop in right.loops]
         rows = [loop for loop in others if loop not in right.loops] or [_ONE_ROW]
         terms = product.reduced or [_ONE_TERM]
-        self.left, self.right = Factor(left, rows, terms), Factor(right, [column], terms)
+        left_scales, right_scales = product.scales
+        self.left = Factor(left, rows, terms, left_scales)
+        self.right = Factor(right, [column], terms, right_scales)
         self.shape = GemmShape(*map(self.count, (self.batch_loops, rows, [column], terms)))
 
     def count(self, loops: Sequence[str]) -> Size:

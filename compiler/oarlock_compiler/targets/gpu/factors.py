@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.generics import Access, BlockScales
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import held_as
 from oarlock_compiler.targets.loops.position import Position
@@ -41,6 +41,11 @@ class Factor:
     # The loops over its rows or columns, and those of the sum.
     own_loops: Sequence[str]
     sum_loops: Sequence[str]
+    scales: BlockScales | None = None
+
+    def reading(self, access: Access) -> Factor:
+        """Another operand, over the same loops."""
+        return Factor(access, self.own_loops, self.sum_loops)
 
     @property
     def is_depth_major(self) -> bool:

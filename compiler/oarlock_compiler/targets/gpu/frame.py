@@ -67,12 +67,20 @@ class Frame:
         self._function = ir.Operation.create("gpu.func", regions=1).operation
         self._block = self._function.regions[0].blocks.append()
 
-        *operands, result = kernel.buffers
+        operands, (*side_results, result) = (
+            operations.body(kernel.op).arguments,
+            returned(kernel.op),
+        )
         self.operands = {
             value: self._buffer(f"operand{number}", tensors.dtype(value))
             for number, value in enumerate(operands)
         }
+        self.results = [
+            self._buffer(f"side_result{number}", tensors.dtype(value))
+            for number, value in enumerate(side_results)
+        ]
         self.result = self._buffer("result", tensors.dtype(result))
+        self.results.append(self.result)
         self.scratch = self._buffer("scratch", _BYTE)
         self._error = self._buffer("error", I64)
         self.tensor_maps = [
@@ -103,7 +111,7 @@ class Frame:
             "arg_attrs": self._parameters,
             "gpu.kernel": True,
             "known_block_size": ir.DenseI32ArrayAttr.get([self.threads, 1, 1]),
-            "oar.buffers": len(self.operands) + 1,
+            "oar.buffers": len(self.operands) + len(self.results),
             "oar.shared_bytes": self.shared_bytes,
             "oar.persistent": self.is_persistent,
             "oar.tensor_maps": [dataclasses.asdict(entry) for entry in self._maps] or None,

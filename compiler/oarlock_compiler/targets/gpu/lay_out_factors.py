@@ -7,7 +7,9 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.rewriting import clean_up
+from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations, ops, tensors
+from oarlock_dialects.dtypes import F4E2M1FN
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
@@ -21,6 +23,9 @@ class LayOutFactors(Pass):
     Every tier copies that layout in whole vectors, and a tensor map can describe it. A constant
     right operand is rearranged ahead of time; a linear layer's weight, and so an embedding tied to
     one, stays as it is. A left operand whose heads are merged is written that way by its producer.
+
+    Codes of 4 bits go two to a byte, and each line of constant codes starts on 16 bytes. All that
+    read a table of codes read that one copy.
     """
 
     name = "lay-out-factors"
@@ -33,14 +38,69 @@ class LayOutFactors(Pass):
 
 def _lay_out_factors(function: ir.Operation) -> None:
     constants = find_constants(function)
-    for op in operations.ops_in(operations.body(function)):
+    body = operations.ops_in(operations.body(function))
+    for matrix, terms_axis in _constant_codes(body, constants).items():
+        _lay_out_codes(matrix, terms_axis)
+    constants = find_constants(function)
+    for op in body:
         if kind_of(op) != Kind.CONTRACTION or op.result in constants:
             continue
         with ir.InsertionPoint(op), op.location:
-            if op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
-                _lay_out_constant(op)
+            if op.name == "oar.scaled_matmul":
+                _lay_out_scaled(op, constants)
+            elif op.operands[1] in constants and not producer(op.operands[1], "oar.broadcast"):
+                _lay_out_constant(op, 1)
         if op.operands[0] not in constants:
             _store_merged_axes(op.operands[0])
+
+
+def _constant_codes(body: list[ir.Operation], constants: set[ir.Value]) -> dict[ir.Value, int]:
+    """Each matrix of them, and the axis that should run along memory."""
+    found = {}
+    for op in body:
+        if op.name == "oar.scaled_matmul" and op.operands[1] in constants:
+            view = producer(op.operands[1], "oar.transpose")
+            found[view.operands[0] if view else op.operands[1]] = int(view is not None)
+        elif op.name == "oar.gather" and op.operands[0] in constants:
+            table = op.operands[0]
+            if tensors.dtype(table) == F4E2M1FN and tensors.rank(table) == 2:
+                found.setdefault(table, 1)
+    return found
+
+
+def _lay_out_codes(matrix: ir.Value, terms_axis: int) -> None:
+    dtype, origin = tensors.dtype(matrix), matrix.owner.operation
+    is_packed = dtype == F4E2M1FN
+    spare = -tensors.shape(matrix)[terms_axis] % (WIDEST_ACCESS // dtype.itemsize * (1 + is_packed))
+    if terms_axis == 1 and spare == 0 and not is_packed and kind_of(origin) != Kind.VIEW:
+        return
+    uses = [(use.owner, use.operand_number) for use in matrix.uses]
+    with ir.InsertionPoint.after(origin), origin.location:
+        lines = matrix if terms_axis else ops.transpose(matrix, [1, 0])
+        padded = ops.pad(lines, [0, 0], [0, spare]) if spare else lines
+        stored = ops.through_bytes(padded) if is_packed else ops.materialize(padded)
+        lines = ops.slice(stored, [0, 0], tensors.shape(lines)) if spare else stored
+        laid_out = lines if terms_axis else ops.transpose(lines, [1, 0])
+    for user, position in uses:
+        user.operands[position] = laid_out
+
+
+def _lay_out_scaled(op: ir.Operation, constants: set[ir.Value]) -> None:
+    scales = len(op.operands) - 1
+    if "rhs_block" in op.attributes and op.operands[scales] in constants:
+        _lay_out_constant(op, scales)
+    if tensors.dtype(op.operands[0]) == F4E2M1FN:
+        op.operands[0] = _packed_by_producer(op.operands[0])
+
+
+def _packed_by_producer(codes: ir.Value) -> ir.Value:
+    """Behind any views, where the kernel that quantizes still sees whole blocks."""
+    op, shape = producer(codes), tensors.shape(codes)
+    if op is None or op.name == "oar.unpack":
+        return codes
+    if kind_of(op) == Kind.VIEW:
+        return operations.rebuild(op, [_packed_by_producer(op.operands[0])], shape)
+    return ops.through_bytes(codes) if shape and shape[-1] % 2 == 0 else codes
 
 
 def _store_merged_axes(factor: ir.Value) -> None:
@@ -55,13 +115,14 @@ def _store_merged_axes(factor: ir.Value) -> None:
             reshape.operands[0] = ops.materialize(transpose.result)
 
 
-def _lay_out_constant(op: ir.Operation) -> None:
-    *outer, columns = range(tensors.rank(op.operands[1]))
+def _lay_out_constant(op: ir.Operation, position: int) -> None:
+    constant = op.operands[position]
+    *outer, columns = range(tensors.rank(constant))
     batch = len(outer) - 1 if op.name == "oar.matmul" else 0
     order = [*outer[:batch], columns, *outer[batch:]]
-    view = producer(op.operands[1], "oar.transpose")
+    view = producer(constant, "oar.transpose")
     is_laid_out = view and list(attribute(view, "permutation")) == list(inverse(order))
     if view and is_laid_out and kind_of(producer(view.operands[0])) != Kind.VIEW:
         return
-    stored = ops.materialize(ops.transpose(op.operands[1], order))
-    op.operands[1] = ops.transpose(stored, inverse(order))
+    stored = ops.materialize(ops.transpose(constant, order))
+    op.operands[position] = ops.transpose(stored, inverse(order))

@@ -3,6 +3,9 @@
 A team of threads finishes each work item. Either the item is a row, and the team's vectors run
 along each reduction in turn; or it is one vector of results, and the team divides the terms of
 each. Neighbouring threads touch neighbouring vectors both ways.
+
+A row that is quantized has a further level, its blocks. Those go to parts of the team, each within
+a warp.
 """
 
 from __future__ import annotations
@@ -17,7 +20,12 @@ from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.gpu.team import Team
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic, goes_by_rows, outer_and_inner_loops
+from oarlock_compiler.targets.loops.generics import (
+    Generic,
+    goes_by_rows,
+    levels_of,
+    outer_and_inner_loops,
+)
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_compiler.targets.loops.position import Position, Step
@@ -26,6 +34,8 @@ from oarlock_dialects import sizes, tensors
 from oarlock_dialects.sizes import Size
 
 _MOST_LANES = 8
+# The time of a matrix-vector product goes into reading its codes.
+_MOST_LANES_OF_CODES = 16
 _LARGEST_TEAM = 1024
 # Interleaved teams leave this many neighbours reading one run of memory.
 _FEWEST_INTERLEAVED = 8
@@ -35,6 +45,9 @@ _BUSY_THREADS = 1024
 _TYPICAL_SIZE = 128
 # In a transposition, so many neighbours write one 32-byte sector, and the next read along another.
 _SECTOR_VECTORS = 2
+
+# The results of the reductions around a position.
+_Reduced = dict[ir.Value, Lanes]
 
 
 def build_loop_kernel(
@@ -50,9 +63,12 @@ def _power_of_two_above(number: int) -> int:
 class _LoopKernel:
     def __init__(self, kernel: Kernel, generics: Sequence[Generic], suffix: str) -> None:
         self._kernel = kernel
-        *self._reductions, self._last = generics
-        self._outer, self._inner = outer_and_inner_loops(generics)
-        self._by_rows = goes_by_rows(generics)
+        self._last, self._levels = generics[-1], levels_of(generics)
+        self._reductions = [generic for level in self._levels for generic in level.reductions]
+        self._has_side_results = len(generics) - len(self._reductions) > 1
+        self._outer, _ = outer_and_inner_loops(generics)
+        # Codes are laid out along the sum, whatever the addresses of their scales suggest.
+        self._by_rows = generics[0].is_scaled or goes_by_rows(generics)
         # The lanes of an item, and the number of items along its last loop.
         self._width = None if self._by_rows else self._choose_width(generics, self._outer[-1])
         self._vectors = sizes.ceil_div(self._last.count(self._outer[-1:]), self._width or 1)
@@ -64,11 +80,11 @@ class _LoopKernel:
         """Enough lanes that the narrowest run along the loop takes a whole access."""
         accesses = [access for generic in generics for access in generic.accesses()]
         runs = [access.dtype for access in accesses if sizes.slope(access.offset, loop) == 1]
-        if loop in generics[-1].parallel:
+        # If all passes have one width, each thread stores the codes of the values that it read.
+        if loop in generics[-1].parallel or self._has_side_results:
             runs.append(tensors.dtype(self._kernel.buffers[-1]))
-        width = min(
-            _MOST_LANES, WIDEST_ACCESS // min((t.itemsize for t in runs), default=WIDEST_ACCESS)
-        )
+        most = _MOST_LANES_OF_CODES if generics[0].is_scaled else _MOST_LANES
+        width = min(most, WIDEST_ACCESS // min((t.itemsize for t in runs), default=WIDEST_ACCESS))
         # A lone loop can end in a partial vector, and leave the others aligned.
         is_lone = not self._reductions and len(self._outer) == 1
         while not is_lone and generics[-1].extent(loop) % width != 0:
@@ -88,12 +104,19 @@ class _LoopKernel:
         items = max(1, self._kernel.ranges.example(self._items))
         return self._kernel.gpu.multiprocessors * _BUSY_THREADS // items
 
-    def _row_team(self) -> int:
-        passes = [(g, g.reduced) for g in self._reductions] + [(self._last, self._inner)]
-        vectors = max(
+    def _longest_pass(self, depth: int) -> int:
+        """In vectors, inside one turn of a level."""
+        levels = self._levels[depth:]
+        around = sum(len(level.loops) for level in self._levels[: depth + 1])
+        generics = [self._last, *(generic for level in levels for generic in level.reductions)]
+        passes = [(generic, generic.parallel[around:] + generic.reduced) for generic in generics]
+        return max(
             self._typical_length(generic.count(loops)) // (self._row_width(generic, loops) or 1)
             for generic, loops in passes
         )
+
+    def _row_team(self) -> int:
+        vectors = self._longest_pass(0)
         # A warp at least, and 2 to 8 vectors for each member, as few as there are threads for.
         wanted = max(min(vectors, self._kernel.gpu.warp_size), vectors // 8)
         wanted = max(wanted, min(vectors // 2, self._threads_to_spare()))
@@ -124,14 +147,14 @@ class _LoopKernel:
     def _item(self, team: Team, item: Lanes, is_real: Lanes | None) -> None:
         start, width = Position(self._frame, self._last.ranges), self._width
         if width is None:
-            self._finish(team, start.unflatten(item, self._outer), is_real)
+            self._run_level(0, team, start.unflatten(item, self._outer), is_real, {})
             return
         loop = self._outer[-1]
         at, vector = self._locate_vector(start, item)
         first, extent = vector * width, self._last.extent(loop)
 
         def finish(is_partial: bool) -> None:
-            self._finish(team, at.vector_at(loop, first, width, is_partial), is_real)
+            self._run_level(0, team, at.vector_at(loop, first, width, is_partial), is_real, {})
 
         if extent % width == 0:
             finish(False)
@@ -155,25 +178,49 @@ class _LoopKernel:
         at = start.within(ranges).unflatten(item // near, order)
         return at.within(start.ranges), at.values["_far"] * near + item % near
 
-    def _finish(self, team: Team, position: Position, is_real: Lanes | None) -> None:
-        reduced: dict[ir.Value, Lanes] = {}
-        for generic in self._reductions:
+    def _run_level(
+        self, depth: int, team: Team, position: Position, is_real: Lanes | None, outer: _Reduced
+    ) -> None:
+        level, *deeper = self._levels[depth:]
+        reduced = dict(outer)
+        for generic in level.reductions:
             at = position.within(generic.ranges)
             reduced[generic.op.result] = self._reduce(team, generic, at, reduced)
 
-        def store(at: Position, _: list[Lanes]) -> None:
-            result = run_body(self._last, at, reduced)
-            at.store(self._frame.result, self._last.result_offset(), result)
+        def store(results: Sequence[Generic], loops: list[str]) -> None:
+            def step(at: Position, _: list[Lanes]) -> None:
+                for generic in results:
+                    assert generic.result_number is not None
+                    buffer = self._frame.results[generic.result_number]
+                    at.store(buffer, generic.result_offset(), run_body(generic, at, reduced))
 
-        def store_all() -> None:
-            width = self._row_width(self._last, self._inner)
-            self._share(team, position, self._inner, width, store)
+            width = self._row_width(self._last, loops)
+            lanes.when(is_real, lambda: self._share(team, position, loops, width, step))
 
-        lanes.when(is_real, store_all)
+        if level.results:
+            store(level.results, [])
+        if len(deeper) == 1 and not deeper[0].reductions:
+            store(deeper[0].results, deeper[0].loops)
+        elif deeper:
+            self._run_in_parts(depth + 1, team, position, is_real, reduced)
 
-    def _reduce(
-        self, team: Team, generic: Generic, position: Position, reduced: dict[ir.Value, Lanes]
-    ) -> Lanes:
+    def _run_in_parts(
+        self, depth: int, team: Team, position: Position, is_real: Lanes | None, reduced: _Reduced
+    ) -> None:
+        """Parts of the team share out a level's loops. All take as many turns, as teams do."""
+        frame, loops = self._frame, self._levels[depth].loops
+        size = min(_power_of_two_above(self._longest_pass(depth)), frame.gpu.warp_size, team.size)
+        part, count = Team(frame, size, False), position.size(self._last.count(loops))
+
+        def turn(first: Lanes, _: list[Lanes]) -> None:
+            item = first + team.member // size
+            at = position.unflatten(lanes.minimum(item, count - 1), loops)
+            is_inside = item < count if is_real is None else is_real & (item < count)
+            self._run_level(depth, part, at, is_inside, reduced)
+
+        lanes.loop(0, count, team.size // size, turn)
+
+    def _reduce(self, team: Team, generic: Generic, position: Position, reduced: _Reduced) -> Lanes:
         def step(at: Position, carried: list[Lanes]) -> list[Lanes]:
             return [run_body(generic, at, reduced, carried[0])]
 
@@ -197,11 +244,15 @@ class _LoopKernel:
         """This member's part of some loops. The width divides the last."""
         if team.size == 1 and width is None:
             return position.nest(loops, step, carried)
-        count = position.size(sizes.product(position.ranges.extents[loop] for loop in loops))
+        count = sizes.product(position.ranges.extents[loop] for loop in loops)
+        first, stride = team.member * (width or 1), team.size * (width or 1)
+        if count == stride:
+            # With no loop, the values that one pass computes are still there for the next.
+            return list(step(position.run(first, loops, width), list(carried)) or [])
         return lanes.loop(
-            team.member * (width or 1),
-            count,
-            team.size * (width or 1),
+            first,
+            position.size(count),
+            stride,
             lambda item, values: step(position.run(item, loops, width), values),
             carried,
         )

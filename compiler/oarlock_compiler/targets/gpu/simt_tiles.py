@@ -7,6 +7,8 @@ one there, so that the loads are in flight during the arithmetic.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
@@ -16,7 +18,7 @@ from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer, held_as
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_dialects.dtypes import DType
+from oarlock_dialects.dtypes import F32, DType
 
 SIDE, PATCH = 16, 4
 # The rows or columns that one patch of each thread covers.
@@ -48,11 +50,15 @@ class SharedLines:
 
 
 class SharedFactor(SharedLines):
-    """One step of a factor."""
+    """One step of a factor. Codes are widened and scaled on their way from registers."""
 
     def __init__(self, frame: Frame, factor: Factor, count: int, dtype: DType) -> None:
         super().__init__(frame, STEP, count, dtype)
-        self._factor = factor
+        self._factor, self._dtype = factor, dtype
+        self._operands = [
+            factor,
+            *([factor.reading(factor.scales.access)] if factor.scales else []),
+        ]
         # This thread's chunks: each has a row or column, and a term.
         self._chunks = []
         for first in range(0, count * STEP // PATCH, BLOCK_THREADS):
@@ -62,22 +68,29 @@ class SharedFactor(SharedLines):
             self._chunks.append((line, start) if factor.is_depth_major else (start, line))
 
     def fetch(self, batch: Position, origin: Lanes, step: Lanes, is_wanted: Lanes) -> list[Lanes]:
-        factor = self._factor
+        along_depth = self._factor.is_depth_major
+        wanted = [(operand, *chunk) for chunk in self._chunks for operand in self._operands]
 
         def load() -> list[Lanes]:
             return [
-                factor.chunk(
-                    batch, origin + index, step * STEP + term, PATCH, factor.is_depth_major
-                ).load()
-                for index, term in self._chunks
+                operand.chunk(batch, origin + index, step * STEP + term, PATCH, along_depth).load()
+                for operand, index, term in wanted
             ]
 
-        zeros = lanes.constant(0, held_as(factor.access.dtype), PATCH)
-        return lanes.branch(is_wanted, load, [zeros] * len(self._chunks))
+        zeros = [lanes.constant(0, held_as(each.access.dtype), PATCH) for each, _, _ in wanted]
+        return lanes.branch(is_wanted, load, zeros)
+
+    def _widen(self, values: Lanes, dtype: DType) -> Lanes:
+        wide = narrow_floats.widen(values, dtype)
+        if wide.dtype == held_as(self._dtype):
+            return wide
+        return wide.cast("arith.sitofp" if self._dtype == F32 else "arith.extsi", self._dtype)
 
     def put(self, fetched: list[Lanes]) -> None:
-        for (index, term), values in zip(self._chunks, fetched, strict=True):
-            wide = narrow_floats.widen(values, self._factor.access.dtype)
+        values = iter(fetched)
+        for index, term in self._chunks:
+            parts = [self._widen(next(values), each.access.dtype) for each in self._operands]
+            wide = functools.reduce(operator.mul, parts)
             if self._factor.is_depth_major:
                 for lane in range(PATCH):
                     (self.at(term, index) + lane * self._pitch).store(wide.lane(lane))
