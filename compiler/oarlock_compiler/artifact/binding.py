@@ -5,11 +5,13 @@ runtime/src/weights/recipe.c decodes it, in the same order.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from oarlock_compiler.artifact.plan import Coordinate
 from oarlock_compiler.artifact.words import WordWriter
 
 SECTION = "binding"
@@ -60,7 +62,7 @@ class FixedLaunch:
 
     kernel: int
     slots: Sequence[int]
-    scalars: Sequence[int]
+    scalars: Sequence[int | Coordinate]
     work: int
     grain: int
     scratch_bytes: int
@@ -107,7 +109,7 @@ def encode_binding(binding: Binding) -> bytes:
     def launch(item: FixedLaunch) -> None:
         words.integer(item.kernel)
         words.each(item.slots, words.integer)
-        words.each(item.scalars, words.integer)
+        words.each([0 if isinstance(s, Coordinate) else s for s in item.scalars], words.integer)
         for count in (item.work, item.grain, item.scratch_bytes):
             words.integer(count)
 
@@ -115,4 +117,14 @@ def encode_binding(binding: Binding) -> bytes:
     for slot in binding.parameter_slots:
         words.integer(slot)
     words.each(binding.launches, launch)
+    coordinates = [
+        (number, index, scalar.axis)
+        for number, item in enumerate(binding.launches)
+        for index, scalar in enumerate(item.scalars)
+        if isinstance(scalar, Coordinate)
+    ]
+    if coordinates:
+        words.integer(len(coordinates))
+        for number in itertools.chain(*coordinates):
+            words.integer(number)
     return encode_parameters(binding.parameters, binding.surplus) + words.data

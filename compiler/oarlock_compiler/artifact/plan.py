@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -17,6 +17,13 @@ class DimValue:
 
 
 @dataclass(frozen=True)
+class Coordinate:
+    """The rank's position on the mesh axis of this index. No tensor's shape may depend on it."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
 class Arithmetic:
     """Two expressions combined. A division by zero gives zero."""
 
@@ -25,7 +32,7 @@ class Arithmetic:
     right: Expression
 
 
-Expression = int | DimValue | Arithmetic
+Expression = int | DimValue | Coordinate | Arithmetic
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,45 @@ class Copy:
     destination: Buffer
 
 
-Step = Launch | Copy
+class RowCounts(NamedTuple):
+    """Makes an all-to-all ragged. Both buffers hold an int64 for each member of the group."""
+
+    # How many rows at the start of each block travel.
+    sent: Buffer
+    # Receives how many have come from each member. The rest of a block is undefined.
+    received: Buffer
+    row_bytes: Expression
+
+
+@dataclass(frozen=True)
+class Collective:
+    """Among the ranks that differ only on `axes`, numbered row-major in the order given.
+
+    The buffers share no byte, except that an all-reduce may have the same on both sides.
+    """
+
+    kind: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"]
+    axes: tuple[int, ...]
+    dtype: str
+    source: Buffer
+    destination: Buffer
+    label: str
+    combiner: Literal["sum", "prod", "max", "min"] = "sum"
+    # A permute's senders and receivers. A member that receives nothing gets zeros.
+    pairs: tuple[tuple[int, int], ...] = ()
+    counts: RowCounts | None = None
+    # It only starts. Until its `Wait`, no step may write its buffers or read its results.
+    overlapped: bool = False
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Completes the overlapped collective that has this index among the steps."""
+
+    step: int
+
+
+Step = Launch | Copy | Collective | Wait
 
 
 @dataclass(frozen=True)
@@ -129,6 +174,8 @@ class Plan:
     checks: tuple[Check, ...]
     states: tuple[State, ...]
     entry_points: tuple[EntryPoint, ...]
+    # Each axis's name and size, major first. A rank is a row-major position.
+    mesh: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -138,6 +185,8 @@ class Weight:
     name: str
     data: NDArray[Any]
     sources: Mapping[str, tuple[int, ...]]
+    # With mesh axes, `data[k]` is the shard for the row-major position `k` on them.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -145,6 +194,7 @@ class AbsentWeight:
     """A weight that the artifact leaves out. The section "binding" says how to make it."""
 
     name: str
+    # On one rank.
     byte_count: int
 
 

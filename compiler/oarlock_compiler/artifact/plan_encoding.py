@@ -9,6 +9,9 @@ from oarlock_compiler.artifact.plan import (
     Arithmetic,
     Buffer,
     Check,
+    Collective,
+    Coordinate,
+    Copy,
     Dimension,
     DimValue,
     EntryPoint,
@@ -18,11 +21,14 @@ from oarlock_compiler.artifact.plan import (
     State,
     Step,
     TensorSpec,
+    Wait,
 )
 from oarlock_compiler.artifact.words import WordWriter
 
 # An operator and its two operands.
 _Row = tuple[str, int, int]
+
+_STEP_KINDS = {Launch: "launch", Copy: "copy", Collective: "collective", Wait: "wait"}
 
 
 def encode_plan(plan: Plan) -> bytes:
@@ -72,6 +78,8 @@ class _ExpressionTable:
                 row = (node.operator, self._added[id(node.left)], self._added[id(node.right)])
             elif isinstance(node, DimValue):
                 row = ("dimension", node.index, 0)
+            elif isinstance(node, Coordinate):
+                row = ("coordinate", node.axis, 0)
             else:
                 row = ("constant", node, 0)
             self._added[id(pending.pop())] = self.rows.setdefault(row, len(self.rows))
@@ -133,19 +141,44 @@ class _EntryPointEncoder:
         self._expression(buffer.size)
 
     def _step(self, step: Step) -> None:
-        self._body.string("launch" if isinstance(step, Launch) else "copy")
-        # The first device, its first queue, and no events to wait for.
+        self._body.string(_STEP_KINDS[type(step)])
+        # The device, its queue, and the events to wait for.
         self._body.integer(0)
-        self._body.integer(0)
-        self._body.each((), self._body.integer)
+        self._body.integer(isinstance(step, Collective) and step.overlapped)
+        self._body.each([step.step] if isinstance(step, Wait) else [], self._body.integer)
         if isinstance(step, Launch):
-            self._body.integer(step.kernel)
-            self._body.each(step.buffers, self._buffer)
-            self._body.each(step.scalars, self._expression)
-            self._expression(step.work)
-            self._expression(step.grain)
-            self._expression(step.scratch_bytes)
-            self._body.string(step.label)
-        else:
+            self._launch(step)
+        elif isinstance(step, Collective):
+            self._collective(step)
+        elif isinstance(step, Copy):
             self._buffer(step.source)
             self._buffer(step.destination)
+
+    def _launch(self, step: Launch) -> None:
+        self._body.integer(step.kernel)
+        self._body.each(step.buffers, self._buffer)
+        self._body.each(step.scalars, self._expression)
+        self._expression(step.work)
+        self._expression(step.grain)
+        self._expression(step.scratch_bytes)
+        self._body.string(step.label)
+
+    def _collective(self, step: Collective) -> None:
+        def pair(members: tuple[int, int]) -> None:
+            for member in members:
+                self._body.integer(member)
+
+        self._body.string(step.kind)
+        self._body.each(step.axes, self._body.integer)
+        self._body.string(step.dtype)
+        self._body.string(step.combiner)
+        self._body.each(step.pairs, pair)
+        self._buffer(step.source)
+        self._buffer(step.destination)
+        self._body.integer(step.counts is not None)
+        if step.counts is not None:
+            sent, received, row_bytes = step.counts
+            self._buffer(sent)
+            self._buffer(received)
+            self._expression(row_bytes)
+        self._body.string(step.label)

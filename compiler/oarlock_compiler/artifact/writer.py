@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -51,6 +52,8 @@ class _Region:
     kind: str
     name: str
     data: NDArray[Any]
+    # A shard's weight, and its position on that weight's axes.
+    place: tuple[int, ...] = ()
     # From the start of the directory.
     offset: int = 0
     checksum: int = 0
@@ -63,7 +66,17 @@ class _Region:
     def tensor_name(self) -> str:
         if self.kind == "weight":
             return self.name
+        if self.kind == "shard":
+            return f"{self.name}#{self.place[1]}"
         return _RESERVED_PREFIX + (f"{self.kind}/{self.name}" if self.name else self.kind)
+
+
+class _Declaration(NamedTuple):
+    """An entry of the directory that has no bytes in the file."""
+
+    kind: str
+    name: str
+    numbers: Sequence[int]
 
 
 class _PageWriter:
@@ -112,35 +125,57 @@ def write_artifact(contents: Contents, path: str | os.PathLike[str]) -> None:
         file.write(_directory(entries, header, end))
 
 
-def _directory_entries(contents: Contents) -> list[_Region | AbsentWeight]:
+def _directory_entries(contents: Contents) -> list[_Region | _Declaration]:
     def of_bytes(kind: str, name: str, data: bytes) -> _Region:
         return _Region(kind, name, np.frombuffer(data, np.uint8))
 
+    def of_weight(weight: Weight | AbsentWeight) -> _Region | _Declaration:
+        if isinstance(weight, AbsentWeight):
+            return _Declaration("absent weight", weight.name, [weight.byte_count])
+        if weight.axes:
+            numbers = [weight.data[0].nbytes, len(weight.axes), *weight.axes]
+            return _Declaration("sharded weight", weight.name, numbers)
+        return _Region("weight", weight.name, np.asarray(weight.data))
+
+    shards = _shards(contents)
     return [
         of_bytes("plan", "", encode_plan(contents.plan)),
         of_bytes("code", "", contents.code),
+        *(_Declaration("mesh axis", name, [size]) for name, size in contents.plan.mesh),
         *(of_bytes("section", name, data) for name, data in contents.sections.items()),
-        *(
-            _Region("weight", w.name, np.asarray(w.data)) if isinstance(w, Weight) else w
-            for w in contents.weights
-        ),
+        *map(of_weight, contents.weights),
+        *shards,
     ]
 
 
-def _directory(entries: Sequence[_Region | AbsentWeight], header: bytes, end: int) -> bytes:
+def _shards(contents: Contents) -> list[_Region]:
+    """Those that the same ranks hold lie together, so that a rank maps few runs of pages."""
+    runs: dict[tuple[tuple[int, ...], int], list[_Region]] = {}
+    for index, weight in enumerate(contents.weights):
+        if isinstance(weight, AbsentWeight) or not weight.axes:
+            continue
+        count = math.prod(contents.plan.mesh[axis][1] for axis in weight.axes)
+        if weight.data.shape[:1] != (count,):
+            raise ValueError(f"the first axis of {weight.name!r} must count its {count} shards")
+        for position in range(count):
+            shard = _Region("shard", weight.name, weight.data[position, ...], (index, position))
+            runs.setdefault((weight.axes, position), []).append(shard)
+    return [shard for run in runs.values() for shard in run]
+
+
+def _directory(entries: Sequence[_Region | _Declaration], header: bytes, end: int) -> bytes:
     body = WordWriter()
 
-    def entry(region: _Region | AbsentWeight) -> None:
-        if isinstance(region, AbsentWeight):
-            body.string("absent weight")
-            body.string(region.name)
-            body.integer(region.byte_count)
+    def entry(item: _Region | _Declaration) -> None:
+        body.string(item.kind)
+        body.string(item.name)
+        if isinstance(item, _Declaration):
+            for number in item.numbers:
+                body.integer(number)
             return
-        body.string(region.kind)
-        body.string(region.name)
-        body.integer(region.offset)
-        body.integer(region.data.nbytes)
-        body.bits(_word(region.checksum))
+        for number in (*item.place, item.offset, item.data.nbytes):
+            body.integer(number)
+        body.bits(_word(item.checksum))
 
     body.integer(len(header) + end)
     body.bits(_word(xxhash.xxh64_intdigest(header)))
