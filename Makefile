@@ -64,7 +64,8 @@ docs: setup ## Write docs/dialect.md from the dialect's definitions
 	mv build/dialect.md docs/dialect.md
 
 test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
-	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation -m "not slow"
+	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
+		tests/quantization/test_real_recipes.py -m "not slow"
 
 test-slow: setup ## Run the tests that take minutes or gigabytes
 	$(PYTEST) -m slow
@@ -109,7 +110,7 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 	@command -v cmake > /dev/null || $(PIP) cmake
 	@echo "Installing PyTorch and the test tools"
 	@$(call install,dependency-groups,test)
-	@# Apart from the rest, since PyTorch would use this Triton, and may require another.
+	@# Apart from the rest, since PyTorch would use this Triton, and transformers this torchao.
 	@$(call install,dependency-groups,oracles,--no-deps --upgrade --target .venv/oracles)
 	@touch $@
 

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from oarlock.api import compile as compile
     from oarlock.dimensions import Dim as Dim
     from oarlock.functions import *  # noqa: F403
+    from oarlock.quantizers import dequantize as dequantize
+    from oarlock.quantizers import quantize as quantize
     from oarlock.tensor import Tensor as Tensor
+    from oarlock_compiler.recipes import Recipe as Recipe
     from oarlock_runtime import Error as Error
     from oarlock_runtime import Model as Model
     from oarlock_runtime import load as load
@@ -28,7 +31,9 @@ _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
     "oarlock.dimensions": ("Dim",),
     "oarlock.functions": _FUNCTIONS,
+    "oarlock.quantizers": ("dequantize", "quantize"),
     "oarlock.tensor": ("Tensor",),
+    "oarlock_compiler.recipes": ("Recipe",),
     "oarlock_runtime": ("Error", "Model", "load"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

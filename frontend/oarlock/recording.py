@@ -71,6 +71,10 @@ def _is_transposed_base(array: Array) -> bool:
     return isinstance(base, np.ndarray) and array.__array_interface__ == base.T.__array_interface__
 
 
+def is_active() -> bool:
+    return _CURRENT.get(None) is not None
+
+
 def current() -> Recording:
     try:
         return _CURRENT.get()
