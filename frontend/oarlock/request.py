@@ -44,3 +44,4 @@ class Trust:
 
 ALLOW_REMOTE_CODE = "If you trust it, pass --trust-remote-code (in Python, trust_remote_code=True)."
 ALLOW_PICKLE = "If you trust it, pass --allow-pickle (in Python, allow_pickle=True)."
+WITHOUT_WEIGHTS = "To compile without them, pass --no-weights (in Python, weights=False)."

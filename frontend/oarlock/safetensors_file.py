@@ -1,20 +1,52 @@
-"""Maps a safetensors file. The library's own NumPy reader copies, and lacks the narrow floats."""
+"""Maps and writes safetensors files. The library copies whole files, and lacks narrow floats."""
 
 from __future__ import annotations
 
 import json
+import math
 import mmap
+import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock_compiler.artifact.writer import SAFETENSORS_DTYPES
-from oarlock_dialects.dtypes import Array
+from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
 
+INDEX = "model.safetensors.index.json"
+_SINGLE_FILE = "model.safetensors"
 _LENGTH_BYTES = 8
 _DTYPES = {code: np.dtype(name) for name, code in SAFETENSORS_DTYPES.items()}
+
+
+class Entry(NamedTuple):
+    name: str
+    dtype: DType
+    shape: Sequence[int]
+
+    @property
+    def byte_count(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def checkpoint_files(path: Path) -> list[Path]:
+    """Those that the runtime reads, of a checkpoint that it has accepted."""
+    if not path.is_dir():
+        return [path]
+    if (path / _SINGLE_FILE).exists():
+        return [path / _SINGLE_FILE]
+    if (path / INDEX).exists():
+        shards = json.loads((path / INDEX).read_bytes())["weight_map"].values()
+        return [path / shard for shard in sorted(set(shards))]
+    return sorted(path.glob("[!.]*.safetensors"))
+
+
+def read_checkpoint(path: Path) -> dict[str, Array]:
+    files = map(read_safetensors, checkpoint_files(path))
+    return {name: data for tensors in files for name, data in tensors.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:
@@ -45,3 +77,28 @@ def _tensor(name: str, entry: dict[str, Any], data: Array) -> Array:
     if not 0 <= begin <= end <= len(data):
         raise ValueError(f"the tensor {name!r} lies beyond the end of the file")
     return data[begin:end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def write_safetensors(
+    path: Path, entries: Sequence[Entry], tensors: Iterable[tuple[str, Array]]
+) -> None:
+    """`tensors` gives the data of each entry, in any order and one at a time."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    # The format allows no gaps, so only this order keeps every element aligned.
+    for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):
+        header[entry.name] = {
+            "dtype": SAFETENSORS_DTYPES[entry.dtype.name],
+            "shape": entry.shape,
+            "data_offsets": [end, end + entry.byte_count],
+        }
+        end += entry.byte_count
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    with path.open("wb") as file:
+        start = file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        for name, data in tensors:
+            file.seek(start + header[name]["data_offsets"][0])
+            file.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
+        file.flush()
+        os.fsync(file.fileno())

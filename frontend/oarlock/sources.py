@@ -130,7 +130,7 @@ def _import_pretrained(
         announce("loading")
         from oarlock.hub.importer import import_checkpoint
 
-        program, assets = import_checkpoint(checkpoint, examples, announce)
+        program, assets = import_checkpoint(checkpoint, examples, weights, announce)
     program.set("oar.weights", origin)
     return _with_weights(Source(program, assets), weights)
 

@@ -46,7 +46,7 @@ def choose_weights(program: Program, weights: str | Literal[False]) -> None:
         absent = parameter_ops(program).keys() - set(naming.optional)
         program.weights = {n: data for n, data in program.weights.items() if n not in absent}
     else:
-        _bind(program, weights)
+        bind(program, weights)
     set_or_clear(program, WEIGHTLESS, weights is False)
     set_or_clear(program, CHECKPOINT, weights)
 
@@ -59,7 +59,7 @@ def require_data(program: Program) -> None:
         )
 
 
-def _bind(program: Program, path: str) -> None:
+def bind(program: Program, path: str) -> None:
     """The runtime does the reading, so that compiling and loading accept the same checkpoints."""
     parameters, surplus = find_parameters(program)
     if not parameters:

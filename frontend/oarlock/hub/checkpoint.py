@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.assets import CONFIG, GENERATION, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG
+from oarlock.hub import fp8_layout
 from oarlock.hub.download import download
-from oarlock.request import ALLOW_PICKLE, Trust
+from oarlock.request import ALLOW_PICKLE, WITHOUT_WEIGHTS, Trust
 from oarlock_dialects.errors import CompileError
 
 VOCABULARIES = (TOKENIZER, "vocab*.json", "vocab.txt", "*.model", "*.spm")
@@ -56,6 +57,11 @@ class Checkpoint:
         path = self.folder / file
         return json.loads(path.read_bytes()) if path.exists() else {}
 
+    @property
+    def quantization(self) -> Any:
+        """The settings of a checkpoint in blockwise FP8, or else None."""
+        return self.settings(CONFIG).get(fp8_layout.SETTINGS) or None
+
     def has(self, *patterns: str) -> bool:
         return bool(_matching(os.listdir(self.folder), patterns))
 
@@ -80,9 +86,12 @@ def open_checkpoint(name: str, trust: Trust, with_weights: bool) -> Iterator[Che
             raise CompileError(f"cannot read {error.filename}: {error.strerror}") from None
         checkpoint = Checkpoint(name, folder, trust, with_weights)
         _check_shards(checkpoint)
-        if checkpoint.settings(CONFIG).get("quantization_config"):
-            raise CompileError(f"{name} is a quantized checkpoint; give the unquantized model")
-        yield checkpoint
+        if checkpoint.quantization:
+            fp8_layout.check_settings(name, checkpoint.quantization)
+        try:
+            yield checkpoint
+        except CompileError as error:
+            raise CompileError(checkpoint.in_users_terms(str(error))) from error.__cause__
 
 
 def _list_files(folder: Path) -> list[str]:
@@ -113,7 +122,7 @@ def _weight_patterns(name: str, files: Collection[str], trust: Trust) -> tuple[s
         return patterns
     raise CompileError(
         f"{name} has no weights: neither {_SAFETENSORS[0][0]} nor {_SAFETENSORS[1][0]} is there.\n"
-        "To compile without them, pass --no-weights (in Python, weights=False)."
+        + WITHOUT_WEIGHTS
     )
 
 

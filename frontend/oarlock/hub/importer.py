@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from oarlock.assets import CONFIG
+from oarlock.hub import fp8_import
 from oarlock.hub.capture import capture
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.companions import collect_assets, processor_settings
@@ -17,27 +20,95 @@ from oarlock.hub.quiet import quietly
 from oarlock.hub.skeleton import lost_constants, optional_weights, twin_of
 from oarlock.hub.spellings import record_spellings
 from oarlock.request import Examples
+from oarlock.safetensors_file import read_checkpoint
 from oarlock.torch_import import import_module
 from oarlock.torch_import.stand_ins import replacing
-from oarlock_compiler.parameters import Naming, stored_ops
+from oarlock.weights import Weights, bind, checked_weights
+from oarlock_compiler.parameters import Naming, find_parameters, stored_ops
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
 
 def import_checkpoint(
-    checkpoint: Checkpoint, examples: Examples, announce: Callable[[str], None]
+    checkpoint: Checkpoint, examples: Examples, weights: Weights, announce: Callable[[str], None]
 ) -> tuple[Program, dict[str, bytes]]:
-    """The program, and the files that travel with it."""
+    """The program, and the files that travel with it. The caller binds any other `weights`."""
+    if checkpoint.quantization:
+        program = _import_fp8(checkpoint, examples, weights, announce)
+    elif checkpoint.has_weights:
+        program = _import_loaded(checkpoint, examples, announce)
+    else:
+        program = import_skeleton(checkpoint, examples, announce)[1]
+    return program, collect_assets(checkpoint)
+
+
+def import_skeleton(
+    checkpoint: Checkpoint,
+    examples: Examples,
+    announce: Callable[[str], None],
+    stored: Collection[str] | None = None,
+) -> tuple[Any, Program]:
+    """The model and its program, without weights. `stored` names the checkpoint's own tensors."""
     with quietly():
-        loaded = load_model(checkpoint) if checkpoint.has_weights else load_skeleton(checkpoint)
-        announce("exporting")
-        program = capture(loaded.model, processor_settings(checkpoint), examples)
-        record_spellings(loaded.model, program, _untouched_optional_weights(loaded.model))
+        model = load_skeleton(checkpoint, stored).model
+    program = _export(checkpoint, model, examples, announce)
+    if stored and any(name in stored for name in find_parameters(program)[1]):
+        _allow_more_layers(program)
+    return model, program
+
+
+def _import_loaded(
+    checkpoint: Checkpoint, examples: Examples, announce: Callable[[str], None]
+) -> Program:
+    with quietly():
+        loaded = load_model(checkpoint)
+    program = _export(checkpoint, loaded.model, examples, announce)
     # Some checkpoints leave out weights that only training uses.
     refuse_missing_weights(checkpoint, loaded.missing & stored_ops(program.main()).keys())
     if loaded.has_more_layers:
-        dataclasses.replace(Naming.of(program), surplus=()).record(program)
-    return program, collect_assets(checkpoint)
+        _allow_more_layers(program)
+    return program
+
+
+def _import_fp8(
+    checkpoint: Checkpoint, examples: Examples, weights: Weights, announce: Callable[[str], None]
+) -> Program:
+    """transformers would widen the codes, so the runtime reads them, as it does at load."""
+    if weights is False:
+        model, program = import_skeleton(checkpoint, examples, announce)
+        declared = fp8_import.declared_weights(model, checkpoint.quantization, program)
+        fp8_import.read_as_codes(program, declared)
+        return program
+
+    path = weights or str(checkpoint.folder)
+    checked_weights(path)
+    stored = read_checkpoint(Path(path))
+    _, program = import_skeleton(checkpoint, examples, announce, None if weights else stored)
+    narrow = fp8_import.stored_weights(stored, program)
+    if not narrow:
+        raise CompileError(
+            f"the {CONFIG} of {checkpoint.name} says FP8, but none of the model's weights is "
+            f"float8_e4m3fn in {path}"
+        )
+    fp8_import.read_as_codes(program, narrow)
+    if weights is None:
+        bind(program, path)
+    return program
+
+
+def _export(
+    checkpoint: Checkpoint, model: Any, examples: Examples, announce: Callable[[str], None]
+) -> Program:
+    announce("exporting")
+    with quietly():
+        program = capture(model, processor_settings(checkpoint), examples)
+        record_spellings(model, program, _untouched_optional_weights(model))
+    return program
+
+
+def _allow_more_layers(program: Program) -> None:
+    """The model's own checkpoint has layers that its configuration leaves out."""
+    dataclasses.replace(Naming.of(program), surplus=()).record(program)
 
 
 def import_users_module(module: torch.nn.Module, examples: Examples) -> Program:

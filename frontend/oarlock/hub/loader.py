@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from collections.abc import Set as AbstractSet
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import transformers
 
 from oarlock.assets import CONFIG, GENERATION
 from oarlock.causes import first_line
+from oarlock.hub import fp8_layout
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.skeleton import build_skeleton
 from oarlock.request import ALLOW_REMOTE_CODE
@@ -44,11 +45,7 @@ def load_model(checkpoint: Checkpoint) -> Loaded:
             output_loading_info=True,
         )
     if report["mismatched_keys"]:
-        name, stored, expected = min(report["mismatched_keys"])
-        raise CompileError(
-            f"the weights of {checkpoint.name} do not fit its {CONFIG}: "
-            f"{name} has the shape {list(stored)}, not {list(expected)}"
-        )
+        refuse_misshapen_weight(checkpoint, *min(report["mismatched_keys"]))
     _make_stateless(model)
     return Loaded(
         model.eval(),
@@ -57,18 +54,21 @@ def load_model(checkpoint: Checkpoint) -> Loaded:
     )
 
 
-def load_skeleton(checkpoint: Checkpoint) -> Loaded:
-    """From the configuration alone. The weights are on the meta device."""
+def load_skeleton(checkpoint: Checkpoint, stored: Collection[str] | None = None) -> Loaded:
+    """The weights are on the meta device. `stored` names the checkpoint's tensors, if known."""
     with _explaining_failure(checkpoint, f"its {CONFIG}"):
         model_class = _model_class(checkpoint)
         is_auto = not issubclass(model_class, transformers.PreTrainedModel)
         trust = {"trust_remote_code": checkpoint.trust.remote_code} if is_auto else {}
         config_class = transformers.AutoConfig if is_auto else model_class.config_class
         config = config_class.from_pretrained(checkpoint.folder, **trust)
+        vars(config).pop(fp8_layout.SETTINGS, None)
         model = build_skeleton(model_class, config, **_SETTINGS, **trust)
         if model.can_generate() and (settings := checkpoint.settings(GENERATION)):
             model.generation_config = type(model.generation_config).from_dict(settings)
     _make_stateless(model)
+    if stored is not None and not any("pooler." in name for name in stored):
+        _without_untrained_pooler(model, set(model.state_dict()))
     return Loaded(model.eval())
 
 
@@ -83,6 +83,15 @@ def _explaining_failure(checkpoint: Checkpoint, suspects: str) -> Iterator[None]
         raise CompileError(
             f"transformers cannot load {checkpoint.name}: {cause}\nCheck {suspects}."
         ) from error
+
+
+def refuse_misshapen_weight(
+    checkpoint: Checkpoint, name: str, stored: Sequence[int], expected: Sequence[int]
+) -> NoReturn:
+    raise CompileError(
+        f"the weights of {checkpoint.name} do not fit its {CONFIG}: "
+        f"{name} has the shape {list(stored)}, not {list(expected)}"
+    )
 
 
 def refuse_missing_weights(checkpoint: Checkpoint, missing: Collection[str]) -> None:

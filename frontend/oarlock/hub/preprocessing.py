@@ -54,6 +54,16 @@ class Tokenizer:
     def encode_one(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._encode([text], add_special_tokens)[0].ids)
 
+    def encode_windows(self, text: str, length: int) -> list[list[int]]:
+        """A long text in pieces of at most `length` tokens, each with its own special tokens."""
+        (whole,) = self._encode([text], add_special_tokens=False)
+        whole.truncate(max(length - self._tokenizer.num_special_tokens_to_add(False), 1))
+        marked = self._tokenizer.post_process(whole)
+        return [
+            [token for token, present in zip(part.ids, part.attention_mask, strict=True) if present]
+            for part in (marked, *marked.overflowing)
+        ]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._tokenizer.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
