@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from oarlock_compiler.artifact.words import WordWriter
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.program import Program
+from oarlock_dialects.program import STEP, Program
 
 SECTION = "generation"
 _SECTION_VERSION = 1
@@ -61,6 +61,13 @@ class Generation:
 def can_generate(program: Program) -> bool:
     generation = Generation.of(program)
     return generation is not None and not generation.obstacle
+
+
+def drop_generation(program: Program) -> None:
+    """Leaves only the plain call, once the step has been derived."""
+    if can_generate(program):
+        program.functions()[STEP].erase()
+        del program.module.operation.attributes[_ATTRIBUTE]
 
 
 def is_for_step_only(name: str) -> bool:

@@ -10,10 +10,40 @@ from mlir import ir
 from oarlock_compiler.artifact import FORMAT_VERSION
 from oarlock_compiler.generation import Generation, can_generate, is_for_step_only
 from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
+from oarlock_compiler.passes.constants import find_constants
+from oarlock_compiler.passes.graph.quantize import LAYERS
 from oarlock_compiler.passes.remarks import remarks_of
 from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.locations import Source
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
+
+_MATMULS = "oar.matmuls"
+
+
+def record_graph(program: Program) -> None:
+    """Keeps what the summary says of the graph, which later stages no longer have."""
+    program.set("oar.ops", count_ops(program))
+    program.set(_MATMULS, _matmuls(program))
+
+
+def _matmuls(program: Program) -> list[dict[str, Any]]:
+    """The distinct products of an activation and a constant matrix, at the example sizes."""
+    constants, example = find_constants(program.main()), program.ranges().example
+    found: dict[tuple[int, ...], dict[str, Any]] = {}
+    for op in operations.ops_in(operations.body(program.main())):
+        if op.name not in ("oar.matmul", "oar.scaled_matmul") or op.result in constants:
+            continue
+        for side in (1, 0):
+            weight = op.operands[side]
+            if weight in constants and tensors.rank(weight) == 2 and tensors.element_count(weight):
+                terms, columns = map(example, tensors.shape(weight)[:: 1 if side else -1])
+                rows = example(tensors.element_count(op.result)) // columns
+                layer = Source.of(op.location).layer or operations.where(op)
+                entry = {"layer": layer, "rows": rows, "terms": terms, "columns": columns}
+                if terms > 1:
+                    found.setdefault((rows, terms, columns), entry | {"count": 0})["count"] += 1
+    return list(found.values())
 
 
 def count_ops(program: Program) -> dict[str, int]:
@@ -38,6 +68,10 @@ def summarize(program: Program) -> dict[str, Any]:
         "precision": program.get("oar.precision")
         or _precision(stored)
         or _precision(arguments + returned(main)),
+        "layers": program.get(LAYERS),
+        "matmuls": program.get(_MATMULS),
+        # The frontend fills this in, since it takes running the model.
+        "calibration": None,
         "inputs": [
             _describe(entry["oar.name"], value) | {"optional": "oar.default" in entry}
             for entry, value in zip(input_attributes(main), arguments, strict=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from oarlock.assets import to_sections
+from oarlock.calibration.calibrate import Calibration, compile_calibrated
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
@@ -18,8 +19,9 @@ from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.generation import limit_length
-from oarlock_compiler.passes.graph.set_precision import PRECISIONS
+from oarlock_compiler.recipes import Recipe, check_precision
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.program import Program
 from oarlock_runtime import Error
 
 
@@ -51,8 +53,10 @@ def compile(
     dynamic_shapes: Any = None,
     weights: str | os.PathLike[str] | Literal[False] | None = None,
     target: str = "cpu",
-    precision: str | None = None,
+    precision: str | Recipe | None = None,
     *,
+    calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    max_error: float | None = None,
     max_length: int | None = None,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
@@ -70,8 +74,14 @@ def compile(
         target: `cpu` for this machine, `cpu:x86-64-v3`, `cpu:x86-64-v4` or `cpu:aarch64`;
             `cuda:sm_80`, `cuda:sm_90`, `cuda:sm_100` or `cuda:sm_120`; or `simt`, `simt:sm_80`,
             `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host.
-        precision: `f32`, `tf32`, `bf16` or `f16`. `None` keeps a module's own dtypes, and
-            computes a Hub model or folder in f32.
+        precision: `f32`, `tf32`, `bf16` or `f16`; a recipe, which is `fp8`, `fp8-tensor`, `mxfp8`,
+            `nvfp4`, `int8`, `fp8-weights`, `int8-weights` or `nvfp4-weights`; or an
+            `oarlock.Recipe`. `None` keeps a module's own dtypes, and computes a Hub model or
+            folder in f32, or in `fp8` if its checkpoint is in that.
+        calibrate: A text file, a `.npz` file or a dict of arrays by input name. Each layer's error
+            on it, and the model's, are then under `calibration` in the artifact's summary.
+        max_error: Keep the most sensitive layers wide until the model's relative RMS error on
+            `calibrate` is at most this.
         max_length: For a causal language model, the most tokens in a prompt and its continuation.
             It bounds the cache of `generate`, and is by default the model's own maximum.
         trust_remote_code: Run the Python code that comes with a Hub model or folder.
@@ -81,7 +91,8 @@ def compile(
         oarlock.Error: The model cannot be compiled. The message says why.
     """
     with public_errors():
-        check_choices(target, precision)
+        recipe = check_choices(target, precision)
+        calibration = Calibration.checked(calibrate, max_error, recipe, weights)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         examples = Examples.checked(args, kwargs, dynamic_shapes)
@@ -89,19 +100,17 @@ def compile(
         source = import_model(model, examples, trust, checked_weights(weights))
         if max_length is not None:
             limit_length(source.program, max_length)
-        return compile_source(source, target, precision)
+        return compile_source(source, target, recipe, calibration=calibration)
 
 
-def check_choices(target: object, precision: object, builds_code: bool = True) -> None:
+def check_choices(target: object, precision: object, builds_code: bool = True) -> Recipe | None:
     """Before the model is loaded, which may take minutes."""
     if not isinstance(target, str):
         raise CompileError(f"target must be a string such as 'cpu', not {target!r:.80}")
     chosen = pipeline.check_target(target)
     if builds_code:
         chosen.require_tools()
-    if precision is not None and not (isinstance(precision, str) and precision in PRECISIONS):
-        choices = ", ".join(PRECISIONS)
-        raise CompileError(f"unknown precision {precision!r:.80}; choose from {choices}")
+    return check_precision(precision)
 
 
 @contextlib.contextmanager
@@ -116,13 +125,28 @@ def public_errors() -> Iterator[None]:
 def compile_source(
     source: Source,
     target: str,
-    precision: str | None,
+    precision: str | Recipe | None,
     progress: Callable[[str, int, int], None] | None = None,
     dump_dir: Path | None = None,
+    calibration: Calibration | None = None,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
-    contents = pipeline.compile_program(
-        source.program, target, precision=precision, progress=progress, dump_dir=dump_dir
-    )
-    sections = {**contents.sections, **to_sections(source.assets)}
+
+    def build(program: Program, recipe: Recipe | None) -> Contents:
+        return pipeline.compile_program(
+            program, target, precision=recipe, progress=progress, dump_dir=dump_dir
+        )
+
+    def announce(step: str) -> None:
+        if progress:
+            progress(step, 0, 1)
+
+    recipe, added = check_precision(precision), to_sections(source.assets)
+    if calibration is None:
+        contents = build(source.program, recipe)
+    else:
+        contents, report = compile_calibrated(source, target, recipe, calibration, build, announce)
+        summary = json.loads(contents.sections["summary"]) | {"calibration": report}
+        added["summary"] = json.dumps(summary).encode()
+    sections = {**contents.sections, **added}
     return Artifact(dataclasses.replace(contents, sections=sections))

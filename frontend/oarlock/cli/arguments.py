@@ -39,7 +39,8 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     _add_compile_options(compile_parser)
     _add_run_options(command("run", "run an artifact once, and show the result"))
     _add_generate_options(command("generate", "continue a text with a language model"))
-    _add_bench_options(command("bench", "time an artifact, on made-up inputs unless given any"))
+    bench_parser = command("bench", "time an artifact, on made-up inputs unless given any")
+    _add_bench_options(bench_parser)
     _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
     _add_checkpoint_actions(command("checkpoint", "work on a model's checkpoint"))
     command("opt", "run passes on a stage's IR")
@@ -47,9 +48,28 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     options = parser.parse_args(argv)
     if options.command is None:
         parser.error(f"choose a command: {', '.join(commands.choices)}")
-    if options.command == "compile" and not (options.output or options.emit):
-        compile_parser.error("give -o FILE for the artifact, or --emit STAGE to print the IR")
+    if options.command == "compile":
+        _check_compile_options(compile_parser, options)
+    if options.command == "bench":
+        _check_bench_options(bench_parser, options)
     return options
+
+
+def _check_compile_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if not (options.output or options.emit):
+        parser.error("give -o FILE for the artifact, or --emit STAGE to print the IR")
+    if options.emit and options.calibrate:
+        parser.error("--calibrate reports on an artifact, so it does not go with --emit")
+    for name in ("override", "wide", "attention"):
+        if getattr(options, name) and not options.precision:
+            parser.error(f"--{name} changes a precision, so it needs --precision")
+
+
+def _check_bench_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    of_the_model = ("inputs", "text", "image", "weights", "runs", "profile")
+    for name in of_the_model if options.gemms else ("rows", "precision"):
+        if getattr(options, name):
+            parser.error(f"--{name} {'does not go with' if options.gemms else 'needs'} --gemms")
 
 
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +85,34 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         "simt:warp64, which run the CUDA source on this machine",
     )
     parser.add_argument(
-        "--precision", help="f32, tf32, bf16 or f16 (default: f32 for a Hub model, else its own)"
+        "--precision",
+        metavar="P",
+        help="f32, tf32, bf16 or f16; or a recipe: fp8, fp8-tensor, mxfp8, nvfp4, int8, "
+        "fp8-weights, int8-weights or nvfp4-weights (default: f32 for a Hub model, else its own)",
+    )
+    parser.add_argument(
+        "--override",
+        metavar="PATTERN=RECIPE",
+        type=_override,
+        action="append",
+        default=[],
+        help="another recipe, or wide, for the layers that match; repeat it, and the last wins",
+    )
+    parser.add_argument(
+        "--wide", metavar="P", help="f32 (the default), tf32, bf16 or f16, for all not quantized"
+    )
+    parser.add_argument("--attention", metavar="P", help="fp8, to quantize inside attention too")
+    parser.add_argument(
+        "--calibrate",
+        metavar="DATA",
+        type=Path,
+        help="report the error against f32 on a text file, or on a .npz file of inputs",
+    )
+    parser.add_argument(
+        "--max-error",
+        metavar="E",
+        type=float,
+        help="keep the most sensitive layers wide until that error, a relative RMS, is at most E",
     )
     parser.add_argument(
         "--max-length",
@@ -164,6 +211,22 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
         "--runs", metavar="N", type=_positive, help="calls to time (default: 2 seconds' worth)"
     )
     parser.add_argument("--profile", action="store_true", help="show the time of each kernel")
+    parser.add_argument(
+        "--gemms", action="store_true", help="instead, time each matmul shape in each precision"
+    )
+    parser.add_argument(
+        "--rows",
+        metavar="N",
+        type=_positive,
+        action="append",
+        help="with --gemms, the rows to time; repeat it (default: the example's, 1 for decoding)",
+    )
+    parser.add_argument(
+        "--precision",
+        metavar="P",
+        action="append",
+        help="with --gemms, a precision to time beside f32; repeat it (default: all)",
+    )
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
@@ -193,6 +256,13 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _override(text: str) -> tuple[str, str]:
+    pattern, _, recipe = text.rpartition("=")
+    if not (pattern and recipe):
+        raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=RECIPE, such as 'lm_head=wide'")
+    return pattern, recipe
 
 
 class _PrintVersion(argparse.Action):

@@ -23,6 +23,12 @@ _KERNELS_SHOWN = 20
 
 
 def execute(options: argparse.Namespace) -> None:
+    if options.gemms:
+        # Only this needs the compiler, which is slow to import.
+        from oarlock.cli import gemms
+
+        gemms.execute(options)
+        return
     call = prepare_call(options)
     call.inputs = call.inputs or _made_up_inputs(call.model)
     _time_calls(call, runs=1, seconds=_WARM_UP_SECONDS)

@@ -7,8 +7,10 @@ import sys
 import time
 
 from oarlock.api import check_choices, compile_source, public_errors
+from oarlock.calibration.calibrate import Calibration
 from oarlock.cli.destinations import check_output_file, create_folder
 from oarlock.cli.formatting import format_bytes
+from oarlock.cli.layers import calibration_lines, recipe_lines
 from oarlock.cli.progress import ProgressBar
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
@@ -16,19 +18,35 @@ from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.recipes import Recipe
 
 
 def execute(options: argparse.Namespace) -> None:
     with public_errors():
-        check_choices(options.target, options.precision, builds_code=not options.emit)
+        recipe = check_choices(options.target, _recipe(options), builds_code=not options.emit)
+        calibration = Calibration.checked(
+            options.calibrate, options.max_error, recipe, options.weights
+        )
         if options.output:
             check_output_file(options.output, options.model)
         if options.dump_dir:
             create_folder(options.dump_dir)
         if options.emit:
-            _emit(options)
+            _emit(options, recipe)
         else:
-            _compile(options)
+            _compile(options, recipe, calibration)
+
+
+def _recipe(options: argparse.Namespace) -> Recipe | None:
+    if options.precision is None:
+        return None
+    # A pattern that is given twice takes its later place.
+    overrides: dict[str, str] = {}
+    for pattern, name in options.override:
+        overrides.pop(pattern, None)
+        overrides[pattern] = name
+    wide = "f32" if options.wide is None else options.wide
+    return Recipe(options.precision, overrides, wide=wide, attention=options.attention)
 
 
 def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
@@ -40,13 +58,13 @@ def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
     return source
 
 
-def _emit(options: argparse.Namespace) -> None:
+def _emit(options: argparse.Namespace, recipe: Recipe | None) -> None:
     with ProgressBar() as bar:
         text = pipeline.emit(
             _import(options, bar).program,
             options.target,
             options.emit,
-            precision=options.precision,
+            precision=recipe,
             progress=bar.compiler_pass,
             dump_dir=options.dump_dir,
         )
@@ -57,15 +75,23 @@ def _emit(options: argparse.Namespace) -> None:
         sys.stdout.write(text)
 
 
-def _compile(options: argparse.Namespace) -> None:
+def _compile(
+    options: argparse.Namespace, recipe: Recipe | None, calibration: Calibration | None
+) -> None:
     start = time.monotonic()
     with ProgressBar() as bar:
         source = _import(options, bar)
         artifact = compile_source(
-            source, options.target, options.precision, bar.compiler_pass, options.dump_dir
+            source, options.target, recipe, bar.compiler_pass, options.dump_dir, calibration
         )
         bar.compiler_pass("writing", 1, 1)
         artifact.save(options.output)
     size = format_bytes(options.output.stat().st_size)
-    kernels = artifact.summary()["kernels"]
+    summary = artifact.summary()
+    kernels = summary["kernels"]
     print(f"Wrote {options.output}: {size}, {kernels} kernels, in {time.monotonic() - start:.1f} s")
+    if summary["layers"] is not None:
+        found = ", ".join(recipe_lines(summary["layers"]))
+        print(f"Layers: {found or 'none to quantize, as no matmul has a constant matrix'}")
+    if calibration:
+        print("\n".join(calibration_lines(summary["calibration"])))

@@ -11,6 +11,7 @@ from typing import Any
 
 from oarlock.assets import Assets
 from oarlock.cli.formatting import format_bytes, format_shape, format_table
+from oarlock.cli.layers import error_line, recipe_lines
 from oarlock_runtime import Error
 from oarlock_runtime._sections import read_sections
 
@@ -48,6 +49,8 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
     ops = sorted(summary["ops"].items(), key=lambda item: (-item[1], item[0]))
     topics = {
         **{key: [summary[key]] for key in ("stage", "target", "precision") if known(key)},
+        "layers": recipe_lines(summary.get("layers") or ()),
+        "error": [error_line(summary["calibration"])] if known("calibration") else [],
         "inputs": _tensors(summary["inputs"]),
         "outputs": _tensors(summary["outputs"]),
         "ops": _wrapped([f"{name.removeprefix('oar.')}={count}" for name, count in ops]),
