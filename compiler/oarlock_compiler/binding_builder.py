@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 
 from mlir import ir
@@ -56,9 +57,10 @@ class _Builder:
                     self.named_slots[name] = self._temporary(op.result)
                 slots[op.result] = self.named_slots[name]
             elif op.name == "oar.launch":
-                for slot in destinations.get(op.result) or [self._temporary(op.result)]:
-                    slots[op.result] = slot
-                    self._add_launch(op, [slots[value] for value in (*op.operands, op.result)])
+                choices = (destinations.get(r) or [self._temporary(r)] for r in op.results)
+                for written in itertools.product(*choices):
+                    slots.update(zip(op.results, written, strict=True))
+                    self._add_launch(op, [*(slots[value] for value in op.operands), *written])
             else:
                 raise CompileError(f"{operations.where(op)} in @{BIND} is not a launch")
 
@@ -74,7 +76,10 @@ class _Builder:
                 self._kernels[shape.symbol],
                 slots,
                 [first_code, *map(self._evaluate, shape.scalars)],
-                *map(self._evaluate, (shape.work, shape.grain, shape.scratch_bytes)),
+                self._evaluate(shape.work),
+                self._evaluate(shape.grain),
+                self._evaluate(shape.scratch_bytes),
+                result_count=len(op.results),
             )
             for shape in launches_of(self._functions[attribute(op, "kernel")])
         ]

@@ -21,6 +21,8 @@ from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
+from oarlock_compiler.passes.graph.quantize import Quantize
+from oarlock_compiler.passes.graph.quantize_attention import QuantizeAttention
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
@@ -28,11 +30,13 @@ from oarlock_compiler.passes.graph.simplify import Simplify
 from oarlock_compiler.passes.graph.sink_transposes import SinkTransposes
 from oarlock_compiler.passes.kernels.decompose import Decompose
 from oarlock_compiler.passes.kernels.derive_bind import DeriveBind
+from oarlock_compiler.passes.kernels.factor_scales import FactorScales
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
 from oarlock_compiler.plan_builder import build_plan
+from oarlock_compiler.recipes import DEFAULT_PRECISION, SCHEMES, Recipe, check_precision
 from oarlock_compiler.stored_weights import prepare_weights
 from oarlock_compiler.targets.base import Binary, Target
 from oarlock_compiler.targets.cpu.target import CpuTarget
@@ -65,7 +69,9 @@ def stages_of(target: Target) -> list[str]:
     return [*passes_by_stage(target), target.listing_stage]
 
 
-def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, Sequence[Pass]]:
+def passes_by_stage(
+    target: Target, precision: str | Recipe | None = None
+) -> dict[str, Sequence[Pass]]:
     return {
         "import": [],
         "graph": [
@@ -76,10 +82,12 @@ def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, S
             FuseAttention(),
             SinkTransposes(),
             FoldBatchNorm(),
-            *([] if precision is None else [SetPrecision(precision)]),
+            *_precision_passes(check_precision(precision)),
             DeriveStep(),
+            *_attention_passes(check_precision(precision)),
         ],
         "kernels": [
+            FactorScales(),
             *target.fused_passes(),
             Decompose(),
             SinkTransposes(),
@@ -94,12 +102,26 @@ def passes_by_stage(target: Target, precision: str | None = None) -> dict[str, S
     }
 
 
+def _precision_passes(recipe: Recipe | None) -> list[Pass]:
+    if recipe is None:
+        return []
+    if recipe.name not in SCHEMES and not recipe.overrides:
+        return [SetPrecision(recipe.wide)]
+    # Weights are quantized from their own values, and not from those of the wide precision.
+    narrowing = [SetPrecision(recipe.wide)] if recipe.wide != "f32" else []
+    return [SetPrecision("f32"), Quantize(recipe.name, recipe.overrides), *narrowing]
+
+
+def _attention_passes(recipe: Recipe | None) -> list[Pass]:
+    return [QuantizeAttention()] if recipe and recipe.attention else []
+
+
 def emit(
     program: Program,
     target: str,
     stage: str,
     *,
-    precision: str | None = None,
+    precision: str | Recipe | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
 ) -> str:
@@ -114,7 +136,7 @@ def compile_program(
     program: Program,
     target: str,
     *,
-    precision: str | None = None,
+    precision: str | Recipe | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
 ) -> Contents:
@@ -145,12 +167,14 @@ class _Run:
         self,
         program: Program,
         target: str,
-        precision: str | None,
+        precision: str | Recipe | None,
         progress: Progress | None,
         dump_dir: Folder | None,
     ) -> None:
         self.target = check_target(target)
-        self._target_name, self._precision = target, precision
+        self._target_name, self._recipe = target, check_precision(precision)
+        if self._recipe is None and program.get("oar.stage", "import") == "import":
+            self._recipe = check_precision(program.get(DEFAULT_PRECISION))
         self._program, self._progress = program, progress
         self._folder = Path(dump_dir) if dump_dir else None
         self._stages = stages_of(self.target)
@@ -159,7 +183,7 @@ class _Run:
     def advance(self, last: str, more_steps: int) -> None:
         program, order = self._program, self._stages.index
         first = self._first_stage(last)
-        passes = passes_by_stage(self.target, self._precision)
+        passes = passes_by_stage(self.target, self._recipe)
         todo = [stage for stage in passes if order(first) < order(stage) <= order(last)]
         self._total = more_steps + sum(len(passes[stage]) for stage in todo)
 
@@ -171,7 +195,9 @@ class _Run:
                 step.apply(program)
             program.set("oar.stage", stage)
             if stage == "graph":
-                program.set("oar.ops", summary.count_ops(program))
+                summary.record_graph(program)
+                if self._recipe is not None:
+                    program.set("oar.precision", self._recipe.name)
             else:
                 program.set("oar.target", self._target_name)
             self._dump(f"{order(stage)}-{stage}.mlir", program.text)
@@ -192,7 +218,10 @@ class _Run:
             raise CompileError(f"the module names an unknown stage, {stage!r}")
         if self._stages.index(stage) > self._stages.index(last):
             raise CompileError(f"the module is at the stage {stage}, which comes after {last}")
-        if stage != "import" and self._precision not in (None, program.get("oar.precision")):
+        if stage != "import" and self._recipe not in (
+            None,
+            check_precision(program.get("oar.precision")),
+        ):
             raise CompileError(
                 f"the precision of a module at the stage {stage} is settled; "
                 "start from the stage import to choose another"

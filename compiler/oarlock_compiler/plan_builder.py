@@ -79,7 +79,8 @@ class _EntryBuilder:
                 self._buffers[op.result] = self._buffers[cache]
                 caches.append(cache)
             elif op.name != "func.return":
-                self._buffers[op.result] = self._place(op, outputs)
+                for number, result in enumerate(op.results):
+                    self._buffers[result] = self._place(op, number, outputs)
                 steps += self._launches(op) if op.name == "oar.launch" else []
 
         # An output that is an input, a weight or another output is copied, before any is updated.
@@ -150,21 +151,22 @@ class _EntryBuilder:
         offset = tensors.byte_count(cache) - tensors.byte_count(rows)
         return self._buffer("input", self._inputs.index(cache), rows, offset)
 
-    def _place(self, op: ir.Operation, outputs: list[ir.Value]) -> plan.Buffer:
+    def _place(self, op: ir.Operation, number: int, outputs: list[ir.Value]) -> plan.Buffer:
+        value = op.results[number]
         if op.name == "oar.weight":
-            return self._buffer("weight", self._tables.weights[attribute(op, "name")], op.result)
+            return self._buffer("weight", self._tables.weights[attribute(op, "name")], value)
         if op.name == "oar.state":
             states = self._tables.states
             return self._buffer(
-                "state", states.setdefault(attribute(op, "name"), len(states)), op.result
+                "state", states.setdefault(attribute(op, "name"), len(states)), value
             )
-        if op.result in self._appended:
-            return self._last_rows(self._appended[op.result])
-        if op.name == "oar.launch" and op.result in outputs:
-            return self._buffer("output", outputs.index(op.result), op.result)
-        if op.name != "oar.launch" or "offset" not in op.attributes:
+        if value in self._appended:
+            return self._last_rows(self._appended[value])
+        if op.name == "oar.launch" and value in outputs:
+            return self._buffer("output", outputs.index(value), value)
+        if op.name != "oar.launch" or "offsets" not in op.attributes:
             raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
-        return self._buffer("arena", 0, op.result, attribute(op, "offset")[0])
+        return self._buffer("arena", 0, value, attribute(op, "offsets")[number])
 
     def _launches(self, op: ir.Operation) -> list[plan.Launch]:
         first_code = 1 + len(self._tables.checks)
@@ -174,7 +176,7 @@ class _EntryBuilder:
         return [
             plan.Launch(
                 self._tables.kernels[shape.symbol],
-                tuple(self._buffers[value] for value in (*op.operands, op.result)),
+                tuple(self._buffers[value] for value in (*op.operands, *op.results)),
                 (first_code, *map(self._expression, shape.scalars)),
                 self._expression(shape.work),
                 self._expression(shape.grain),

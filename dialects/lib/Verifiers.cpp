@@ -1,6 +1,6 @@
-// The constraints that ODS cannot state. Each message names the rule and the value received.
+// The constraints that ODS cannot state.
+#include "Rules.h"
 #include "mlir/IR/BuiltinOps.h"
-#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
 #include "oar/Ops.h"
 #include "llvm/ADT/StringExtras.h"
@@ -9,123 +9,7 @@
 
 using namespace mlir;
 using namespace oar;
-
-namespace {
-
-Shape shape(Value value) { return shapeOf(value.getType()); }
-int64_t rank(Value value) { return cast<ShapedType>(value.getType()).getRank(); }
-std::string text(const Shape &sizes) { return "[" + joinSizes(sizes) + "]"; }
-std::string text(ArrayRef<int64_t> values) { return text(Shape(values.begin(), values.end())); }
-
-bool isNegative(const Size &size) { return size.constant().value_or(0) < 0; }
-
-Size elementCount(const Shape &sizes) {
-  Size count = 1;
-  for (const Size &size : sizes)
-    count = count * size;
-  return count;
-}
-
-Size windowCount(const Size &length, const Size &window, int64_t stride, int64_t dilation) {
-  return Size::floorDiv(length - (window - 1) * dilation - 1, stride) + 1;
-}
-
-Shape withMatrix(Shape sizes, const Size &rows, const Size &columns) {
-  sizes.end()[-2] = rows;
-  sizes.back() = columns;
-  return sizes;
-}
-
-// Checks one op. The first broken rule is reported, and each method returns whether it held.
-struct Rules {
-  Operation *op;
-
-  template <typename... Parts> bool require(bool holds, Parts &&...message) const {
-    if (!holds)
-      (op->emitOpError() << ... << std::forward<Parts>(message));
-    return holds;
-  }
-
-  bool hasShape(StringRef what, Value value, const Shape &expected) const {
-    return shape(value) == expected || require(false, "needs ", what, " of shape ", text(expected),
-                                               ", but got ", text(shape(value)));
-  }
-
-  bool gives(const Shape &expected) const {
-    return hasShape("a result", op->getResult(0), expected);
-  }
-
-  bool keepsElementType(ValueRange values) const {
-    Type expected = getElementTypeOrSelf(op->getResult(0));
-    return llvm::all_of(values, [&](Value value) {
-      return require(getElementTypeOrSelf(value) == expected, "needs elements of type ", expected,
-                     " like its result, but got ", getElementTypeOrSelf(value));
-    });
-  }
-
-  bool multiplies(ValueRange factors) const {
-    Type first = getElementTypeOrSelf(factors[0]), result = getElementTypeOrSelf(op->getResult(0));
-    bool widens = isa<FloatType>(first) && first.getIntOrFloatBitWidth() < 32 && result.isF32();
-    auto isLikeFirst = [&](Value factor) { return getElementTypeOrSelf(factor) == first; };
-    return require(!op->getInherentAttr("tf32").value_or(nullptr) || first.isF32(),
-                   "needs f32 operands for tf32, but got ", first) &&
-           ((widens && llvm::all_of(factors, isLikeFirst)) || keepsElementType(factors));
-  }
-
-  bool fillsWith(Attribute scalar) const {
-    Type expected = getElementTypeOrSelf(op->getResult(0)),
-         type = cast<TypedAttr>(scalar).getType();
-    return require(type == expected, "needs a value of type ", expected, ", but got ", type);
-  }
-
-  bool hasCount(StringRef what, size_t count, size_t expected) const {
-    return require(count == expected, "needs ", expected, " ", what, ", but got ", count);
-  }
-
-  bool allAtLeast(StringRef what, ArrayRef<int64_t> values, size_t count, int64_t least) const {
-    return hasCount(what, values.size(), count) &&
-           require(llvm::all_of(values, [&](int64_t value) { return value >= least; }), "needs ",
-                   what, " of at least ", least, ", but got ", text(values));
-  }
-
-  bool isAxis(int64_t axis, int64_t rank) const {
-    return require(axis >= 0 && axis < rank, "has axis ", axis, ", which rank ", rank, " lacks");
-  }
-
-  bool areAscendingAxes(ArrayRef<int64_t> axes, int64_t rank) const {
-    return llvm::all_of(axes, [&](int64_t axis) { return isAxis(axis, rank); }) &&
-           require(std::adjacent_find(axes.begin(), axes.end(), std::greater_equal<>()) ==
-                       axes.end(),
-                   "needs ascending axes, but got ", text(axes));
-  }
-
-  bool combines(StringRef kind) const {
-    return require(!getElementTypeOrSelf(op->getResult(0)).isInteger(1) ||
-                       (kind != "sum" && kind != "prod"),
-                   "cannot take the ", kind, " of bools");
-  }
-
-  bool isStatic() const {
-    return require(cast<ShapedType>(op->getResult(0).getType()).hasStaticShape(),
-                   "needs a static shape, but got ", text(shape(op->getResult(0))));
-  }
-
-  // `positions` has one element for each place that is read from or written to `indexed`.
-  bool indexes(Value indexed, Value positions, ValueRange indices, ArrayRef<int64_t> axes) const {
-    if (!hasCount("axes", axes.size(), rank(indexed)) ||
-        !hasCount("indices", indices.size(), llvm::count(axes, -1)))
-      return false;
-    Shape available = shape(indexed), used = shape(positions);
-    for (auto [size, axis] : llvm::zip(available, axes))
-      if (axis != -1 && !(isAxis(axis, used.size()) &&
-                          require(size == used[axis], "ties an axis of size ", size.text(),
-                                  " to one of size ", used[axis].text())))
-        return false;
-    return llvm::all_of(indices, [&](Value index) { return hasShape("indices", index, used); });
-  }
-};
-
-} // namespace
+using namespace oar::verifying;
 
 LogicalResult DimOp::verify() {
   Rules rules{*this};
@@ -169,6 +53,15 @@ LogicalResult AppendOp::verify() {
 }
 
 LogicalResult CastOp::verify() { return success(Rules{*this}.gives(shape(getInput()))); }
+
+LogicalResult BitcastOp::verify() {
+  Rules rules{*this};
+  Type from = getElementTypeOrSelf(getInput()), to = getElementTypeOrSelf(getResult());
+  unsigned bits = from.getIntOrFloatBitWidth();
+  bool fits = bits == 4 ? to.isUnsignedInteger(8) : bits == to.getIntOrFloatBitWidth();
+  return success(rules.gives(shape(getInput())) &&
+                 rules.require(fits, "cannot see ", from, " as ", to, ", which has another width"));
+}
 
 LogicalResult ReshapeOp::verify() {
   Rules rules{*this};
@@ -373,7 +266,7 @@ LogicalResult RotaryOp::verify() {
 }
 
 // What oar.attention and oar.flash have in common.
-template <typename Op> static bool attends(Op op, bool isPartial) {
+template <typename Op> static bool attends(Op op, bool isPartial, bool hasCodes = false) {
   Rules rules{op};
   Shape query = shape(op.getQuery()), key = shape(op.getKey()), value = shape(op.getValue());
   if (!rules.require(query.size() >= 2 && key.size() >= 2 && value.size() >= 2,
@@ -382,7 +275,7 @@ template <typename Op> static bool attends(Op op, bool isPartial) {
   Size queries = query.end()[-2], keys = key.end()[-2];
   Shape scores = withMatrix(query, queries, keys);
   double softcap = op.getSoftcap().value_or(APFloat(1.0)).convertToDouble();
-  return rules.multiplies({op.getQuery(), op.getKey(), op.getValue()}) &&
+  return (hasCodes || rules.multiplies({op.getQuery(), op.getKey(), op.getValue()})) &&
          rules.hasShape("keys", op.getKey(), withMatrix(query, keys, query.back())) &&
          rules.hasShape("values", op.getValue(), withMatrix(query, keys, value.back())) &&
          (!op.getBias() || rules.hasShape("a bias", op.getBias(), scores)) &&
@@ -404,9 +297,20 @@ LogicalResult AttentionOp::verify() {
 }
 
 LogicalResult FlashOp::verify() {
-  if (!attends(*this, bool(getPartsAttr())))
+  bool hasCodes = getQueryScales() || getKeyScales() || getValueScales();
+  if (!attends(*this, bool(getPartsAttr()), hasCodes))
     return failure();
   Rules rules{*this};
+  auto areScaled = [&](Value codes, Value scales) {
+    Shape rows = shape(codes);
+    rows.back() = 1;
+    return rules.require(scales && isa<Float8E4M3FNType>(getElementTypeOrSelf(codes)),
+                         "needs E4M3 codes and their scales for all three operands") &&
+           rules.hasShape("scales", scales, rows);
+  };
+  if (hasCodes && !(areScaled(getQuery(), getQueryScales()) &&
+                    areScaled(getKey(), getKeyScales()) && areScaled(getValue(), getValueScales())))
+    return failure();
   Shape query = shape(getQuery()), result;
   std::vector<int64_t> axes(query.size() - 1);
   std::iota(axes.begin(), axes.end(), 0);
@@ -430,8 +334,11 @@ LogicalResult FlashOp::verify() {
 LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   Rules rules{*this};
   auto kernel = symbols.lookupNearestSymbolFrom<FunctionOpInterface>(*this, getKernelAttr());
-  Type type = FunctionType::get(getContext(), getInputs().getTypes(), getType());
-  return success(rules.require(bool(kernel), "names no function: ", getKernelAttr()) &&
+  Type type = FunctionType::get(getContext(), getInputs().getTypes(), getResultTypes());
+  return success(rules.require(getNumResults() > 0, "needs a result") &&
+                 (!getOffsetsAttr() ||
+                  rules.hasCount("offsets", getOffsetsAttr().getSizes().size(), getNumResults())) &&
+                 rules.require(bool(kernel), "names no function: ", getKernelAttr()) &&
                  rules.require(kernel.getFunctionType() == type, "has type ", type,
                                ", but its kernel has type ", kernel.getFunctionType()));
 }

@@ -18,6 +18,9 @@ Array = NDArray[Any]
 Number = bool | int | float
 
 BOOL: DType = np.dtype(np.bool_)
+I8: DType = np.dtype(np.int8)
+U8: DType = np.dtype(np.uint8)
+I16: DType = np.dtype(np.int16)
 I32: DType = np.dtype(np.int32)
 I64: DType = np.dtype(np.int64)
 F16: DType = np.dtype(np.float16)
@@ -26,8 +29,22 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 F8E4M3FN: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 F8E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
+# Takes a byte in memory, unless it is seen through `oar.unpack`.
+F4E2M1FN: DType = np.dtype(ml_dtypes.float4_e2m1fn)
+F8E8M0FNU: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 
-_FLOATS = {F8E4M3FN: "f8E4M3FN", F8E5M2: "f8E5M2", F16: "f16", BF16: "bf16", F32: "f32", F64: "f64"}
+# The types of codes that have no infinity.
+SATURATING = (F8E4M3FN, F4E2M1FN)
+_FLOATS = {
+    F4E2M1FN: "f4E2M1FN",
+    F8E8M0FNU: "f8E8M0FNU",
+    F8E4M3FN: "f8E4M3FN",
+    F8E5M2: "f8E5M2",
+    F16: "f16",
+    BF16: "bf16",
+    F32: "f32",
+    F64: "f64",
+}
 _SPELLINGS: dict[DType, str] = {
     BOOL: "i1",
     **{np.dtype(f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
@@ -93,7 +110,11 @@ def convert(values: Array, dtype: DType) -> Array:
     with np.errstate(all="ignore"):
         if is_narrow_float(dtype):
             values = values.astype(F32, copy=False)
-            if dtype == F8E4M3FN:
+            if dtype == F8E8M0FNU:
+                return _exponents_above(values)
+            if dtype == F4E2M1FN:
+                values = np.fmin(values, largest_finite(dtype))
+            if dtype in SATURATING:
                 values = np.clip(values, -largest_finite(dtype), largest_finite(dtype))
         elif is_float(values.dtype) and dtype.kind in "iu":
             via = float_to_integer_step(dtype)
@@ -106,6 +127,12 @@ def convert(values: Array, dtype: DType) -> Array:
                 wrapped, fits = wrapped + lowered, fits | upper
             values = np.where(fits, wrapped, via.type(lowest))
         return np.asarray(values.astype(dtype, copy=False))
+
+
+def _exponents_above(values: Array) -> Array:
+    fraction, exponent = np.frexp(np.clip(np.abs(values), 2.0**-127, 2.0**127))
+    biased = np.where(np.isnan(values), 255, exponent + 127 - (fraction == 0.5))
+    return biased.astype(U8).view(F8E8M0FNU)
 
 
 def float_to_integer_step(dtype: DType) -> DType:

@@ -41,6 +41,9 @@ class Interpreter:
                 break
             if op.name == "oar.update":
                 updates.append((op.operands[0], operands[1].copy()))
+            elif op.name == "oar.launch":
+                kernel = self.program.functions()[attribute(op, "kernel")]
+                values.update(zip(op.results, self.run(kernel, operands, dimensions), strict=True))
             else:
                 values[op.result] = self._evaluate(op, operands, dimensions)
             for value in dying:
@@ -65,9 +68,6 @@ class Interpreter:
             cache, rows = operands
             cache[len(cache) - len(rows) :] = rows
             return cache
-        if op.name == "oar.launch":
-            kernel = self.program.functions()[attribute(op, "kernel")]
-            return self.run(kernel, operands, dimensions)[0]
         if op.name not in RULES:
             raise CompileError(f"{operations.where(op)} cannot be interpreted")
         reference = RULES[op.name].reference

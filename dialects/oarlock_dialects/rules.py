@@ -60,7 +60,7 @@ class Loops(Protocol):
 
 
 class InvalidValueError(Exception):
-    """A reference met an index out of range or a zero divisor."""
+    """A reference met a value that fails the op's check."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Rules:
     ) = None
     # The result from other ops.
     decompose: Callable[[ir.Operation], ir.Value] | None = None
-    # How the op can fail a call: "index" or "divisor".
+    # How the op can fail a call: "index", "divisor" or "finite".
     check: Callable[[ir.Operation], str | None] = lambda op: None
 
 

@@ -57,10 +57,10 @@ def convert(value: ir.Value, source: DType, target: DType) -> ir.Value:
     if target == dtypes.BOOL:
         return compare("ne", value, constant(0, source), source)
     if dtypes.is_float(source) and dtypes.is_float(target):
-        if target == dtypes.F8E4M3FN:
-            limit = dtypes.largest_finite(target)
-            value = apply("arith.minimumf", value, constant(limit, source))
-            value = apply("arith.maximumf", value, constant(-limit, source))
+        if target == dtypes.F8E8M0FNU:
+            return _exponent_above(value)
+        if target in dtypes.SATURATING:
+            value = _saturate(value, target)
         return cast("arith.extf" if target.itemsize > source.itemsize else "arith.truncf")
     if dtypes.is_float(source):
         return _float_to_integer(value, source, target)
@@ -69,6 +69,30 @@ def convert(value: ir.Value, source: DType, target: DType) -> ir.Value:
     if source == dtypes.BOOL or target.itemsize > source.itemsize:
         return cast(by_type(source, "", "arith.extsi", "arith.extui"))
     return value if target.itemsize == source.itemsize else cast("arith.trunci")
+
+
+def _saturate(value: ir.Value, target: DType) -> ir.Value:
+    """NaN passes as it is, or becomes the largest value of a type that has none."""
+    limit = dtypes.largest_finite(target)
+    high, low = constant(limit, dtypes.F32), constant(-limit, dtypes.F32)
+    if target == dtypes.F4E2M1FN:
+        value = select(compare("lt", value, high, dtypes.F32), value, high)
+    else:
+        value = select(compare("lt", high, value, dtypes.F32), high, value)
+    return select(compare("gt", low, value, dtypes.F32), low, value)
+
+
+def _exponent_above(value: ir.Value) -> ir.Value:
+    def number(bits: int) -> ir.Value:
+        return constant(bits, dtypes.I32)
+
+    bits = arith.bitcast(scalar_type(dtypes.I32), apply("math.absf", value))
+    rounded = apply("arith.shrui", apply("arith.addi", bits, number((1 << 23) - 1)), number(23))
+    # The least scale, 2**-127, is a subnormal f32.
+    biased = select(compare("gt", bits, number(1 << 22), dtypes.I32), rounded, number(0))
+    biased = apply("arith.minui", biased, number(254))
+    biased = select(compare("ne", value, value, dtypes.F32), number(255), biased)
+    return arith.bitcast(scalar_type(dtypes.F8E8M0FNU), convert(biased, dtypes.I32, dtypes.I8))
 
 
 def _float_to_integer(value: ir.Value, source: DType, target: DType) -> ir.Value:

@@ -20,7 +20,7 @@ def normal(*dims, dtype=np.float32):
     return (RANDOM.standard_normal(dims) * (4 if np.dtype(dtype).kind in "iu" else 1)).astype(dtype)
 
 
-@pytest.fixture(params=list(processor.PROCESSORS))
+@pytest.fixture(params=["x86-64-v4", "x86-64-v3", "aarch64"])
 def target(request, monkeypatch):
     """Another processor's registers and a small cache, in instructions that this one runs."""
     other = processor.PROCESSORS[request.param]

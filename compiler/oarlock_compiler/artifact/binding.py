@@ -66,6 +66,8 @@ class FixedLaunch:
     work: int
     grain: int
     scratch_bytes: int
+    # It fills this many slots, which come last.
+    result_count: int = 1
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ def encode_binding(binding: Binding) -> bytes:
 
     def launch(item: FixedLaunch) -> None:
         words.integer(item.kernel)
+        words.integer(item.result_count)
         words.each(item.slots, words.integer)
         words.each([0 if isinstance(s, Coordinate) else s for s in item.scalars], words.integer)
         for count in (item.work, item.grain, item.scratch_bytes):

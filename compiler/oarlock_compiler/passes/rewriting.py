@@ -23,12 +23,20 @@ def rewrite(program: Program, *patterns: Pattern) -> None:
     clean_up(program)
 
 
+def rewrite_if_any(program: Program, name: str, pattern: Pattern) -> None:
+    """A pattern for the ops of one name, which most programs lack."""
+    bodies = (block for function in program.functions().values() for block in function.regions[0])
+    if any(op.name == name for block in bodies for op in operations.ops_in(block)):
+        rewrite(program, lambda op: pattern(op) if op.name == name else None)
+
+
 def clean_up(program: Program) -> None:
     """Erases the `oar` ops that nothing uses, and merges those that are equal."""
     for function in program.functions().values():
         for block in function.regions[0]:
             for op in reversed(operations.ops_in(block)):
-                if op.name.startswith("oar.") and op.results and not operations.is_used(op.result):
+                is_dead = op.results and not any(map(operations.is_used, op.results))
+                if is_dead and op.name.startswith("oar."):
                     op.erase()
     run_upstream("cse", program.module.operation)
 

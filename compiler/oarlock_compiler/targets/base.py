@@ -33,8 +33,8 @@ class Binary:
 class LaunchShape:
     """How to launch one function of a kernel. A kernel's launches run in order.
 
-    The buffers are the kernel's operands and then its result. The scalars are the error code of its
-    first check, and then `scalars`. A function is chosen by size through `work` that may be 0.
+    The buffers are the kernel's operands and then its results. The scalars are the error code of
+    its first check, and then `scalars`. A function is chosen by size through `work` that may be 0.
     """
 
     symbol: str

@@ -16,7 +16,8 @@ def AttentionOp : VerifiedOp<"attention", [AttrSizedOperandSegments]> {
     `bias`, `mask` and `fill` have the scores' shape, but are functions of a position: the
     elementwise ops behind them run inside the kernel. A query whose scores are all -inf gives
     zeros, or NaN with `empty_is_nan`. Types and `tf32` are as for `oar.matmul`, and the weights of
-    the values may be rounded like the operands.
+    the values may be rounded like the operands. With `fp8` they may be rounded to E4M3, and each
+    row of the three operands is E4M3 codes times a scale.
 
     A `partial` result can be merged with those of other keys. It is wide, and has `width + 2`
     columns: `exp(scores - peak) @ value`, then `peak`, which is the largest score but finite, and
@@ -25,12 +26,14 @@ def AttentionOp : VerifiedOp<"attention", [AttrSizedOperandSegments]> {
   let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
                        Optional<FloatTensor>:$bias, Optional<BoolTensor>:$mask,
                        Optional<FloatTensor>:$fill, F64Attr:$scale, OptionalAttr<F64Attr>:$softcap,
-                       UnitAttr:$causal, UnitAttr:$empty_is_nan, UnitAttr:$partial, UnitAttr:$tf32);
+                       UnitAttr:$causal, UnitAttr:$empty_is_nan, UnitAttr:$partial, UnitAttr:$tf32,
+                       UnitAttr:$fp8);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
     $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`fill` $fill^)? `scale` $scale
     (`softcap` $softcap^)? (`causal` $causal^)? (`empty_is_nan` $empty_is_nan^)?
-    (`partial` $partial^)? (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
+    (`partial` $partial^)? (`tf32` $tf32^)? (`fp8` $fp8^)? attr-dict `:`
+    functional-type(operands, results)
   }];
 }
 
@@ -47,15 +50,22 @@ def FlashOp : VerifiedOp<"flash", [AttrSizedOperandSegments]> {
 
     The result's axes but the last are in the given `order`. With `parts`, the tiles of keys are
     dealt in runs to so many partial results, along a new first axis.
+
+    With `scales`, the queries, keys and values are E4M3 codes, and each of their rows has a scale,
+    in a last axis of size 1.
   }];
   let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
                        Optional<SizedTensorOf<[F32], "f32">>:$bias, Optional<BoolTensor>:$mask,
+                       Optional<SizedTensorOf<[F32], "f32">>:$query_scales,
+                       Optional<SizedTensorOf<[F32], "f32">>:$key_scales,
+                       Optional<SizedTensorOf<[F32], "f32">>:$value_scales,
                        Optional<SizedTensorOf<[I8], "i8">>:$tiles, F64Attr:$scale,
                        OptionalAttr<F64Attr>:$softcap, DenseI64ArrayAttr:$order,
                        OptionalAttr<OneSize>:$parts, UnitAttr:$empty_is_nan, UnitAttr:$tf32);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
-    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`tiles` $tiles^)? `scale` $scale
+    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)?
+    (`scales` $query_scales^ `,` $key_scales `,` $value_scales)? (`tiles` $tiles^)? `scale` $scale
     (`softcap` $softcap^)? `order` $order (`parts` custom<Sizes>($parts)^)?
     (`empty_is_nan` $empty_is_nan^)? (`tf32` $tf32^)? attr-dict `:`
     functional-type(operands, results)

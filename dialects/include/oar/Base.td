@@ -48,7 +48,7 @@ class OneOf<list<string> words> : StringBasedAttr<
 def Scalar : AnyAttrOf<[APIntAttr, Attr<CPred<"::llvm::isa<::mlir::FloatAttr>($_self)">, "float">],
                        "an integer or a float">;
 
-def Float : AnyTypeOf<[F8E4M3FN, F8E5M2, F16, BF16, F32, F64], "float">;
+def Float : AnyTypeOf<[F4E2M1FN, F8E8M0FNU, F8E4M3FN, F8E5M2, F16, BF16, F32, F64], "float">;
 def Integer : AnyTypeOf<[I8, I16, I32, I64, UI8, UI16, UI32, UI64], "integer">;
 
 class SizedTensorOf<list<Type> elements, string what> : Type<

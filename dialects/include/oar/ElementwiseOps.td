@@ -24,6 +24,7 @@ def FloorOp : UnaryOp<"floor", FloatTensor, "Rounds down">;
 def RoundOp : UnaryOp<"round", FloatTensor, "Rounds to the nearest integer, ties to even">;
 def RoundTf32Op : UnaryOp<"round_tf32", SizedTensorOf<[F32], "f32">,
                           "Rounds to 10 bits of mantissa, ties away from zero">;
+def FiniteOp : UnaryOp<"finite", FloatTensor, "The input; NaN or infinity fails the call">;
 def SqrtOp : UnaryOp<"sqrt", FloatTensor, "Square root">;
 def ExpOp : UnaryOp<"exp", FloatTensor, "Exponential">;
 def Expm1Op : UnaryOp<"expm1", FloatTensor, "`exp(x) - 1`, accurate near zero">;
@@ -76,10 +77,19 @@ def CastOp : VerifiedOp<"cast"> {
   let summary = "Converts to another element type";
   let description = [{
     Floats round to nearest, ties to even, and reach types narrower than `f32` by way of `f32`.
-    `f8E4M3FN` saturates; other floats overflow to infinity. A float becomes an integer by rounding
-    toward zero. Anything but zero becomes true.
+    Floats with an infinity overflow to it, and the others saturate. `f4E2M1FN` has no NaN, and takes
+    6 for it. `f8E8M0FNU`, which is for scales, rounds the magnitude up. A float becomes an integer
+    by rounding toward zero. Anything but zero becomes true.
   }];
   let arguments = (ins AnyOarTensor:$input);
   let results = (outs AnyOarTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def BitcastOp : VerifiedOp<"bitcast"> {
+  let summary = "The same bits as another type of the same width";
+  let description = "`f4E2M1FN` may also become the low half of a `ui8`.";
+  let arguments = (ins NumberTensor:$input);
+  let results = (outs NumberTensor:$result);
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
 }

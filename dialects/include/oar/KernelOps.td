@@ -3,17 +3,17 @@ include "mlir/IR/SymbolInterfaces.td"
 include "oar/Base.td"
 
 def LaunchOp : OarOp<"launch", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
-  let summary = "Runs a kernel, whose operands and result are in row-major memory";
+  let summary = "Runs a kernel, whose operands and results are in row-major memory";
   let description = [{
     `checks` says, for each `oar.check` of the kernel, which op of the model it guards. After memory
-    planning, `offset` is the result's place in the arena, in bytes.
+    planning, `offsets` has each result's place in the arena, in bytes.
   }];
   let arguments = (ins FlatSymbolRefAttr:$kernel, Variadic<AnyOarTensor>:$inputs,
-                       OptionalAttr<DictArrayAttr>:$checks, OptionalAttr<OneSize>:$offset);
-  let results = (outs AnyOarTensor:$result);
+                       OptionalAttr<DictArrayAttr>:$checks, OptionalAttr<SizesAttr>:$offsets);
+  let results = (outs Variadic<AnyOarTensor>:$outputs);
   let assemblyFormat = [{
-    $kernel `(` $inputs `)` (`at` custom<Sizes>($offset)^)? attr-dict `:`
-    functional-type($inputs, $result)
+    $kernel `(` $inputs `)` (`at` custom<Sizes>($offsets)^)? attr-dict `:`
+    functional-type($inputs, $outputs)
   }];
 }
 
@@ -21,7 +21,8 @@ def LoadOp : OarOp<"load", [Pure]> {
   let summary = "A kernel's operand, seen through its absorbed views";
   let description = [{
     Element (`_i0`, `_i1`, ...) of the result is the source's element number `offset` in row-major
-    order. Where any of `guards` is negative it is zero, and memory is not touched.
+    order. Where any of `guards` is negative it is zero, and memory is not touched. A source of
+    `ui8` with a result of `f4E2M1FN` holds two elements in each byte.
 
     ```mlir
     %shifted = oar.load %row at [_i0 - 1] where [_i0 - 1] : tensor<8xf32> -> tensor<9xf32>

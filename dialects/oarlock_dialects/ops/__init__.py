@@ -6,11 +6,14 @@ append at the current insertion point and location, and raise `CompileError` if 
 
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.attending import attention
+from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
 from oarlock_dialects.ops.contractions import conv, matmul
 from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
+from oarlock_dialects.ops.quantizing import amax, dequantize, quantize_as
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
+from oarlock_dialects.ops.scaled_products import scaled_matmul
 from oarlock_dialects.ops.sources import (
     append,
     full,
@@ -24,14 +27,17 @@ from oarlock_dialects.ops.sources import (
 from oarlock_dialects.ops.views import broadcast, materialize, reshape, slice, transpose, windows
 
 __all__ = [
+    "amax",
     "append",
     "argsort",
     "attention",
+    "bitcast",
     "broadcast",
     "cast",
     "compare",
     "concat",
     "conv",
+    "dequantize",
     "elementwise",
     "full",
     "full_like",
@@ -40,11 +46,14 @@ __all__ = [
     "layer_norm",
     "materialize",
     "matmul",
+    "pack",
     "pad",
+    "quantize_as",
     "reduce",
     "reshape",
     "rms_norm",
     "rotary",
+    "scaled_matmul",
     "scan",
     "scatter",
     "select",
@@ -52,7 +61,9 @@ __all__ = [
     "slice",
     "softmax",
     "splat_value",
+    "through_bytes",
     "transpose",
+    "unpack",
     "update",
     "weight",
     "windows",

@@ -30,11 +30,13 @@ def elementwise(name: str, *operands: ir.Value) -> ir.Value:
     return build(name, operands, shape(operands[0]), dtype(operands[0]))
 
 
-def _same_position(op: ir.Operation, index: Index, _: Loops) -> list[Read]:
+def same_position(op: ir.Operation, index: Index, _: Loops) -> list[Read]:
     return [Read(index)] * len(op.operands)
 
 
-def _permuted(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]) -> ir.Value:
+def permuted_elementwise(
+    op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]
+) -> ir.Value:
     return transpose(operations.rebuild(op, values, shape(values[0])), order)
 
 
@@ -74,10 +76,10 @@ def _arithmetic(
         Rules(
             Kind.ELEMENTWISE,
             evaluate,
-            _same_position,
+            same_position,
             scalar,
             simplify=simplify,
-            permuted=_permuted,
+            permuted=permuted_elementwise,
             check=check,
         ),
     )
@@ -240,6 +242,25 @@ _arithmetic("shl", np.left_shift, _shift("arith.shli", "arith.shli"))
 _arithmetic("shr", np.right_shift, _shift("arith.shrsi", "arith.shrui"))
 
 
+def _finite_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
+    if not np.isfinite(operands[0]).all():
+        raise InvalidValueError("a value is NaN or infinite")
+    return operands[0]
+
+
+define(
+    "finite",
+    Rules(
+        Kind.ELEMENTWISE,
+        _finite_reference,
+        same_position,
+        lambda op, values: values[0],
+        permuted=permuted_elementwise,
+        check=lambda op: "finite",
+    ),
+)
+
+
 def compare(predicate: str, left: ir.Value, right: ir.Value) -> ir.Value:
     """`predicate` is eq, ne, lt, le, gt or ge."""
     return build("compare", [left, right], shape(left), dtypes.BOOL, predicate=predicate)
@@ -260,7 +281,11 @@ def _compare_scalar(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
 define(
     "compare",
     Rules(
-        Kind.ELEMENTWISE, _compare_reference, _same_position, _compare_scalar, permuted=_permuted
+        Kind.ELEMENTWISE,
+        _compare_reference,
+        same_position,
+        _compare_scalar,
+        permuted=permuted_elementwise,
     ),
 )
 
@@ -279,10 +304,10 @@ define(
     Rules(
         Kind.ELEMENTWISE,
         lambda op, operands, _: np.where(operands[0], operands[1], operands[2]),
-        _same_position,
+        same_position,
         lambda op, values: scalars.select(*values),
         simplify=_simplify_select,
-        permuted=_permuted,
+        permuted=permuted_elementwise,
     ),
 )
 
@@ -314,9 +339,9 @@ define(
     Rules(
         Kind.ELEMENTWISE,
         lambda op, operands, _: dtypes.convert(operands[0], dtype(op.result)),
-        _same_position,
+        same_position,
         lambda op, values: scalars.convert(values[0], dtype(op.operands[0]), dtype(op.result)),
         simplify=_simplify_cast,
-        permuted=_permuted,
+        permuted=permuted_elementwise,
     ),
 )

@@ -27,9 +27,13 @@ HIDDEN, MIXED, PLAIN = 0, 1, 2
 # The lowest f16 must count as hiding. Between these two, scores have room up to 45,000.
 HIDING_BIAS, VISIBLE_SCORE = -60000.0, -15000.0
 
+# The operands that are multiplied, and their scales if they are codes.
+FACTORS = ("query", "key", "value")
+SCALES = ("query_scales", "key_scales", "value_scales")
+
 _OPERANDS = {
-    "oar.attention": ("query", "key", "value", "bias", "mask", "fill"),
-    "oar.flash": ("query", "key", "value", "bias", "mask", "tiles"),
+    "oar.attention": (*FACTORS, "bias", "mask", "fill"),
+    "oar.flash": (*FACTORS, "bias", "mask", *SCALES, "tiles"),
 }
 _SEGMENTS = "operandSegmentSizes"
 
@@ -100,18 +104,21 @@ def flash(
     element: DType,
     order: Sequence[int],
     parts: Size | None,
+    scaled: Sequence[tuple[ir.Value, ir.Value]] = (),
 ) -> ir.Value:
-    """With the queries, keys, values and settings of an `oar.attention`."""
-    query, key, value = list(like.operands)[:3]
+    """With the settings of an `oar.attention`, and its factors or else their codes and scales."""
+    factors = scaled or [(factor, None) for factor in list(like.operands)[:3]]
+    (query, key, value), scales = zip(*factors, strict=True)
     outer, width = [shape(query)[axis] for axis in order], shape(value)[-1]
     return _build(
         "flash",
-        [query, key, value, bias, mask, None],
+        [query, key, value, bias, mask, *scales, None],
         [*outer, width] if parts is None else [parts, *outer, width + 2],
         element,
         order=tuple(order),
         parts=None if parts is None else tensors.sizes_attribute([parts]),
-        **{name: attribute(like, name) for name in ("scale", "softcap", "empty_is_nan", "tf32")},
+        tf32=not scaled and attribute(like, "tf32"),
+        **{name: attribute(like, name) for name in ("scale", "softcap", "empty_is_nan")},
     )
 
 
@@ -207,7 +214,10 @@ def _flash_reference(
 ) -> Array:
     """It believes `tiles`, so that a wrong entry shows."""
     given = dict(zip(operand_names(op), operands, strict=True))
-    query, key, value = (given[name].astype(F32) for name in ("query", "key", "value"))
+    query, key, value = (
+        given[name].astype(F32) * given.get(scales, 1)
+        for name, scales in zip(FACTORS, SCALES, strict=True)
+    )
     plain = query @ key.mT * F32.type(attribute(op, "scale"))
     if softcap := attribute(op, "softcap"):
         plain = np.tanh(plain / softcap) * softcap

@@ -22,42 +22,46 @@ typedef struct feature {
   int result;
   int bit;
   unsigned saved_state;
+  unsigned subleaf;
 } feature;
 
 static const feature FEATURES[] = {
-    {"sse4.2", 1, ECX, 20, 0},
-    {"movbe", 1, ECX, 22, 0},
-    {"popcnt", 1, ECX, 23, 0},
-    {"lzcnt", 0x80000001, ECX, 5, 0},
-    {"bmi", 7, EBX, 3, 0},
-    {"bmi2", 7, EBX, 8, 0},
-    {"avx", 1, ECX, 28, YMM_STATE},
-    {"fma", 1, ECX, 12, YMM_STATE},
-    {"f16c", 1, ECX, 29, YMM_STATE},
-    {"avx2", 7, EBX, 5, YMM_STATE},
-    {"avx512f", 7, EBX, 16, ZMM_STATE},
-    {"avx512dq", 7, EBX, 17, ZMM_STATE},
-    {"avx512cd", 7, EBX, 28, ZMM_STATE},
-    {"avx512bw", 7, EBX, 30, ZMM_STATE},
-    {"avx512vl", 7, EBX, 31, ZMM_STATE},
+    {"sse4.2", 1, ECX, 20, 0, 0},
+    {"movbe", 1, ECX, 22, 0, 0},
+    {"popcnt", 1, ECX, 23, 0, 0},
+    {"lzcnt", 0x80000001, ECX, 5, 0, 0},
+    {"bmi", 7, EBX, 3, 0, 0},
+    {"bmi2", 7, EBX, 8, 0, 0},
+    {"avx", 1, ECX, 28, YMM_STATE, 0},
+    {"fma", 1, ECX, 12, YMM_STATE, 0},
+    {"f16c", 1, ECX, 29, YMM_STATE, 0},
+    {"avx2", 7, EBX, 5, YMM_STATE, 0},
+    {"avxvnni", 7, EAX, 4, YMM_STATE, 1},
+    {"avx512f", 7, EBX, 16, ZMM_STATE, 0},
+    {"avx512dq", 7, EBX, 17, ZMM_STATE, 0},
+    {"avx512cd", 7, EBX, 28, ZMM_STATE, 0},
+    {"avx512bw", 7, EBX, 30, ZMM_STATE, 0},
+    {"avx512vl", 7, EBX, 31, ZMM_STATE, 0},
+    {"avx512vnni", 7, ECX, 11, ZMM_STATE, 0},
 };
 
-static bool cpuid_bit(unsigned leaf, int result, int bit) {
+static bool cpuid_bit(unsigned leaf, unsigned subleaf, int result, int bit) {
   unsigned results[4];
-  return __get_cpuid_count(leaf, 0, &results[EAX], &results[EBX], &results[ECX], &results[EDX]) &&
+  return __get_cpuid_count(leaf, subleaf, &results[EAX], &results[EBX], &results[ECX],
+                           &results[EDX]) &&
          results[result] >> bit & 1;
 }
 
 static unsigned saved_state(void) {
   unsigned low = 0, high = 0;
-  bool has_xgetbv = cpuid_bit(1, ECX, 27);
+  bool has_xgetbv = cpuid_bit(1, 0, ECX, 27);
   if (has_xgetbv)
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
 }
 
 static bool is_present(const feature *wanted) {
-  return cpuid_bit(wanted->leaf, wanted->result, wanted->bit) &&
+  return cpuid_bit(wanted->leaf, wanted->subleaf, wanted->result, wanted->bit) &&
          (saved_state() & wanted->saved_state) == wanted->saved_state;
 }
 
@@ -72,7 +76,7 @@ typedef struct feature {
   unsigned long capability;
 } feature;
 
-static const feature FEATURES[] = {{"neon", HWCAP_ASIMD}};
+static const feature FEATURES[] = {{"neon", HWCAP_ASIMD}, {"dotprod", HWCAP_ASIMDDP}};
 
 static bool is_present(const feature *wanted) { return getauxval(AT_HWCAP) & wanted->capability; }
 

@@ -124,15 +124,16 @@ static void read_slots(oar_reader *reader, const oar_artifact *artifact, oar_rec
 static void read_launch(oar_reader *reader, const oar_artifact *artifact, size_t kernel_count,
                         oar_recipe *recipe, oar_fixed_launch *launch) {
   launch->kernel = oar_read_index(reader, kernel_count, "a launch names no kernel");
+  size_t results = (size_t)read_size(reader);
   launch->slots = oar_read_list(reader, sizeof *launch->slots, &launch->slot_count);
-  oar_require(reader, launch->slot_count > 0, "a launch has no result");
+  oar_require(reader, results > 0 && results <= launch->slot_count, "a launch has no result");
   for (size_t i = 0; i < launch->slot_count; ++i) {
     size_t index = oar_read_index(reader, recipe->slot_count, "a launch names no slot");
     if (reader->status != OAR_OK)
       return;
     oar_slot *slot = &recipe->slots[index];
-    bool is_result = i + 1 == launch->slot_count;
-    /* A kernel may take several launches, which have one result. */
+    bool is_result = i + results >= launch->slot_count;
+    /* A kernel may take several launches, which share their results. */
     oar_require(reader,
                 is_result ? !slot->parameter && (slot->is_computed || !slot->last_use)
                           : is_filled(artifact, recipe, index),

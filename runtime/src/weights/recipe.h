@@ -51,7 +51,7 @@ typedef struct oar_parameters {
 
 typedef struct oar_fixed_launch {
   size_t kernel;
-  /* The operands, and then the result. */
+  /* The operands, and then the results. */
   size_t *slots;
   size_t slot_count;
   int64_t *scalars;

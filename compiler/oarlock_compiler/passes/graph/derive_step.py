@@ -170,7 +170,8 @@ def _last_token(value: ir.Value, batch: Size, length: Size, is_final: bool = Fal
                 return rebuild(op, [_last_token(x, batch, length) for x in op.operands], result)
             if op.name == "oar.reshape" and shape(op.operands[0])[-1:] == shape(value)[-1:]:
                 return _last_token(op.operands[0], batch, length)
-            if op.name == "oar.matmul" and tensors.rank(op.operands[1]) == 2:
+            is_product = op.name in ("oar.matmul", "oar.scaled_matmul")
+            if is_product and tensors.rank(op.operands[1]) == 2 and not attribute(op, "lhs_block"):
                 rows = _last_token(op.operands[0], batch, length, is_final=True)
-                return rebuild(op, [rows, op.operands[1]], result)
+                return rebuild(op, [rows, *list(op.operands)[1:]], result)
     return ops.slice(ops.reshape(value, [batch, length, result[-1]]), [0, length - 1, 0], result)

@@ -8,6 +8,7 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import rewrite
+from oarlock_compiler.recipes import WIDE_PRECISIONS
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import BF16, F16, F32, DType
 from oarlock_dialects.errors import CompileError
@@ -15,9 +16,8 @@ from oarlock_dialects.operations import attribute, producer, rebuild
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
-PRECISIONS = ("f32", "tf32", "bf16", "f16")
 _NARROW = {"bf16": BF16, "f16": F16}
-_READ_WHOLE = ("oar.layer_norm", "oar.rms_norm", "oar.rotary")
+_READ_WHOLE = ("oar.layer_norm", "oar.rms_norm", "oar.rotary", "oar.amax")
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class SetPrecision(Pass):
     precision: str = "f32"
 
     def __post_init__(self) -> None:
-        if self.precision not in PRECISIONS:
-            choices = ", ".join(PRECISIONS)
+        if self.precision not in WIDE_PRECISIONS:
+            choices = ", ".join(WIDE_PRECISIONS)
             raise CompileError(f"unknown precision {self.precision!r}; choose from {choices}")
 
     def run(self, program: Program) -> None:
@@ -160,7 +160,8 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
             continue
         factors = _factors(op)
         read = [*factors, *([op.operands[0]] if op.name in _READ_WHOLE else [])]
-        if factors:
+        is_product = bool(factors) or op.name == "oar.scaled_matmul"
+        if is_product:
             epilogue_of[op.result] = place
         elif kind_of(op) == Kind.ELEMENTWISE:
             # Where two contractions meet, the earlier has to wait in memory.
@@ -172,6 +173,6 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
         for source in map(_behind_views, read):
             if source in activations and tensors.dtype(source) == F32:
                 stored[source] = None
-        if factors or _reads_table(op) or not activations.isdisjoint(op.operands):
+        if is_product or _reads_table(op) or not activations.isdisjoint(op.operands):
             activations.add(op.result)
     return list(stored)

@@ -34,7 +34,8 @@ def _fold_empty(op: ir.Operation) -> ir.Value | None:
 
 def _fold_splats(op: ir.Operation) -> ir.Value | None:
     rules = RULES[op.name]
-    if rules.kind == Kind.VIEW and (source := producer(op.operands[0], "oar.full", "oar.size")):
+    is_plain_view = rules.kind == Kind.VIEW and op.name != "oar.unpack"
+    if is_plain_view and (source := producer(op.operands[0], "oar.full", "oar.size")):
         return operations.rebuild(source, [], tensors.shape(op.result))
     if rules.kind != Kind.ELEMENTWISE or rules.reference is None or rules.check(op):
         return None

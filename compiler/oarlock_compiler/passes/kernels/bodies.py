@@ -5,6 +5,7 @@ Views cost nothing here: they only change the position that is asked of their op
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -31,6 +32,7 @@ class Fetch:
     """An element of one of the kernel's operands, or, with no source, the value of a size."""
 
     source: ir.Value | None
+    dtype: DType
     offset: Formula
     guards: list[Formula]
     # Stands for the value until the loops have their final shape.
@@ -43,15 +45,18 @@ class Fetch:
 
 @dataclass(eq=False)
 class Stage:
-    """The body of one `linalg.generic`: a reduction, or the last stage, which gives the result."""
+    """The body of one `linalg.generic`: a reduction, or a stage that gives a result."""
 
     block: ir.Block
     location: ir.Location
     dtype: DType
+    # The kernel's parallel loops that it runs inside.
+    scope: tuple[str, ...]
+    # The kernel's result that it gives, unless it is a reduction.
+    result: ir.Value | None = None
     identity: Number = 0
     reduced: list[str] = field(default_factory=list)
-    is_contraction: bool = False
-    is_tf32: bool = False
+    contraction: ir.Operation | None = None
     fetches: list[Fetch] = field(default_factory=list)
     # Placeholders for the results of earlier stages, and for this one's running value.
     earlier: list[tuple[Stage, ir.Operation]] = field(default_factory=list)
@@ -60,27 +65,41 @@ class Stage:
 
 
 class Bodies:
-    """The stages of a kernel, in the order in which they run."""
+    """The stages of a kernel, each after those that it needs. The last gives the last result."""
 
-    def __init__(self, function: ir.Operation, root: ir.Value, loops: KernelLoops) -> None:
+    def __init__(
+        self, function: ir.Operation, results: Sequence[ir.Value], loops: KernelLoops
+    ) -> None:
         self.loops = loops
         self.stages: list[Stage] = []
         # The scalars that stand in sizes as variables.
         self.values: dict[str, ir.Value] = {}
-        # The parallel loops that the reductions run inside.
-        self.outer: tuple[str, ...] = ()
         # Owns the blocks until their generics take them.
         self.holder = ir.Operation.create("scf.execute_region", regions=1, ip=False).operation
         self._reductions: dict[tuple[ir.Value, Index], Stage] = {}
         body = operations.ops_in(operations.body(function))
         self._checked = [op for op in body if op.name in RULES and RULES[op.name].check(op)]
 
-        self._stage = self._new_stage(function.location, tensors.dtype(root))
-        with ir.InsertionPoint(self._stage.block):
-            self._finish_stage(self._element(root, loops.index, ()))
+        *side_results, root = results
+        last = self._result_stage(function.location, root, loops.index, loops.parallel)
+        for value in side_results:
+            found = (i for v, i, _ in last.elements if v == value and loops.covers(i, value))
+            if (index := next(found, None)) is None:
+                raise CompileError(f"{operations.where(function)} cannot store all of its results")
+            self._result_stage(function.location, value, index, enclosing(loops.parallel, index))
+        self.stages.sort(key=lambda stage: stage is last)
 
-    def _new_stage(self, location: ir.Location, dtype: DType) -> Stage:
-        return Stage(self.holder.regions[0].blocks.append(), location, dtype)
+    def _result_stage(
+        self, location: ir.Location, value: ir.Value, index: Index, scope: tuple[str, ...]
+    ) -> Stage:
+        stage = self._stage = self._new_stage(location, tensors.dtype(value), scope)
+        stage.result = value
+        with ir.InsertionPoint(stage.block):
+            self._finish_stage(self._element(value, index, ()))
+        return stage
+
+    def _new_stage(self, location: ir.Location, dtype: DType, scope: tuple[str, ...]) -> Stage:
+        return Stage(self.holder.regions[0].blocks.append(), location, dtype, scope)
 
     def _finish_stage(self, result: ir.Value) -> None:
         ir.Operation.create("linalg.yield", operands=[result])
@@ -91,9 +110,11 @@ class Bodies:
         key = (value, index, guards)
         if key not in self._stage.elements:
             op = operations.producer(value)
-            if op is None:
-                offset = sizes.flatten_index(index, tensors.shape(value))
-                self._stage.elements[key] = self._fetch(value, offset, guards)
+            if op is None or op.name == "oar.unpack":
+                source, offset = locate(value, index, self.loops)
+                self._stage.elements[key] = self._fetch(
+                    source, offset, guards, tensors.dtype(value)
+                )
             else:
                 with op.location:
                     self._stage.elements[key] = self._compute(op, index, guards)
@@ -114,14 +135,18 @@ class Bodies:
         if rules.scalar is None:
             raise CompileError(f"{operations.where(op)} cannot be part of this kernel")
         operands = [self._element(operand, index, guards) for operand in op.operands]
-        if rules.check(op):
+        if rules.check(op) == "divisor":
             operands[1] = self._checked_divisor(op, operands[1], guards)
+        elif rules.check(op) == "finite":
+            self._check_finite(op, operands[0], guards)
         return scalar_of(op, operands)
 
-    def _fetch(self, source: ir.Value | None, offset: Size, guards: Guards = ()) -> ir.Value:
-        placeholder = _placeholder(I64 if source is None else tensors.dtype(source))
+    def _fetch(
+        self, source: ir.Value | None, offset: Size, guards: Guards = (), dtype: DType = I64
+    ) -> ir.Value:
+        placeholder = _placeholder(dtype)
         formulas = [Formula(self.loops.ranges.simplify(size)) for size in (offset, *guards)]
-        self._stage.fetches.append(Fetch(source, formulas[0], formulas[1:], placeholder))
+        self._stage.fetches.append(Fetch(source, dtype, formulas[0], formulas[1:], placeholder))
         return placeholder.result
 
     def _undecided(self, guards: Guards) -> Guards:
@@ -161,6 +186,13 @@ class Bodies:
         self._check(op, self._when(is_zero, guards), zero, zero)
         return scalars.select(is_zero, scalars.constant(1, dtype), divisor)
 
+    def _check_finite(self, op: ir.Operation, value: ir.Value, guards: Guards) -> None:
+        wide, zero = dtypes.widened(tensors.dtype(op.result)), scalars.constant(0, I64)
+        value = scalars.convert(value, tensors.dtype(op.result), wide)
+        difference = scalars.apply("arith.subf", value, value)
+        is_bad = scalars.compare("ne", difference, scalars.constant(0, wide), wide)
+        self._check(op, self._when(is_bad, guards), zero, zero)
+
     def _gather(self, op: ir.Operation, index: Index, guards: Guards) -> ir.Value:
         source, *indices = op.operands
         position: list[Size] = []
@@ -185,10 +217,9 @@ class Bodies:
 
     def _reduced_element(self, op: ir.Operation, index: Index, guards: Guards) -> ir.Value:
         inner = sizes.names_in(index) & self.loops.ranges.extents.keys() - set(self.loops.parallel)
-        if guards or inner:
+        if self.loops.bearing_on(index, guards) or inner:
             raise CompileError(f"{operations.where(op)} cannot be part of this kernel")
         if (op.result, index) not in self._reductions:
-            self.outer = max(self.outer, enclosing(self.loops.parallel, index), key=len)
             user = self._stage
             self._reductions[op.result, index] = self._reduction_stage(op, index)
             self._stage = user
@@ -207,10 +238,10 @@ class Bodies:
             terms = self.loops.ranges.interval(sizes.product(self.loops.extents(reduced)))[1]
             wide = dtypes.F64 if terms > _LONGEST_F32_SUM else wide
 
-        stage = self._stage = self._new_stage(op.location, wide)
+        scope = self.loops.parallel if is_contraction else enclosing(self.loops.parallel, index)
+        stage = self._stage = self._new_stage(op.location, wide, scope)
         stage.identity = reductions.identity(kind, wide)
-        stage.reduced, stage.is_contraction = reduced, is_contraction
-        stage.is_tf32 = attribute(op, "tf32", False)
+        stage.reduced, stage.contraction = reduced, op if is_contraction else None
         with ir.InsertionPoint(stage.block):
             stage.running = _placeholder(wide)
             operands = []
@@ -225,6 +256,18 @@ class Bodies:
                 result = reductions.combine(kind, wide, stage.running.result, term)
             self._finish_stage(result)
         return stage
+
+
+def locate(value: ir.Value, index: Index, loops: KernelLoops) -> tuple[ir.Value, Size]:
+    """The kernel's operand behind some views, and an element's offset, in the value's elements."""
+    view = operations.producer(value)
+    if view is None:
+        return value, sizes.flatten_index(index, tensors.shape(value))
+    (read,) = reads_of(view, index, loops)
+    source, offset = locate(view.operands[0], read.index, loops)
+    if view.name == "oar.unpack":
+        offset = 2 * offset + index[-1] - 2 * read.index[-1]
+    return source, offset
 
 
 def _placeholder(dtype: DType) -> ir.Operation:

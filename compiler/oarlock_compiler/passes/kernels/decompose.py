@@ -38,7 +38,7 @@ def _decompose(op: ir.Operation) -> ir.Value | None:
 
 def _is_thin(contraction: ir.Operation) -> bool:
     *_, rows, columns = tensors.shape(contraction.result)
-    if contraction.name == "oar.matmul":
+    if contraction.name != "oar.conv":
         return columns == 1 or (rows == 1 and tensors.rank(contraction.operands[1]) > 2)
     groups = attribute(contraction, "groups")
     assert isinstance(columns, int)

@@ -67,15 +67,22 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
         if op.name == "oar.update":
             _snapshot_stored_value(op)
 
+    stored: dict[ir.Value, ir.Value] = {}
     for group in find_groups(function, ranges):
         members = _in_order_of_use(group.ops)
-        inputs, structure = _describe(members)
+        results = [op.result for op in members if op.result in group.side_results]
+        results.append(members[-1].result)
+        inputs, structure = _describe(members, results)
         principal = min(members[::-1], key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
         if structure not in kernels:
             kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
             with ir.InsertionPoint(function), principal.location:
-                _outline(kernels[structure], members, inputs)
-        _launch(kernels[structure], members, inputs, principal.location)
+                _outline(kernels[structure], members, inputs, results)
+        launch = _launch(kernels[structure], members, inputs, results, principal.location)
+        for old, new in zip(results, launch.results, strict=True):
+            stored[old] = new
+    for old, new in stored.items():
+        old.replace_all_uses_with(new)
 
 
 def _snapshot_stored_value(update: ir.Operation) -> None:
@@ -100,7 +107,9 @@ def _in_order_of_use(group: Sequence[ir.Operation]) -> list[ir.Operation]:
     return ordered
 
 
-def _describe(members: Sequence[ir.Operation]) -> tuple[list[ir.Value], Hashable]:
+def _describe(
+    members: Sequence[ir.Operation], results: Sequence[ir.Value]
+) -> tuple[list[ir.Value], Hashable]:
     """A group's operands, and a key that equal groups share."""
     numbers: dict[ir.Value, int] = {}
     inputs = []
@@ -114,10 +123,15 @@ def _describe(members: Sequence[ir.Operation]) -> tuple[list[ir.Value], Hashable
         attributes = tuple(operations.attributes_of(op).items())
         structure.append((op.name, operands, attributes, op.result.type))
         numbers[op.result] = len(numbers)
-    return inputs, tuple(structure)
+    return inputs, (*structure, *(numbers[result] for result in results))
 
 
-def _outline(name: str, members: Sequence[ir.Operation], inputs: Sequence[ir.Value]) -> None:
+def _outline(
+    name: str,
+    members: Sequence[ir.Operation],
+    inputs: Sequence[ir.Value],
+    results: Sequence[ir.Value],
+) -> None:
     function = new_function(name, private=True)
     block = operations.body(function)
     copies = {value: block.add_argument(value.type, function.location) for value in inputs}
@@ -125,19 +139,21 @@ def _outline(name: str, members: Sequence[ir.Operation], inputs: Sequence[ir.Val
         with ir.InsertionPoint(block), op.location:
             operands = [copies[operand] for operand in op.operands]
             copies[op.result] = operations.rebuild(op, operands, tensors.shape(op.result))
-    finish_function(function, [copies[members[-1].result]])
+    finish_function(function, [copies[result] for result in results])
 
 
 def _launch(
-    kernel: str, members: Sequence[ir.Operation], inputs: Sequence[ir.Value], location: ir.Location
-) -> None:
-    root = members[-1]
+    kernel: str,
+    members: Sequence[ir.Operation],
+    inputs: Sequence[ir.Value],
+    results: Sequence[ir.Value],
+    location: ir.Location,
+) -> ir.Operation:
     checks = [
         {"kind": kind, "where": operations.where(op)}
         for op in members
         if (kind := RULES[op.name].check(op))
     ]
     attributes = {"kernel": ir.FlatSymbolRefAttr.get(kernel), "checks": checks or None}
-    with ir.InsertionPoint(root), location:
-        launch = operations.create("oar.launch", inputs, [root.result.type], **attributes)
-    root.result.replace_all_uses_with(launch.result)
+    with ir.InsertionPoint(members[-1]), location:
+        return operations.create("oar.launch", inputs, [r.type for r in results], **attributes)

@@ -3,6 +3,9 @@
 A kernel computes one value, its root, and any producers that it can compute on the way at no extra
 cost. Walking from the last op to the first, each op knows every position at which its users will
 read it, as an expression over their kernels' loops. It joins them or becomes a root itself.
+
+A kernel that quantizes may do more, since it reads each row several times anyway: it reduces at two
+depths, pads its last block, and stores values that it computes on the way, such as its scales.
 """
 
 from __future__ import annotations
@@ -30,9 +33,12 @@ class Group:
     loops: KernelLoops
     # The root first, and each op before its operands.
     ops: list[ir.Operation] = field(default_factory=list)
-    # The outer loops, inside which all of the group's reductions run.
-    reduction_scope: tuple[str, ...] | None = None
+    # For each reduction, the outer loops that it runs inside.
+    reduction_scopes: set[tuple[str, ...]] = field(default_factory=set)
     has_contraction: bool = False
+    quantizes: bool = False
+    # What it stores besides its root.
+    side_results: list[ir.Value] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class _Access:
     index: Index | None
     # The loops around that place.
     scope: tuple[str, ...] = ()
-    guarded: bool = False
+    guards: tuple[Size, ...] = ()
     reshapes: int = 0
     # In attention's mask or bias: the loops over the queries and the keys.
     scores: frozenset[str] | None = None
@@ -66,17 +72,43 @@ class _Fusion:
         self._accesses: dict[ir.Value, dict[Group, set[_Access]]] = defaultdict(dict)
         body = operations.ops_in(operations.body(function))
         self._epilogues = _find_epilogues(body)
-        results = {operand for op in body if op.name not in RULES for operand in op.operands}
+        # The first op that needs each of these in memory, and is not part of a kernel.
+        results = {v: op for op in body[::-1] if op.name not in RULES for v in op.operands}
         for op in reversed(body):
             if kind_of(op) in (None, Kind.STORED):
                 continue
             accesses = self._accesses.pop(op.result, {})
             if op.result in results or (accesses and not self._can_join(op, accesses)):
-                group = Group(KernelLoops(ranges, tensors.shape(op.result)))
-                self.groups.append(group)
-                accesses = {group: {_Access(group.loops.index, group.loops.parallel)}}
+                if group := self._find_host(op, accesses, results):
+                    group.side_results.append(op.result)
+                    accesses = {group: accesses[group]}
+                else:
+                    group = Group(KernelLoops(ranges, tensors.shape(op.result)))
+                    self.groups.append(group)
+                    accesses = {group: {_Access(group.loops.index, group.loops.parallel)}}
             for group, places in accesses.items():
                 self._join(op, group, places)
+
+    def _find_host(
+        self,
+        op: ir.Operation,
+        accesses: dict[Group, set[_Access]],
+        results: dict[ir.Value, ir.Operation],
+    ) -> Group | None:
+        """The quantizing kernel that is first to need a value, if it can store it for the rest."""
+        if not accesses or kind_of(op) != Kind.ELEMENTWISE or op.result in self._epilogues:
+            return None
+        host = max(accesses, key=self.groups.index) if any(g.quantizes for g in accesses) else None
+        if host is None or not host.quantizes or host.has_contraction:
+            return None
+        if op.result in results and results[op.result].is_before_in_block(host.ops[0]):
+            return None
+        places = accesses[host]
+        is_whole = any(
+            place.index and not place.guards and host.loops.covers(place.index, op.result)
+            for place in places
+        )
+        return host if is_whole and self._can_join(op, {host: places}) else None
 
     def _can_join(self, op: ir.Operation, accesses: dict[Group, set[_Access]]) -> bool:
         kind = kind_of(op)
@@ -118,9 +150,9 @@ class _Fusion:
         count = self._typical(tensors.element_count(op.result))
         evaluations: dict[tuple[str, ...], int] = defaultdict(int)
         for place in places:
-            evaluations[place.scope] += self._typical(
-                sizes.product(group.loops.extents(place.scope))
-            )
+            steps = self._typical(sizes.product(group.loops.extents(place.scope)))
+            is_padded = group.quantizes and place.guards and steps < 2 * count
+            evaluations[place.scope] += min(steps, count) if is_padded else steps
         # An op that can fail is computed whole, so that no bad value goes unreported.
         fewest = count if RULES[op.name].check(op) else 0
         return all(fewest <= evaluated <= count for evaluated in evaluations.values())
@@ -136,9 +168,10 @@ class _Fusion:
         group.ops.append(op)
         kind = kind_of(op)
         group.has_contraction |= kind == Kind.CONTRACTION
+        group.quantizes |= _makes_codes(op)
         for place in places:
             if kind == Kind.REDUCTION:
-                group.reduction_scope = place.scope
+                group.reduction_scopes.add(place.scope)
             for operand, access in zip(
                 op.operands, _operand_accesses(op, group, place), strict=True
             ):
@@ -147,6 +180,12 @@ class _Fusion:
 
 def _is_recomputable(op: ir.Operation) -> bool:
     return kind_of(op) in (Kind.ELEMENTWISE, Kind.PIECEWISE) and not RULES[op.name].check(op)
+
+
+def _makes_codes(op: ir.Operation) -> bool:
+    if op.name != "oar.cast" or tensors.dtype(op.operands[0]) != dtypes.F32:
+        return False
+    return tensors.dtype(op.result).itemsize == 1 and tensors.dtype(op.result) != dtypes.BOOL
 
 
 def _only_widens(op: ir.Operation) -> bool:
@@ -161,7 +200,8 @@ def _only_widens(op: ir.Operation) -> bool:
 def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_Access]:
     kind, count = kind_of(op), len(op.operands)
     reshapes = place.reshapes + (op.name == "oar.reshape")
-    if place.index is None or kind in (Kind.CONTRACTION, Kind.SEQUENTIAL, Kind.GENERATED):
+    reads_memory = kind in (Kind.CONTRACTION, Kind.SEQUENTIAL) or op.name == "oar.unpack"
+    if place.index is None or reads_memory or kind == Kind.GENERATED:
         return [_Access(None, reshapes=reshapes)] * count
     if kind == Kind.ATTENTION:
         names = [group.loops.variable(size) for size in scores_shape(op)]
@@ -175,11 +215,14 @@ def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_A
         return [place] * count
     reads = reads_of(op, place.index, group.loops)
     scope = place.scope + group.loops.take_reductions()
+    guards = () if kind == Kind.REDUCTION else place.guards
     return [
         _Access(
             read.index,
             enclosing(scope, read.index + read.guards),
-            place.guarded or bool(read.guards),
+            group.loops.bearing_on(read.index, guards + read.guards)
+            if group.quantizes
+            else guards + read.guards,
             0 if kind == Kind.REDUCTION else reshapes,
             place.scores,
         )
@@ -189,16 +232,17 @@ def _operand_accesses(op: ir.Operation, group: Group, place: _Access) -> list[_A
 
 def _can_take_reduction(group: Group, place: _Access) -> bool:
     parallel = group.loops.parallel
-    if place.guarded or group.has_contraction or place.scope != parallel[: len(place.scope)]:
+    if place.guards or group.has_contraction or place.scope != parallel[: len(place.scope)]:
         return False
     # With no loop around it, a reduction would leave all of the kernel to one thread.
-    return group.reduction_scope in (None, place.scope) and bool(place.scope or not parallel)
+    depths = len(group.reduction_scopes | {place.scope})
+    return depths <= 1 + group.quantizes and bool(place.scope or not parallel)
 
 
 def _can_take_contraction(group: Group, place: _Access, value: ir.Value) -> bool:
     """The kernel's innermost loop must run over the contraction's columns."""
     loops = group.loops
-    if place.guarded or group.has_contraction or group.reduction_scope is not None:
+    if place.guards or group.has_contraction or group.reduction_scopes or group.side_results:
         return False
     if not place.index or not loops.parallel or place.scope != loops.parallel:
         return False

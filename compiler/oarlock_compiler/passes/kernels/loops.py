@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from oarlock_dialects import sizes
+from mlir import ir
+
+from oarlock_dialects import sizes, tensors
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
 
@@ -53,6 +55,20 @@ class KernelLoops:
         """The loops that `reduce_over` has made since the last call."""
         taken, self._reductions = tuple(self._reductions), []
         return taken
+
+    def covers(self, index: Sequence[Size], value: ir.Value) -> bool:
+        """Whether some outer loops visit each element of a value once, in row-major order."""
+        scope = enclosing(self.parallel, index)
+        offset = self.ranges.simplify(sizes.flatten_index(index, tensors.shape(value)))
+        steps = sizes.flatten_index(list(map(sizes.dimension, scope)), self.extents(scope))
+        is_as_large = sizes.product(self.extents(scope)) == tensors.element_count(value)
+        return bool(scope) and is_as_large and offset == steps
+
+    def bearing_on(self, index: Sequence[Size], guards: Iterable[Size]) -> tuple[Size, ...]:
+        """Leaves out the guards on other loops than the index's: it is valid even if they fail."""
+        used = sizes.names_in(index)
+        named = ((guard, sizes.names(guard) & self.ranges.extents.keys()) for guard in guards)
+        return tuple(guard for guard, loops in named if not loops or loops & used)
 
     def extents(self, names: Iterable[str]) -> list[Size]:
         return [self.ranges.extents[name] for name in names]

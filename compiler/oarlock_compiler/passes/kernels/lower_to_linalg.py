@@ -1,12 +1,13 @@
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.passes.kernels.bodies import Bodies, Fetch, Stage
+from oarlock_compiler.passes.kernels.bodies import Bodies, Fetch, Stage, locate
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.passes.kernels.loop_shaping import Formula, merge_loops, split_loops
 from oarlock_compiler.passes.kernels.loops import KernelLoops, loop_name, rename, value_name
@@ -14,15 +15,19 @@ from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import DType
 from oarlock_dialects.ops.attending import is_score_term
+from oarlock_dialects.ops.scaled_products import factors_of
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
-from oarlock_dialects.rules import Kind, kind_of, reads_of
+from oarlock_dialects.rules import Kind, kind_of
 from oarlock_dialects.sizes import Size
 
-# Marks the generic that is a matmul or a convolution. Its two inputs are the factors.
+# Marks the generic that is a matmul or a convolution. Its first two inputs are the factors.
 CONTRACTION = "oar.contraction"
 # Marks one whose f32 factors are already rounded to TF32.
 TF32 = "oar.tf32"
+# Marks an `oar.scaled_matmul`. For each factor it has the lines, and then the terms, that share a
+# scale; or zeros. The scales are further inputs.
+BLOCKS = "oar.blocks"
 # The innermost loop is not split into one shorter than this: it would not fill a vector.
 _SHORTEST_INNER_LOOP = 8
 
@@ -31,8 +36,8 @@ _SHORTEST_INNER_LOOP = 8
 class LowerToLinalg(Pass):
     """Rewrites each kernel as `linalg.generic` ops over `oar.load`s of its operands.
 
-    There is a generic for each reduction, all with the same parallel loops, and a last one whose
-    loops begin with those and run over the result in row-major order. Views become the loads'
+    There is a generic for each reduction and each result. The last runs over its result in
+    row-major order, and the parallel loops of the others are its first few. Views become the loads'
     offsets. A scan, sort, scatter or flash attention stays as it is, over loads. Attention's mask
     and bias become generics with a loop for each axis of the scores.
     """
@@ -42,13 +47,16 @@ class LowerToLinalg(Pass):
     def run(self, program: Program) -> None:
         ranges = program.ranges()
         for function in launched_kernels(program).values():
-            (root,) = returned(function)
+            *_, root = results = returned(function)
             terminator = operations.ops_in(operations.body(function))[-1]
             with ir.InsertionPoint(terminator), function.location:
                 if kind_of(operations.producer(root)) in (Kind.SEQUENTIAL, Kind.ATTENTION):
                     _lower_operands(function, root.owner.operation, ranges)
                 else:
-                    terminator.operands[0] = _Lowering(function, root, ranges).result()
+                    for position, value in enumerate(
+                        _Lowering(function, results, ranges).results()
+                    ):
+                        terminator.operands[position] = value
         clean_up(program)
 
 
@@ -64,7 +72,7 @@ def _lower_operands(function: ir.Operation, op: ir.Operation, ranges: Ranges) ->
     with ir.InsertionPoint(op):
         for position, operand in enumerate(op.operands):
             if is_score_term(op, position):
-                op.operands[position] = _Lowering(function, operand, ranges, True).result()
+                (op.operands[position],) = _Lowering(function, [operand], ranges, True).results()
             else:
                 op.operands[position] = _load_through_views(operand, ranges)
 
@@ -72,57 +80,71 @@ def _lower_operands(function: ir.Operation, op: ir.Operation, ranges: Ranges) ->
 def _load_through_views(operand: ir.Value, ranges: Ranges) -> ir.Value:
     shape = tensors.shape(operand)
     loops = KernelLoops(ranges, shape)
-    source, index = operand, loops.index
-    while view := operations.producer(source):
-        source, index = view.operands[0], reads_of(view, index, loops)[0].index
-    offset = loops.ranges.simplify(sizes.flatten_index(index, tensors.shape(source)))
+    source, offset = locate(operand, loops.index, loops)
+    offset = loops.ranges.simplify(offset)
     axes = [loop_name(axis) for axis, size in enumerate(shape) if size != 1]
     return _load(source, shape, tensors.dtype(operand), rename(offset, loops.parallel, axes))
 
 
+def _blocks(stage: Stage) -> tuple[int, ...] | None:
+    if stage.contraction is None or stage.contraction.name != "oar.scaled_matmul":
+        return None
+    left, right = (factor.block or (0, 0) for factor in factors_of(stage.contraction))
+    return (*left[-2:], *right[::-1])
+
+
 class _Lowering:
     def __init__(
-        self, function: ir.Operation, root: ir.Value, ranges: Ranges, keeps_axes: bool = False
+        self,
+        function: ir.Operation,
+        results: Sequence[ir.Value],
+        ranges: Ranges,
+        keeps_axes: bool = False,
     ) -> None:
-        self._root = root
-        self._loops = KernelLoops(ranges, tensors.shape(root), keeps_axes)
-        self._bodies = Bodies(function, root, self._loops)
+        self._wanted = results
+        self._loops = KernelLoops(ranges, tensors.shape(results[-1]), keeps_axes)
+        self._bodies = Bodies(function, results, self._loops)
         self._results: dict[Stage, ir.Value] = {}
-        self._outer, self._inner = (
-            ([], list(self._loops.parallel)) if keeps_axes else self._shape_loops()
-        )
+        # The loops that stand for each stage's scope.
+        self._scopes = {self._loops.parallel: list(self._loops.parallel)}
+        if not keeps_axes:
+            self._shape_loops()
 
-    def result(self) -> ir.Value:
-        *reductions, last = self._bodies.stages
-        for stage in reductions:
+    def results(self) -> list[ir.Value]:
+        for stage in self._bodies.stages:
             with stage.location:
-                self._results[stage] = self._generic(stage, self._outer)
-        result = self._generic(last, self._outer + self._inner)
+                self._results[stage] = self._generic(stage, self._scopes[stage.scope])
         self._bodies.holder.erase()
-        return ops.cast(ops.reshape(result, tensors.shape(self._root)), tensors.dtype(self._root))
+        found = {stage.result: value for stage, value in self._results.items()}
+        return [
+            ops.cast(ops.reshape(found[value], tensors.shape(value)), tensors.dtype(value))
+            for value in self._wanted
+        ]
 
-    def _shape_loops(self) -> tuple[list[str], list[str]]:
-        """The parallel loops that are around the reductions, and those that are not."""
-        stages, parallel = self._bodies.stages, self._loops.parallel
+    def _shape_loops(self) -> None:
+        """No loop is merged with one that some stage runs outside of."""
+        stages = self._bodies.stages
         formulas = [f for stage in stages for fetch in stage.fetches for f in fetch.formulas]
-        contraction = next((stage for stage in stages if stage.is_contraction), None)
-        depth = len(parallel if contraction else self._bodies.outer)
-        outer, inner = list(parallel[:depth]), list(parallel[depth:])
+        contraction = next((stage for stage in stages if stage.contraction), None)
+        scopes = sorted({stage.scope for stage in stages}, key=len)
+        nests = [list(inner[len(outer) :]) for outer, inner in itertools.pairwise([(), *scopes])]
 
         def may_split(formula: Formula, name: str, extent: Size) -> bool:
-            if [name] != (outer + inner)[-1:]:
+            if [name] != nests[-1][-1:]:
                 return True
             if contraction:
                 # Only into the groups of a convolution: panels are the target's business.
                 return formula is contraction.fetches[0].offset
             return not isinstance(extent, int) or extent >= _SHORTEST_INNER_LOOP
 
-        reduced = [stage.reduced for stage in stages]
-        split_loops(self._loops, [outer, inner, *reduced], formulas, may_split)
-        columns = [outer.pop()] if contraction and outer else []
-        for nest in (outer, inner, *reduced):
+        # A kernel for codes takes the terms of its sum as one loop, and finds the blocks in it.
+        reduced = [stage.reduced for stage in stages if not _blocks(stage)]
+        split_loops(self._loops, [*nests, *reduced], formulas, may_split)
+        columns = [nests[-1].pop()] if contraction and nests[-1] else []
+        for nest in (*nests, *reduced):
             merge_loops(self._loops, nest, formulas)
-        return outer + columns, inner
+        nests[-1] += columns
+        self._scopes = dict(zip(scopes, itertools.accumulate(nests), strict=True))
 
     def _generic(self, stage: Stage, parallel: list[str]) -> ir.Value:
         domain = parallel + stage.reduced
@@ -138,10 +160,13 @@ class _Lowering:
                 rename(formula.size, axes, map(loop_name, range(len(axes))))
                 for formula in fetch.formulas
             )
-            dtype = dtypes.signless(tensors.dtype(fetch.source))
+            dtype = dtypes.signless(fetch.dtype)
             loaded = _load(fetch.source, self._loops.extents(axes), dtype, offset, guards)
             inputs.append((loaded, axes, fetch.placeholder))
-        inputs += [(self._results[early], self._outer, stand) for early, stand in stage.earlier]
+        inputs += [
+            (self._results[early], self._scopes[early.scope], stand)
+            for early, stand in stage.earlier
+        ]
         if not set(stage.reduced) <= {name for _, axes, _ in inputs for name in axes}:
             # Linalg takes each loop's extent from an operand.
             extents = ops.full(self._loops.extents(stage.reduced), False, dtypes.BOOL)
@@ -164,8 +189,9 @@ class _Lowering:
             "indexing_maps": maps,
             "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), 1]),
-            CONTRACTION: stage.is_contraction,
-            TF32: stage.is_tf32,
+            CONTRACTION: stage.contraction is not None,
+            TF32: stage.contraction is not None and "tf32" in stage.contraction.attributes,
+            BLOCKS: _blocks(stage),
         }
         values = [value for value, _, _ in operands]
         generic = ir.Operation.create(

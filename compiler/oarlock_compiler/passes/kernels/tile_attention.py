@@ -8,6 +8,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.kernels.attention_codes import codes_and_scales, why_not_codes
 from oarlock_compiler.passes.kernels.tile_bounds import TileBounds
 from oarlock_compiler.passes.remarks import remark
 from oarlock_compiler.passes.rewriting import clean_up, rewrite
@@ -32,12 +33,15 @@ class TileAttention(Pass):
     """Turns each `oar.attention` into an `oar.flash`, and works out which of its tiles are hidden.
 
     The kernel also does the cast and the transposition that follow it. If there are too few queries
-    to keep the workers busy, as in decoding, it deals the keys out among them.
+    to keep the workers busy, as in decoding, it deals the keys out among them. Attention in FP8
+    takes codes and scales if the target has a kernel for it, and else gets a remark.
     """
 
     name = "tile-attention"
     # How many work items should be able to run at once.
     workers: int = 16
+    # 1 for a target whose flash kernel multiplies in FP8.
+    fp8: int = 0
 
     def run(self, program: Program) -> None:
         found = [
@@ -53,7 +57,7 @@ class TileAttention(Pass):
                     remark(program, self.name, op, f"attention stores its scores, since {reason}")
             else:
                 with ir.InsertionPoint(op), op.location:
-                    self._replace(op, program.ranges())
+                    self._replace(op, program.ranges(), self._codes(op, program))
                 is_changed = True
         if is_changed:
             # Layers that have equal masks come to share one, and so its analysis.
@@ -61,6 +65,22 @@ class TileAttention(Pass):
             for function in program.entry_points():
                 _add_tiles(function)
             clean_up(program)
+
+    def _codes(self, op: ir.Operation, program: Program) -> list[tuple[ir.Value, ir.Value]]:
+        if not attribute(op, "fp8"):
+            return []
+        is_main = op.parent == program.main()
+        if not self.fp8:
+            reason = "only sm_90 has a kernel for them" if is_main else None
+        elif not is_main:
+            reason = "a generation step's cache holds them wide"
+        elif program.ranges().at_most(shape(op.operands[0])[-2], _FEW_QUERIES):
+            reason = f"it has at most {_FEW_QUERIES} queries"
+        elif (reason := why_not_codes(op)) is None:
+            return codes_and_scales(op)
+        if reason:
+            remark(program, self.name, op, f"attention widens its FP8 values, since {reason}")
+        return []
 
     def _parts(self, op: ir.Operation, ranges: Ranges) -> Size:
         *batch, queries, keys = attending.scores_shape(op)
@@ -74,13 +94,15 @@ class TileAttention(Pass):
             return 1
         return ranges.apply("max", ranges.apply("min", idle, most), 1)
 
-    def _replace(self, op: ir.Operation, ranges: Ranges) -> None:
+    def _replace(
+        self, op: ir.Operation, ranges: Ranges, codes: list[tuple[ir.Value, ir.Value]]
+    ) -> None:
         bias, mask = _bias_and_mask(op)
         replaced, order = op.result, list(range(rank(op.result) - 1))
         parts, is_partial = self._parts(op, ranges), attribute(op, "partial", False)
         if parts != 1 or is_partial:
             weighted, peak, total = attending.merge_parts(
-                attending.flash(op, bias, mask, F32, order, parts)
+                attending.flash(op, bias, mask, F32, order, parts, codes)
             )
             result = (
                 attending.join_partial(weighted, peak, total)
@@ -95,7 +117,7 @@ class TileAttention(Pass):
                     order[axis]
                     for axis in attribute(users[0], "permutation", range(len(order) + 1))[:-1]
                 ]
-            result = attending.flash(op, bias, mask, dtype(replaced), order, None)
+            result = attending.flash(op, bias, mask, dtype(replaced), order, None, codes)
         replaced.replace_all_uses_with(result)
 
 

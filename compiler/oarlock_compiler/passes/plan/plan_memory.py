@@ -18,7 +18,7 @@ _BUFFER_ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class PlanMemory(Pass):
-    """Gives each launch an offset in one arena, unless it writes an output or to a cache.
+    """Gives each result of a launch an offset in one arena, unless it is an output or in a cache.
 
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
@@ -37,15 +37,18 @@ class PlanMemory(Pass):
         for block in sorted(blocks, key=lambda block: block.example_offset):
             below = (other for other in block.rivals if other.example_offset < block.example_offset)
             block.offset = _upper_bound({other.offset + other.size for other in below}, ranges)
-            block.launch.attributes["offset"] = tensors.sizes_attribute([block.offset])
+        offsets = {block.value: block.offset for block in blocks}
+        for launch in (block.value.owner.operation for block in blocks):
+            places = [offsets.get(result, 0) for result in launch.results]
+            launch.attributes["offsets"] = tensors.sizes_attribute(places)
         arena = _upper_bound({block.offset + block.size for block in blocks}, ranges)
         function.attributes["oar.arena"] = tensors.sizes_attribute([arena])
 
 
 class _Block:
-    def __init__(self, launch: ir.Operation, ranges: Ranges) -> None:
-        self.launch = launch
-        size = tensors.byte_count(launch.result)
+    def __init__(self, value: ir.Value, ranges: Ranges) -> None:
+        self.value = value
+        size = tensors.byte_count(value)
         self.size = sizes.ceil_div(size, ALIGNMENT) * ALIGNMENT
         # Never empty, so that rivals always have distinct example offsets.
         self.example_size = max(ranges.example(self.size), 1)
@@ -77,9 +80,10 @@ def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
     blocks: list[_Block] = []
     alive: list[_Block] = []
     for time, op in enumerate(body):
-        if op.name == "oar.launch" and op.result not in outputs:
-            alive = [other for other in alive if last_use.get(other.launch.result, 0) >= time]
-            block = _Block(op, ranges)
+        if op.name != "oar.launch":
+            continue
+        alive = [other for other in alive if last_use.get(other.value, 0) >= time]
+        for block in (_Block(result, ranges) for result in op.results if result not in outputs):
             for other in alive:
                 other.rivals.append(block)
                 block.rivals.append(other)

@@ -14,18 +14,22 @@ at zeros where a tap falls in the padding.
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.panels import Panels
+from oarlock_compiler.targets.cpu.products import Products
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
-from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.generics import Generic
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vectorize_body import run_body
-from oarlock_dialects import sizes
+from oarlock_dialects import operations, sizes
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
 
 # Multiply-adds that are worth handing to another thread.
@@ -78,7 +82,11 @@ class _ContractionKernel:
         self._start = Position(frame, self._ranges)
 
         depth = self._ranges.example(product.count(product.reduced))
-        self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth)
+        self._products = Products(frame, product)
+        # The terms in one pass of the innermost loop.
+        self._pass = _UNROLL * (self._products.group if product.dtype.kind == "i" else 1)
+        left_bytes = left.dtype.itemsize if product.is_scaled else 0
+        self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth, left_bytes)
         self._panel_count = sizes.ceil_div(product.extent(self._column), self._tiles.columns)
         # The sum is blocked along its outermost loop.
         self._inner_steps = product.count(self._sum[1:])
@@ -91,15 +99,26 @@ class _ContractionKernel:
         self._sums = frame.scratch(product.dtype, rows * self._tiles.columns)
         steps = sizes.minimum(self._outer_steps, self._block_steps) * self._inner_steps
         self._panels = Panels(
-            frame, self._start, right, self._column, self._sum, self._tiles.columns, steps
+            frame,
+            self._start,
+            right,
+            self._column,
+            self._sum,
+            self._tiles.columns,
+            steps,
+            self._products.group,
         )
+        if product.is_scaled and (self._panels.are_copied or product.scales[0]):
+            where = operations.where(product.op)
+            raise CompileError(f"{where} needs widen-activations and pack-weights first")
 
     def _choose_block_steps(self) -> int:
         inner = max(1, self._ranges.example(self._inner_steps))
         if not isinstance(self._outer_steps, int):
             return max(1, max(self._tiles.block_depth, 512) // inner)
         steps = -(-self._tiles.block_depth // inner)
-        return steps if self._sum[1:] else -(-steps // _UNROLL) * _UNROLL
+        unit = 1 if self._sum[1:] else math.lcm(self._pass, self._products.unit)
+        return -(-steps // unit) * unit
 
     def build(self) -> tuple[Size, Size]:
         tiles, start = self._tiles, self._start
@@ -177,8 +196,8 @@ class _ContractionKernel:
         prefetch = None
         if ahead is not None:
             # Each tile fetches its share of the next slice, a little on each pass of its loop.
-            per_pass = (rows.tiles + (_UNROLL * tiles.columns - 1)) // rows.tiles
-            passes = (piece.stop - piece.first) * at.size(self._inner_steps) // _UNROLL
+            per_pass = (rows.tiles + (self._pass * self._products.line - 1)) // rows.tiles
+            passes = (piece.stop - piece.first) * at.size(self._inner_steps) // self._pass
             prefetch = (ahead + tile * passes * per_pass, per_pass)
 
         def accumulate(height: int) -> None:
@@ -209,20 +228,15 @@ class _ContractionKernel:
         sums: Pointer,
         prefetch: tuple[Pointer, Lanes] | None,
     ) -> None:
-        tiles = self._tiles
+        tiles, line = self._tiles, self._products.line
         slots = [sums + n * tiles.lanes for n in range(len(places) * tiles.vectors)]
-        values = [constant(0, self._product.dtype, tiles.lanes)] * len(slots)
-        if self._is_blocked:
-            values = lanes.branch(
-                piece.first > 0, lambda: [s.load(tiles.lanes) for s in slots], values
-            )
 
         # The last carried value counts the steps that have been taken along the panel.
         def run(tap: Position, carried: list[Lanes], first: Lanes, stop: Lanes) -> list[Lanes]:
             *values, taken = carried
             rows = [place.at(tap.values) for place in places]
-            panel = piece.panel + (taken - first) * tiles.columns
-            ahead = prefetch and (prefetch[0] + taken // _UNROLL * prefetch[1], prefetch[1])
+            panel = piece.panel + (taken - first) * line
+            ahead = prefetch and (prefetch[0] + taken // self._pass * prefetch[1], prefetch[1])
             return [
                 *self._inner_loop(rows, panel, first, stop, values, ahead),
                 taken + stop - first,
@@ -233,13 +247,14 @@ class _ContractionKernel:
             here = at.at({self._sum[0]: outer})
             return here.nest(self._sum[1:-1], lambda tap, values: run(tap, values, *inner), carried)
 
-        carried = [*values, constant(0)]
-        if len(self._sum) == 1:
-            carried = run(at, carried, piece.first, piece.stop)
-        else:
-            carried = lanes.loop(piece.first, piece.stop, 1, taps, carried)
-        for slot, value in zip(slots, carried, strict=False):
-            slot.store(value)
+        def add_terms(first: Lanes, stop: Lanes, values: list[Lanes]) -> list[Lanes]:
+            if len(self._sum) == 1:
+                return run(at, [*values, first - piece.first], first, stop)[:-1]
+            return lanes.loop(first, stop, 1, taps, [*values, constant(0)])[:-1]
+
+        resumes = piece.first > 0 if self._is_blocked else None
+        terms = (piece.first, piece.stop)
+        self._products.add_up(at, [piece.column], terms, add_terms, slots, resumes)
 
     def _inner_loop(
         self,
@@ -250,37 +265,31 @@ class _ContractionKernel:
         sums: list[Lanes],
         prefetch: tuple[Pointer, Lanes] | None,
     ) -> list[Lanes]:
-        tiles, loop, left = self._tiles, self._sum[-1], self._left
-        fixed, moving = sizes.split(left.offset, loop)
-        pointers = [self._row_pointer(row, fixed, moving) for row in rows]
+        products, loop = self._products, self._sum[-1]
+        fixed, moving = sizes.split(self._left.offset, loop)
 
-        def step(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
-            line = panel + k * tiles.columns
-            right = [
-                narrow_floats.widen((line + n * tiles.lanes).load(tiles.lanes), panel.dtype)
-                for n in range(tiles.vectors)
-            ]
-            results: list[Lanes] = []
-            for row, pointer in zip(rows, pointers, strict=True):
-                element = (pointer + row.at({loop: k}).size(moving)).load()
-                element = narrow_floats.widen(element, left.dtype).spread(tiles.lanes)
-                for vector in right:
-                    results.append(lanes.multiply_add(element, vector, sums[len(results)]))
-            return results
+        def element(row: Position, start: Pointer, term: Lanes) -> Pointer:
+            return start + row.at({loop: term}).size(moving)
+
+        left = [functools.partial(element, r, self._row_pointer(r, fixed, moving)) for r in rows]
+
+        def step(term: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            return products.step(left, [panel], term, sums)
 
         def unrolled(number: Lanes, sums: list[Lanes]) -> list[Lanes]:
             if prefetch is not None:
                 (prefetch[0] + number * prefetch[1]).prefetch()
-            for offset in range(_UNROLL):
-                sums = step(first + number * _UNROLL + offset, sums)
+            for offset in range(0, self._pass, products.group):
+                sums = step(first + number * self._pass + offset, sums)
             return sums
 
-        passes = (stop - first) // _UNROLL
+        passes = (stop - first) // self._pass
         sums = lanes.loop(0, passes, 1, unrolled, sums)
-        if self._ranges.extents[loop] % _UNROLL != 0 or (
-            self._is_blocked and len(self._sum) == 1 and self._block_steps % _UNROLL
-        ):
-            sums = lanes.loop(first + passes * _UNROLL, stop, 1, step, sums)
+        lengths = [self._ranges.extents[loop]]
+        lengths += [self._block_steps] * (self._is_blocked and len(self._sum) == 1)
+        lengths += [products.unit] * (self._product.scales[1] is not None)
+        if any(length % self._pass != 0 for length in lengths):
+            sums = lanes.loop(first + passes * self._pass, stop, products.group, step, sums)
         return sums
 
     def _row_pointer(self, row: Position, fixed: Size, moving: Size) -> Pointer:

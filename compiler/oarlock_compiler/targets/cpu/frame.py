@@ -48,12 +48,13 @@ class Frame:
 
         self._body = new_function(f"{self._name}.body", private=True)
         block = operations.body(self._body)
-        tensors_used = [*operations.body(kernel).arguments, *returned(kernel)]
-        *operands, self.result = (
+        arguments = list(operations.body(kernel).arguments)
+        pointers = [
             Pointer(block.add_argument(pointer_type(), kernel.location), tensors.dtype(value))
-            for value in tensors_used
-        )
-        self.operands = dict(zip(tensors_used, operands, strict=False))
+            for value in (*arguments, *returned(kernel))
+        ]
+        self.operands = dict(zip(arguments, pointers, strict=False))
+        self.results, self.result = pointers[len(arguments) :], pointers[-1]
         scalars, begin, end, self._scratch, error = (
             block.add_argument(kind, kernel.location) for kind in _signature()[1:]
         )
@@ -114,7 +115,8 @@ class Frame:
         block = operations.body(entry)
         buffers, *rest = (block.add_argument(kind, entry.location) for kind in _signature())
         with ir.InsertionPoint(block):
-            slots = (Pointer(buffers, I64) + slot for slot in range(len(self.operands) + 1))
+            count = len(self.operands) + len(self.results)
+            slots = (Pointer(buffers, I64) + slot for slot in range(count))
             pointers = [llvm.load(pointer_type(), slot.address) for slot in slots]
             callee = {"callee": ir.FlatSymbolRefAttr.get(f"{self._name}.body")}
             ir.Operation.create("func.call", [], [*pointers, *rest], callee)

@@ -12,7 +12,12 @@ from mlir import ir
 
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic, goes_by_rows, outer_and_inner_loops
+from oarlock_compiler.targets.loops.generics import (
+    Generic,
+    goes_by_rows,
+    levels_of,
+    outer_and_inner_loops,
+)
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.position import Position, Step
 from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body
@@ -33,7 +38,8 @@ def build_loop_kernel(frame: Frame, generics: Sequence[Generic]) -> tuple[Size, 
 class _LoopKernel:
     def __init__(self, frame: Frame, generics: Sequence[Generic]) -> None:
         self._frame = frame
-        *self._reductions, self._last = generics
+        self._last, self._levels = generics[-1], levels_of(generics)
+        self._reductions = [generic for level in self._levels for generic in level.reductions]
         self._outer, self._inner = outer_and_inner_loops(generics)
         self._by_rows = goes_by_rows(generics)
 
@@ -45,7 +51,9 @@ class _LoopKernel:
             return 1, 1
 
         # A work item is a chunk of one loop, and all of the loops inside it.
-        cost = last.count(self._inner) + sizes.total(g.count(g.reduced) for g in self._reductions)
+        cost = last.count(self._inner) + sizes.total(
+            g.count(g.parallel[len(outer) :] + g.reduced) for g in self._reductions
+        )
         depth = len(outer) - 1
         while depth and self._typical(cost * last.extent(outer[depth])) < _ITEM_ELEMENTS:
             cost *= last.extent(outer[depth])
@@ -107,17 +115,25 @@ class _LoopKernel:
 
     def _finish(self, position: Position, _: list[Lanes]) -> None:
         """Everything inside the outer loops."""
-        reduced: dict[ir.Value, Lanes] = {}
-        for generic in self._reductions:
-            reduced[generic.op.result] = self._reduce(
-                generic, position.within(generic.ranges), reduced
-            )
+        self._run_level(0, position, {})
 
-        def store(at: Position, _: list[Lanes]) -> None:
-            result = run_body(self._last, at, reduced)
-            at.store(self._frame.result, self._last.result_offset(), result)
+    def _run_level(self, depth: int, position: Position, outer: dict[ir.Value, Lanes]) -> None:
+        level, reduced = self._levels[depth], dict(outer)
+        for generic in level.reductions:
+            at = position.within(generic.ranges)
+            reduced[generic.op.result] = self._reduce(generic, at, reduced)
+        for generic in level.results:
+            assert generic.result_number is not None
+            result = self._frame.results[generic.result_number]
+            position.store(result, generic.result_offset(), run_body(generic, position, reduced))
 
-        self._vector_nest(position, self._last, self._inner, store)
+        def deeper(at: Position, _: list[Lanes]) -> None:
+            self._run_level(depth + 1, at, reduced)
+
+        if depth + 2 < len(self._levels):
+            position.nest(self._levels[depth + 1].loops, deeper)
+        elif depth + 1 < len(self._levels):
+            self._vector_nest(position, self._last, self._levels[-1].loops, deeper)
 
     def _reduce(
         self, generic: Generic, position: Position, reduced: dict[ir.Value, Lanes]
@@ -126,7 +142,7 @@ class _LoopKernel:
             result = run_body(generic, at, reduced, carried[0])
             return [result if at.mask is None else lanes.select(at.mask, result, carried[0])]
 
-        if not (self._by_rows and generic.reduced):
+        if position.width or not generic.reduced:
             start = lanes.constant(generic.identity, generic.dtype, position.width)
             return position.nest(generic.reduced, step, [start])[0]
         start = lanes.constant(

@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from oarlock_compiler.targets.cpu.contraction_kernel import store_rows
 from oarlock_compiler.targets.cpu.frame import Frame
-from oarlock_compiler.targets.cpu.panels import is_packed
+from oarlock_compiler.targets.cpu.panels import is_packed, panel_address
 from oarlock_compiler.targets.cpu.processor import Processor
+from oarlock_compiler.targets.cpu.products import Products, group_of
 from oarlock_compiler.targets.cpu.tiling import choose_streams, panel_bytes
-from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.generics import Generic
 from oarlock_compiler.targets.loops.lanes import Lanes, constant
+from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects import sizes
 from oarlock_dialects.sizes import Size
@@ -32,7 +34,9 @@ def serves_one_row(product: Generic, processor: Processor) -> Size:
     if len(extents) != 2 or sizes.names_in(extents) or 0 in extents:
         return 0
     width = panel_bytes(processor) // product.dtype.itemsize
-    if left.guards or not is_packed(right, product.ranges, column, product.reduced, width):
+    if left.guards or product.scales[0]:
+        return 0
+    if not is_packed(right, product.ranges, column, product.reduced, width, group_of(product)):
         return 0
     count = product.count(rows)
     return product.ranges.indicator(count, 1) - product.ranges.indicator(count, 2)
@@ -43,8 +47,8 @@ def build_row_kernel(frame: Frame, product: Generic, epilogue: Generic) -> tuple
     left, right = product.inputs[:2]
     assert left is not None and right is not None
     (*rows, column), (term,) = product.parallel, product.reduced
-    vector = frame.lanes_of(product.dtype)
-    width = panel_bytes(frame.processor) // product.dtype.itemsize
+    products = Products(frame, product)
+    vector, width = frame.lanes_of(product.dtype), products.width
     panels, depth = sizes.ceil_div(product.extent(column), width), product.extent(term)
     assert isinstance(panels, int) and isinstance(depth, int)
     streams = choose_streams(panels)
@@ -52,24 +56,22 @@ def build_row_kernel(frame: Frame, product: Generic, epilogue: Generic) -> tuple
     kept = frame.scratch(product.dtype, streams * width)
     start = Position(frame, product.ranges).at(dict.fromkeys([*rows, term], constant(0)))
 
+    def row(position: Lanes) -> Pointer:
+        return frame.operands[left.source] + start.at({term: position}).size(left.offset)
+
     def item(number: Lanes) -> None:
         # A stream that has run out reads the last panel again, and stores nothing.
-        firsts = (lanes.minimum(number + n * items, panels - 1) * width for n in range(streams))
-        weights = frame.operands[right.source]
-        pointers = [weights + start.at({column: first}).size(right.offset) for first in firsts]
+        firsts = [lanes.minimum(number + n * items, panels - 1) * width for n in range(streams)]
+        pointers = [panel_address(start.at({column: first}), right) for first in firsts]
 
-        def step(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
-            element = narrow_floats.widen(start.at({term: k}).load(left), left.dtype).spread(vector)
-            lines = (pointer + k * width for pointer in pointers)
-            loaded = ((line + n).load(vector) for line in lines for n in range(0, width, vector))
-            return [
-                lanes.multiply_add(element, narrow_floats.widen(factor, right.dtype), total)
-                for factor, total in zip(loaded, sums, strict=True)
-            ]
+        def step(position: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            return products.step([row], pointers, position, sums)
 
-        zeros = [constant(0, product.dtype, vector)] * (streams * width // vector)
-        for position, total in enumerate(lanes.loop(0, start.size(depth), 1, step, zeros)):
-            (kept + position * vector).store(total)
+        def add_terms(first: Lanes, stop: Lanes, sums: list[Lanes]) -> list[Lanes]:
+            return lanes.loop(first, stop, products.group, step, sums)
+
+        slots = [kept + offset for offset in range(0, streams * width, vector)]
+        products.add_up(start, firsts, (constant(0), start.size(depth)), add_terms, slots)
 
         def finish(panel: Lanes, _: list[Lanes]) -> None:
             sums, only_row = kept + panel // items * width, (constant(0), constant(1))

@@ -10,6 +10,7 @@ from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
 from oarlock_compiler.passes.kernels.pack_weights import PackWeights
 from oarlock_compiler.passes.kernels.tile_attention import TileAttention
+from oarlock_compiler.passes.kernels.widen_activations import WidenActivations
 from oarlock_compiler.targets.base import Binary, code_module
 from oarlock_compiler.targets.cpu import tiling, toolchain
 from oarlock_compiler.targets.cpu.processor import find_processor
@@ -30,7 +31,7 @@ class CpuTarget:
         find_processor(self.variant)
 
     def fused_passes(self) -> Sequence[Pass]:
-        return [TileAttention()]
+        return [WidenActivations(find_processor(self.variant).dot_factor), TileAttention()]
 
     def layout_passes(self) -> Sequence[Pass]:
         return [LayOutImages(), PackWeights(tiling.panel_bytes(find_processor(self.variant)))]

@@ -51,10 +51,12 @@ def choose_streams(panels: int) -> int:
     )
 
 
-def choose_tiles(processor: Processor, element_bytes: int, depth: int) -> Tiles:
-    """`depth` is the number of terms in each sum."""
+def choose_tiles(
+    processor: Processor, element_bytes: int, depth: int, left_bytes: int = 0
+) -> Tiles:
+    """`depth` is the number of terms in each sum. `left_bytes` is for a narrower left factor."""
     # The block of the left operand stays in L2 while panels of the right one stream past it.
-    budget = int(processor.l2_bytes * _L2_SHARE) // element_bytes
+    budget = int(processor.l2_bytes * _L2_SHARE) // (left_bytes or element_bytes)
     depth_blocks = -(-depth * _BLOCK_ROWS // budget) or 1
     block_depth = -(-depth // depth_blocks) or 1
     return Tiles(

@@ -62,6 +62,7 @@ def find_linker(processor: Processor) -> str:
 
 def _generate(llvm_ir: str, processor: Processor, file_type: str) -> bytes:
     machine = [f"-mtriple={processor.architecture}-linux-gnu", f"-mcpu={processor.instruction_set}"]
+    machine.append("-mattr=" + ",".join(f"+{feature}" for feature in processor.features))
     optimized = _run([llvm_tool("opt"), *machine, *_OPTIMIZER_FLAGS], llvm_ir.encode())
     flags = ["-O2", "-relocation-model=pic", f"-filetype={file_type}"]
     return _run([llvm_tool("llc"), *machine, *flags], optimized)

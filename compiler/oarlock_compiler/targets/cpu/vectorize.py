@@ -63,7 +63,7 @@ class Vectorize(Pass):
 
 def _functions(kernel: ir.Operation, ranges: Ranges, processor: Processor) -> dict[str, Build]:
     """By the suffix of each one's name."""
-    if tensors.element_count(returned(kernel)[0]) == 0:
+    if tensors.element_count(returned(kernel)[-1]) == 0:
         return {}
     if flash := flash_op(kernel):
         return _attention_functions(Attention(flash, ranges))

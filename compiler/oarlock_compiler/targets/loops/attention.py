@@ -58,6 +58,13 @@ class Attention:
         self.query = access("query", self.query_loop, DEPTH)
         self.key = access("key", self.key_loop, DEPTH)
         self.value = access("value", self.key_loop, WIDTH)
+        # For each of those three, if they are codes.
+        rows = (self.query_loop, self.key_loop, self.key_loop)
+        self.scales = [
+            access(name, loop, DEPTH)
+            for name, loop in zip(attending.SCALES, rows, strict=True)
+            if name in given
+        ]
         self.tiles = access("tiles", QUERY_TILE, KEY_TILE) if "tiles" in given else None
         self.terms = {
             name: Generic(given[name], ranges) for name in ("mask", "bias") if name in given

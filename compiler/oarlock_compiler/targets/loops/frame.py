@@ -33,7 +33,8 @@ class Frame(Protocol):
     def operands(self) -> Mapping[ir.Value, Pointer]: ...
 
     @property
-    def result(self) -> Pointer: ...
+    def result(self) -> Pointer:
+        """The last of the kernel's results."""
 
     def dimension(self, name: str) -> Lanes: ...
 

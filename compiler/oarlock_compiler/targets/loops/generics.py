@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import loop_name, rename
-from oarlock_compiler.passes.kernels.lower_to_linalg import CONTRACTION, TF32
-from oarlock_dialects import operations, ops, sizes, tensors
-from oarlock_dialects.dtypes import DType, Number
+from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION, TF32
+from oarlock_dialects import dtypes, operations, ops, sizes, tensors
+from oarlock_dialects.dtypes import F4E2M1FN, U8, DType, Number
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ranges import Ranges
@@ -24,6 +25,8 @@ class Access:
     source: ir.Value
     offset: Size
     guards: tuple[Size, ...]
+    # The operand's bytes hold two 4-bit codes each, and the offset counts those.
+    is_packed: bool = False
 
     @staticmethod
     def of(op: ir.Operation, loops: list[str] | None = None) -> Access:
@@ -32,15 +35,27 @@ class Access:
         if loops is not None:
             axes = [loop_name(axis) for axis in range(len(loops))]
             offset, *guards = (rename(size, axes, loops) for size in (offset, *guards))
-        return Access(op.operands[0], offset, tuple(guards))
+        element = getattr(op.result.type, "element_type", op.result.type)
+        is_packed = tensors.dtype(op.operands[0]) == U8 and element == dtypes.to_mlir(F4E2M1FN)
+        return Access(op.operands[0], offset, tuple(guards), is_packed)
 
     @property
     def dtype(self) -> DType:
-        return tensors.dtype(self.source)
+        return F4E2M1FN if self.is_packed else tensors.dtype(self.source)
 
     @property
     def loops(self) -> frozenset[str]:
         return sizes.names_in((self.offset, *self.guards))
+
+
+@dataclass(frozen=True)
+class BlockScales:
+    """The scales of a factor of a scaled matmul."""
+
+    access: Access
+    # How many of the factor's rows or columns share one (0 for all), and how many terms.
+    lines: int
+    terms: int
 
 
 class Generic:
@@ -49,6 +64,9 @@ class Generic:
         self.body = operations.body(op)
         self.is_contraction = CONTRACTION in op.attributes
         self.is_tf32 = TF32 in op.attributes
+        self.is_scaled = BLOCKS in op.attributes
+        # Which of the kernel's results it gives, unless it is a reduction.
+        self.result_number = _result_number(op.result)
         self.dtype = tensors.dtype(op.result)
         identity = ops.splat_value(op.operands[len(op.operands) - 1])
         assert identity is not None
@@ -68,6 +86,17 @@ class Generic:
         self.parallel = loops[: tensors.rank(op.result)]
         self.reduced = loops[tensors.rank(op.result) :]
 
+    @property
+    def scales(self) -> tuple[BlockScales | None, BlockScales | None]:
+        """Of the left factor and the right."""
+        blocks = attribute(self.op, BLOCKS, (0, 0, 0, 0))
+        accesses = (access for access in self.inputs[2:] if access is not None)
+        left, right = (
+            BlockScales(next(accesses), lines, terms) if terms else None
+            for lines, terms in (blocks[:2], blocks[2:])
+        )
+        return left, right
+
     def extent(self, loop: str) -> Size:
         return self.ranges.extents[loop]
 
@@ -83,8 +112,39 @@ class Generic:
         return sizes.flatten_index(index, tensors.shape(self.op.result))
 
 
+def _result_number(value: ir.Value) -> int | None:
+    for use in value.uses:
+        if use.owner.name == "func.return":
+            return int(use.operand_number)
+        if use.owner.name in ("oar.reshape", "oar.cast"):
+            return _result_number(use.owner.result)
+    return None
+
+
+@dataclass(frozen=True)
+class Level:
+    """What runs inside some parallel loops: reductions, then deeper levels and stores."""
+
+    # Those that it adds to the levels around it.
+    loops: list[str]
+    reductions: list[Generic]
+    results: list[Generic]
+
+
+def levels_of(generics: Sequence[Generic]) -> list[Level]:
+    """Outermost first. There are more than two only in a kernel that quantizes."""
+    depths = sorted({len(generic.parallel) for generic in generics})
+    levels = []
+    for outer, depth in itertools.pairwise([0, *depths]):
+        inside = [generic for generic in generics if len(generic.parallel) == depth]
+        reductions = [generic for generic in inside if generic.result_number is None]
+        results = [generic for generic in inside if generic.result_number is not None]
+        levels.append(Level(generics[-1].parallel[outer:depth], reductions, results))
+    return levels
+
+
 def generics_of(kernel: ir.Operation, ranges: Ranges) -> list[Generic]:
-    """The reductions, and then the generic that gives the result."""
+    """Each after those that it needs. The last gives the last result."""
     body = operations.ops_in(operations.body(kernel))
     generics = [Generic(op, ranges) for op in body if op.name == "linalg.generic"]
     if not generics:
@@ -93,8 +153,8 @@ def generics_of(kernel: ir.Operation, ranges: Ranges) -> list[Generic]:
 
 
 def outer_and_inner_loops(generics: Sequence[Generic]) -> tuple[list[str], list[str]]:
-    """The result's loops that are around the reductions, and those that come after them."""
-    outer = generics[0].parallel
+    """The result's loops that are around all of the generics, and the others."""
+    outer = min((generic.parallel for generic in generics), key=len)
     return outer, generics[-1].parallel[len(outer) :]
 
 

@@ -127,6 +127,8 @@ class Position:
 
     def load(self, access: Access) -> Lanes:
         """A scalar if the lanes read one element, a vector load if they read a run, or a gather."""
+        if access.is_packed:
+            return self._load_packed(access)
         first, spread = self._split(access.offset)
         pointer = self.frame.operands[access.source] + self._evaluate(first)
         inside = self.holds(access.guards)
@@ -143,10 +145,31 @@ class Position:
             return pointer.load(self.width, self.masked(inside))
         return pointer.gather(self._evaluate(spread).spread(self.width), self.masked(inside))
 
+    def _load_packed(self, access: Access) -> Lanes:
+        first, spread = self._split(access.offset)
+        is_run = spread == sizes.dimension(LANE) and first % 2 == 0
+        if (
+            self.width
+            and self.width % 2 == 0
+            and is_run
+            and self.mask is None
+            and not access.guards
+        ):
+            pointer = self.frame.operands[access.source] + self._evaluate(first // 2)
+            pairs = pointer.load(self.width // 2)
+            picks = [lane // 2 + lane % 2 * (self.width // 2) for lane in range(self.width)]
+            return pairs.shuffle(pairs >> 4, picks) & 0xF
+        byte = self.ranges.apply("floordiv", access.offset, 2)
+        pairs = self.load(Access(access.source, byte, access.guards))
+        return (pairs >> (self.size(access.offset - 2 * byte) * 4).resize(pairs.dtype)) & 0xF
+
     def aligned_run(self, access: Access) -> Pointer | None:
         """Where the lanes' elements start, if they are one aligned vector, guarded as a whole."""
         first, spread = self._split(access.offset)
-        is_whole = self.mask is None and all(self._split(g)[1] == 0 for g in access.guards)
+        guards = map(self._for_all_lanes, access.guards)
+        is_whole = self.mask is None and all(self._split(guard)[1] == 0 for guard in guards)
+        if access.is_packed:
+            return None
         if is_whole and spread == sizes.dimension(LANE) and self._is_aligned(first, access.dtype):
             return self.frame.operands[access.source] + self._evaluate(first)
         return None
@@ -172,9 +195,17 @@ class Position:
     def holds(self, guards: Iterable[Size]) -> Lanes | None:
         result = None
         for guard in guards:
-            holds = self.size(guard) >= 0
+            holds = self.size(self._for_all_lanes(guard)) >= 0
             result = holds if result is None else result & holds
         return result
+
+    def _for_all_lanes(self, guard: Size) -> Size:
+        """A bound that falls between two vectors holds in all lanes or in none."""
+        first, spread = self._split(guard)
+        is_between = (
+            self.width and spread == -sizes.dimension(LANE) and (first + 1) % self.width == 0
+        )
+        return first if is_between else guard
 
     def masked(self, condition: Lanes | None) -> Lanes | None:
         """The lanes inside the loop in which a condition holds."""

@@ -73,6 +73,9 @@ def _with_data(
 
 def compute(op: ir.Operation, *operands: Lanes) -> Lanes:
     """One op of `arith` or `math`."""
+    if ir.IntegerType.get_signless(4) in (op.result.type, *(value.type for value in op.operands)):
+        # A 4-bit code is held in the low half of a byte already.
+        return operands[0]
     dtype = dtypes.from_mlir(op.result.type)
     if op.name in EXPANSIONS:
         return EXPANSIONS[op.name](*operands)
