@@ -180,3 +180,17 @@ func.func @f(%a: tensor<2x4xf32>, %b: tensor<2x2xi8>) {
   %0 = oar.flash %a, %a, %a tiles %b scale 1.0 order [0] : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x2xi8>) -> tensor<2x4xf32>
   return
 }
+
+// -----
+func.func @f(%a: tensor<2x4xf32>, %s: tensor<2x1xf32>) {
+  // expected-error @+1 {{needs E4M3 codes and their scales for all three operands}}
+  %0 = oar.flash %a, %a, %a scales %s, %s, %s scale 1.0 order [0] : (tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x4xf32>, tensor<2x1xf32>, tensor<2x1xf32>, tensor<2x1xf32>) -> tensor<2x4xf32>
+  return
+}
+
+// -----
+func.func @f(%a: tensor<2x4xf8E4M3FN>, %s: tensor<2xf32>) {
+  // expected-error @+1 {{needs scales of shape [2, 1], but got [2]}}
+  %0 = oar.flash %a, %a, %a scales %s, %s, %s scale 1.0 order [0] : (tensor<2x4xf8E4M3FN>, tensor<2x4xf8E4M3FN>, tensor<2x4xf8E4M3FN>, tensor<2xf32>, tensor<2xf32>, tensor<2xf32>) -> tensor<2x4xf32>
+  return
+}

@@ -199,7 +199,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(fault, tmp_path, monkeypatch):
     tier, right, wrong = FAULTS[fault]
-    header = shutil.copytree(source.HEADERS, tmp_path / "device") / f"{tier}_flash.cuh"
+    headers = shutil.copytree(source.HEADERS, tmp_path / "device")
+    files = [f"{tier}_flash.cuh", *["wgmma_flash_parts.cuh"] * (tier == "wgmma")]
+    (header,) = (headers / name for name in files if right in (headers / name).read_text())
     assert header.read_text().count(right) == 1
     header.write_text(header.read_text().replace(right, wrong))
     monkeypatch.setattr(source, "HEADERS", header.parent)

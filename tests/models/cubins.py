@@ -12,7 +12,7 @@ TOOLS = Path(
 # What the kernels of each tier must contain.
 INSTRUCTIONS = {
     # Committing a group that is empty takes an HGMMA of 8 columns.
-    "wgmma": (r"HGMMA.64x\d\d+x", "UTMALDG"),
+    "wgmma": (r"[HQI]GMMA.64x\d\d+x", "UTMALDG"),
     "mma": ("HMMA", "LDSM"),
     "simt": ("FFMA",),
 }

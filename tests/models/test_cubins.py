@@ -115,7 +115,7 @@ def large_product():
         ("claim_registers<224>", "release_registers<136>", "C7507"),
         # Registers have no addresses, so this puts the sums on the stack.
         ("      u32 previous = 0;", "u32 previous = sums[item % 99] = 1;", "spills"),
-        ("wgmma<F, A, B>(", "if (false) wgmma<F, A, B>(", "lacks HGMMA"),
+        ("wgmma<F, A, B>(", "if (false) wgmma<F, A, B>(", "lacks .*GMMA"),
     ],
 )
 def test_a_bad_build_is_noticed(right, wrong, fault, tmp_path, monkeypatch):

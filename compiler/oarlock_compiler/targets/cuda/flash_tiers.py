@@ -1,4 +1,4 @@
-"""Flash attention on tensor cores: see device/flash.cuh, and the two templates that use it."""
+"""Flash attention on tensor cores: see device/flash.cuh, and its two templates for 16 bits."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def tensor_core_flash(architecture: Architecture, flash: Flash, is_chosen: Size)
     frame.shared_bytes, frame.is_persistent = tiles.shared_bytes, has_maps
 
     coordinates = [size for view in views for size in view.coordinates]
-    lambdas = _model_lambdas(flash, frame, tiles.queries, coordinates)
+    lambdas = model_lambdas(flash, frame, tiles.queries, coordinates)
     settings = [
         f"Factor::{templates.NARROW_FACTORS[attention.query.dtype]}",
         *(templates.major(factor.is_depth_major) for factor in flash.factors),
@@ -59,7 +59,7 @@ def tensor_core_flash(architecture: Architecture, flash: Flash, is_chosen: Size)
     return frame.launch(items * is_chosen, 0, [size for view in views for size in view.scalars])
 
 
-def _model_lambdas(
+def model_lambdas(
     flash: Flash, frame: Frame, height: int, coordinates: Sequence[Size]
 ) -> list[Lambda]:
     attention = flash.attention

@@ -12,6 +12,8 @@ from oarlock_dialects.ops.attending import TILE
 _WARP_QUERIES, _PATCH_COLUMNS, _LINE_TERMS = 16, 32, 64
 # For mbarriers and votes.
 _BOOKKEEPING_BYTES = 256
+# As in device/wgmma_fp8_flash.cuh. A key and its value have a scale each.
+_FP8_KEYS, _FP8_STAGES, _SCALE_BYTES = LINE_BYTES, 3, 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ def choose_flash_tiles(
     heights = [2 * TILE, TILE] if most_queries > TILE else [TILE]
     every = (tiles for height in heights for tiles in choices(height, depth, width))
     return next(tiles for tiles in every if tiles.shared_bytes <= architecture.shared_bytes)
+
+
+def choose_fp8_flash_tiles(
+    architecture: Architecture, depth: int, width: int, most_queries: int
+) -> FlashTiles:
+    queries, padded = (TILE if count <= TILE else 2 * TILE for count in (most_queries, width))
+    warps, row_bytes = queries // _WARP_QUERIES, math.ceil(depth / LINE_BYTES) * LINE_BYTES
+    rings = _FP8_STAGES * _FP8_KEYS * (row_bytes + padded + _SCALE_BYTES)
+    fixed = SWIZZLE_PERIOD + warps * PATCH_BYTES + _BOOKKEEPING_BYTES + rings
+    stages = min(2, (architecture.shared_bytes - fixed) // (queries * row_bytes))
+    shared_bytes = fixed + stages * queries * row_bytes
+    return FlashTiles("wgmma", queries, _FP8_KEYS, padded, 128 + 32 * warps, shared_bytes, stages)
 
 
 def _row_bytes(count: int) -> int:

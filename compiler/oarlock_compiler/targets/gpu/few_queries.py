@@ -55,7 +55,14 @@ class _FewQueries:
         else:
             places = [(row, start, True) for start in self._starts(self._attention.depth)]
         chunks = (factor.chunk(at, index, term, self._lanes, way) for index, term, way in places)
-        return [narrow_floats.widen(chunk.load(), factor.access.dtype) for chunk in chunks]
+        vectors = [narrow_floats.widen(chunk.load(), factor.access.dtype) for chunk in chunks]
+        if not self._attention.scales:
+            return vectors
+        number = self._flash.factors.index(factor)
+        loop = self._attention.query_loop if number == 0 else self._attention.key_loop
+        inside = lanes.minimum(row, at.size(at.ranges.extents[loop] - 1))
+        scale = at.at({loop: inside}).load(self._attention.scales[number])
+        return [vector * scale for vector in vectors]
 
     def block(self, at: Position, query: Lanes) -> None:
         flash, merge = self._flash, self._across_teams.all_reduce

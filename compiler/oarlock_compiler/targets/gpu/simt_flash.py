@@ -28,11 +28,14 @@ from oarlock_compiler.targets.loops.attention import LOWEST_PEAK
 from oarlock_compiler.targets.loops.lanes import Lanes, constant
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects.dtypes import F32
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.ops.attending import TILE, VISIBLE_SCORE
 from oarlock_dialects.sizes import Size
 
 
 def simt_flash(flash: Flash, is_chosen: Size) -> LaunchShape:
+    if flash.attention.scales:
+        raise CompileError("attention on codes needs the tensor cores of sm_90")
     frame = Frame(flash.kernel, BLOCK_THREADS, suffix_of("simt", (TILE, TILE)))
     with frame.building():
         flash.build(frame, TILE, _SimtFlash(flash, frame).block)

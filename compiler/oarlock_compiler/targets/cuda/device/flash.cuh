@@ -66,10 +66,25 @@ template <u32 QUERIES, u32 KEYS> struct Walk {
   }
 };
 
+// Over all the keys of a step, for the upper or the lower of a thread's queries.
+template <int N> OAR_DEVICE float highest_of_row(const float (&scores)[N], u32 half) {
+  float even = scores[2 * half], odd = scores[2 * half + 1];
+  OAR_UNROLL
+  for (u32 n = 4 + 2 * half; n < N; n += 4) {
+    even = larger(even, scores[n]);
+    odd = larger(odd, scores[n + 1]);
+  }
+  float highest = larger(even, odd);
+  highest = larger(highest, shuffle_xor(highest, 1));
+  return larger(highest, shuffle_xor(highest, 2));
+}
+
 // The online softmax of a thread's two queries. The totals are over its own keys.
 struct Softmax {
   u32 query;
   float peak[2] = {LOWEST_PEAK, LOWEST_PEAK}, total[2] = {}, decay[2];
+  // What each query's products are multiplied by first: its scale, if it is codes.
+  float unit[2] = {1, 1};
 
   // For the warp whose queries start at `row` of the block.
   OAR_METHOD Softmax(const Work &work, u32 row)
@@ -80,20 +95,25 @@ struct Softmax {
   OAR_METHOD void weigh(float (&scores)[N], const Work &work, const Steps &walk, float scale,
                         Cap cap, Terms apply_terms) {
     const float old_peak[2] = {peak[0], peak[1]};
-    float factor = LOG2_E, offset[2] = {};
+    float factor[2] = {LOG2_E, LOG2_E}, offset[2] = {};
     if (walk.is_plain && scale > 0) {
-      raise_peaks(scores, scale);
-      factor = scale * LOG2_E;
       OAR_UNROLL
-      for (u32 half = 0; half < 2; ++half)
+      for (u32 half = 0; half < 2; ++half) {
+        peak[half] = larger(peak[half], highest_of_row(scores, half) * (scale * unit[half]));
+        factor[half] = scale * unit[half] * LOG2_E;
         offset[half] = larger(peak[half], LOWEST_PEAK / 2) * -LOG2_E;
+      }
     } else {
       OAR_UNROLL
-      for (u32 n = 0; n < N; ++n)
+      for (u32 n = 0; n < N; ++n) {
+        scores[n] *= unit[n / 2 % 2];
         cap((u8 *)(scores + n));
+      }
       if (!walk.is_plain)
         mask(scores, work, walk.key, apply_terms);
-      raise_peaks(scores, 1);
+      OAR_UNROLL
+      for (u32 half = 0; half < 2; ++half)
+        peak[half] = larger(peak[half], highest_of_row(scores, half));
       // A finite fill would overflow if it met LOG2_E first.
       OAR_UNROLL
       for (u32 n = 0; n < N; ++n)
@@ -106,24 +126,8 @@ struct Softmax {
     }
     OAR_UNROLL
     for (u32 n = 0; n < N; ++n) {
-      scores[n] = power_of_two(fmaf(scores[n], factor, offset[n / 2 % 2]));
+      scores[n] = power_of_two(fmaf(scores[n], factor[n / 2 % 2], offset[n / 2 % 2]));
       total[n / 2 % 2] += scores[n];
-    }
-  }
-
-  template <int N> OAR_METHOD void raise_peaks(const float (&scores)[N], float scale) {
-    OAR_UNROLL
-    for (u32 half = 0; half < 2; ++half) {
-      float even = scores[2 * half], odd = scores[2 * half + 1];
-      OAR_UNROLL
-      for (u32 n = 4 + 2 * half; n < N; n += 4) {
-        even = larger(even, scores[n]);
-        odd = larger(odd, scores[n + 1]);
-      }
-      float highest = larger(even, odd);
-      highest = larger(highest, shuffle_xor(highest, 1));
-      highest = larger(highest, shuffle_xor(highest, 2));
-      peak[half] = larger(peak[half], highest * scale);
     }
   }
 
