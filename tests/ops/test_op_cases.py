@@ -10,6 +10,11 @@ from oarlock_dialects.rules import RULES
 
 # Only passes create these, so no model can have them as a case.
 MADE_BY_PASSES = {"oar.flash", "oar.materialize", "oar.rotary", "oar.round_tf32"}
+# PyTorch has no counterpart to these. tests/quantization has their cases.
+QUANTIZING = {
+    *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
+    *("oar.bitcast", "oar.unpack", "oar.finite"),
+}
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -22,4 +27,4 @@ def test_case_matches_eager(name, backend):
 def test_every_op_of_the_dialect_has_a_case():
     programs = (build().program for build in CASES.values())
     used = {op.name for program in programs for op in operations.nested_ops(program.main())}
-    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES
+    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING

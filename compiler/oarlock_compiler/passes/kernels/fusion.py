@@ -49,7 +49,7 @@ class _Access:
     # The loops around that place.
     scope: tuple[str, ...] = ()
     guards: tuple[Size, ...] = ()
-    reshapes: int = 0
+    reshapes: int = field(default=0, compare=False)
     # In attention's mask or bias: the loops over the queries and the keys.
     scores: frozenset[str] | None = None
 
@@ -175,7 +175,9 @@ class _Fusion:
             for operand, access in zip(
                 op.operands, _operand_accesses(op, group, place), strict=True
             ):
-                self._accesses[operand].setdefault(group, set()).add(access)
+                known = self._accesses[operand].setdefault(group, set())
+                known -= {old for old in known if old == access and old.reshapes < access.reshapes}
+                known.add(access)
 
 
 def _is_recomputable(op: ir.Operation) -> bool:
