@@ -173,13 +173,13 @@ FAULTS = {
     "no wait for TMA": ("wgmma", "wgmma_gemm", "mbarrier_wait(full + ring.stage, ring.lap);", ""),
     "no wait for a free stage": (
         "wgmma",
-        "wgmma_gemm",
+        "wgmma_ring",
         "mbarrier_wait(empty + ring.stage, ring.lap ^ 1);",
         "",
     ),
     "no wait for a step": ("wgmma", "wgmma_gemm", "wgmma_wait<1>();", ""),
     "no wait for the sums": ("wgmma", "wgmma_gemm", "wgmma_wait<0>();", ""),
-    "no proxy fence": ("wgmma", "wgmma_gemm", "async_proxy_fence();", ""),
+    "no proxy fence": ("wgmma", "wgmma_ring", "async_proxy_fence();", ""),
 }
 
 

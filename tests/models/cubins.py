@@ -13,7 +13,7 @@ TOOLS = Path(
 INSTRUCTIONS = {
     # Committing a group that is empty takes an HGMMA of 8 columns.
     "wgmma": (r"[HQI]GMMA.64x\d\d+x", "UTMALDG"),
-    "mma": ("HMMA", "LDSM"),
+    "mma": (r"\b[HIQO]MMA", "LDS"),
     "simt": ("FFMA",),
 }
 
@@ -47,6 +47,9 @@ def faults(log, kernels):
             found += [
                 f"{symbol} lacks {name}" for name in INSTRUCTIONS[tier] if not re.search(name, sass)
             ]
+        # Only codes are read without ldmatrix.
+        if tier == "mma" and "scaled" not in symbol and "LDSM" not in sass:
+            found.append(f"{symbol} lacks LDSM")
         stack, spilled, registers = usage[symbol]
         if tier in ("wgmma", "mma") and (stack or spilled):
             found.append(f"{symbol} spills: {stack} bytes of stack, {spilled} stored")

@@ -1,33 +1,57 @@
 from __future__ import annotations
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.cuda.architectures import find_architecture
+from oarlock_compiler.targets.cuda.flash_fp8_tier import fp8_flash
 from oarlock_compiler.targets.cuda.flash_tiers import tensor_core_flash
+from oarlock_compiler.targets.cuda.instructions import multiplied_as
 from oarlock_compiler.targets.cuda.mma_tier import mma_tier
-from oarlock_compiler.targets.cuda.templates import NARROW_FACTORS, factor_type
+from oarlock_compiler.targets.cuda.scaled_mma_tier import scaled_mma_tier
+from oarlock_compiler.targets.cuda.templates import NARROW_FACTORS
 from oarlock_compiler.targets.cuda.wgmma_tier import wgmma_tier
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
+from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
+from oarlock_compiler.targets.gpu.widening import describe_widening
+from oarlock_dialects.dtypes import F4E2M1FN, F8E4M3FN
 
 
 @dataclass(frozen=True)
 class LowerToCuda(LowerToGpu):
-    """As `lower-to-gpu`, but with tensor cores for factors in bf16, f16 and TF32."""
+    """As `lower-to-gpu`, but with tensor cores for factors in bf16, f16, TF32 and codes."""
 
     name = "lower-to-cuda"
     architecture: str = "sm_90"
 
+    def gpu(self) -> Gpu:
+        has_fp8 = find_architecture(self.architecture).has_fp8
+        return dataclasses.replace(super().gpu(), converts_e4m3=has_fp8)
+
     def tier(self, contraction: Contraction) -> Tier:
         architecture = find_architecture(self.architecture)
-        if contraction.product.is_scaled or factor_type(contraction) is None:
+        dtype = multiplied_as(contraction, architecture)
+        if dtype is None:
             return super().tier(contraction)
-        best = wgmma_tier(contraction, architecture) if architecture.has_wgmma else None
-        return best or mma_tier(contraction, architecture)
+        left, right = contraction.left.access.dtype, contraction.right.access.dtype
+        is_native = left == right == dtype
+        if is_native and architecture.has_wgmma and (best := wgmma_tier(contraction, architecture)):
+            return best
+        if is_native and dtype not in (F8E4M3FN, F4E2M1FN):
+            return mma_tier(contraction, architecture)
+        if left == dtype:
+            reason = "the other factor is not quantized"
+        else:
+            reason = f"the instructions for {self.architecture} lack that format"
+        tier = scaled_mma_tier(contraction, architecture, dtype)
+        return dataclasses.replace(tier, remark=describe_widening(contraction, dtype, reason))
 
     def flash_tier(self, flash: Flash) -> FlashTier:
+        if flash.attention.scales:
+            return functools.partial(fp8_flash, find_architecture(self.architecture))
         if flash.query.access.dtype not in NARROW_FACTORS:
             return super().flash_tier(flash)
         return functools.partial(tensor_core_flash, find_architecture(self.architecture))

@@ -17,29 +17,37 @@ from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS, Pointer
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects import operations
+from oarlock_dialects.dtypes import DType
 
-_MOST_STAGES = 4
+MOST_STAGES = 4
 # Warps stand in two rows, and each has this many columns of the tile.
 _WARP_COLUMNS = 32
 
 
 def mma_tier(contraction: Contraction, architecture: Architecture) -> Tier:
-    depth = templates.step_terms(contraction)
+    tiles = mma_tiles(contraction, contraction.left.access.dtype)
+    return Tier(tiles, functools.partial(_build, architecture))
+
+
+def mma_tiles(contraction: Contraction, dtype: DType) -> list[Tile]:
+    depth = templates.step_terms(dtype)
     width = choose_width(contraction.shape.columns, (128, 64), contraction.ranges)
-    return Tier(
-        [Tile(128, width, depth), Tile(64, 64, depth)], functools.partial(_build, architecture)
-    )
+    return [Tile(128, width, depth), Tile(64, 64, depth)]
+
+
+def new_frame(contraction: Contraction, variant: Variant) -> Frame:
+    assert variant.tile is not None
+    warps = 2 * variant.tile.columns // _WARP_COLUMNS
+    return Frame(contraction.kernel, 32 * warps, suffix_of("mma", variant))
 
 
 def _build(
     architecture: Architecture, contraction: Contraction, variant: Variant
 ) -> list[LaunchShape]:
-    assert variant.tile is not None
-    warps = 2 * variant.tile.columns // _WARP_COLUMNS
-    frame = Frame(contraction.kernel, 32 * warps, suffix_of("mma", variant))
+    frame = new_frame(contraction, variant)
     tiling = Tiling(contraction, variant, frame)
-    stage_bytes = (variant.tile.rows + variant.tile.columns) * LINE_BYTES
-    stages = min(_MOST_STAGES, (architecture.shared_bytes - SWIZZLE_PERIOD) // stage_bytes)
+    stage_bytes = (tiling.tile.rows + tiling.tile.columns) * LINE_BYTES
+    stages = min(MOST_STAGES, (architecture.shared_bytes - SWIZZLE_PERIOD) // stage_bytes)
     frame.shared_bytes = SWIZZLE_PERIOD + stages * stage_bytes
     factors = zip(
         (contraction.left, contraction.right), templates.depth_major(contraction), strict=True
@@ -47,7 +55,8 @@ def _build(
     in_batch = functools.partial(contraction.in_batch, frame)
     fetches = [fetcher(in_batch, factor, along_depth) for factor, along_depth in factors]
     with frame.building():
-        templates.call_template("mma_gemm", contraction, tiling, [stages], lambdas=fetches)
+        types = templates.plain_types(contraction)
+        templates.call_template("mma_gemm", types, tiling, [stages], lambdas=fetches)
     return tiling.launches()
 
 

@@ -16,8 +16,11 @@ HEADERS = Path(__file__).with_name("device")
 _TEMPLATES = {
     "mma_gemm": ([], ["tiles", "mma_tiles"]),
     "mma_flash": ([], ["tiles", "mma_tiles", "flash"]),
-    "wgmma_gemm": (["primitives_sm90"], ["tiles", "tma_tiles"]),
-    "wgmma_flash": (["primitives_sm90"], ["tiles", "tma_tiles", "flash"]),
+    "scaled_mma_gemm": ([], ["tiles", "codes"]),
+    "wgmma_gemm": (["primitives_sm90"], ["tiles", "tma_tiles", "wgmma_ring"]),
+    "wgmma_fp8_gemm": (["primitives_sm90"], ["tiles", "tma_tiles", "wgmma_ring"]),
+    "wgmma_flash": (["primitives_sm90"], ["tiles", "tma_tiles", "flash", "wgmma_flash_parts"]),
+    "wgmma_fp8_flash": (["primitives_sm90"], ["tiles", "tma_tiles", "flash", "wgmma_flash_parts"]),
 }
 
 

@@ -37,6 +37,8 @@ CUDA = Spellings(
         "arith.extf f16": "f32_from_f16({})",
         "arith.truncf f16": "f16_from_f32({})",
         "arith.truncf bf16": "bf16_from_f32({})",
+        "arith.extf f8E4M3FN": "f32_from_f16(f16_pair_from_e4m3({}))",
+        "arith.truncf f8E4M3FN": "e4m3_pair_from_f32({}, 0)",
         **{
             f"{name} {kind}": form.format(suffix=suffix)
             for name, form in _FLOAT_FUNCTIONS.items()

@@ -9,17 +9,21 @@ from typing import Any
 from mlir import ir
 
 from oarlock_compiler.targets.gpu.contraction import Contraction, Place, Tiling
+from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import PRIVATE, SHARED, Frame
+from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
 from oarlock_dialects import operations
-from oarlock_dialects.dtypes import BF16, F16, F32, DType
+from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F16, F32, I8, DType
 
 # As in device/tiles.cuh.
 LINE_BYTES, PANEL_LINES, SWIZZLE_PERIOD = 128, 64, 1024
 PATCH_BYTES = 16 * 40 * 4
 FINISHED_LANES = 8
 NARROW_FACTORS = {BF16: "bf16", F16: "f16"}
+# The names of `Factor` in device/types.cuh.
+FACTORS = {**NARROW_FACTORS, F32: "tf32", F8E4M3FN: "e4m3", I8: "s8", F4E2M1FN: "e2m1"}
 
 
 @dataclass(frozen=True)
@@ -33,29 +37,51 @@ class Lambda:
     floats: int = 0
 
 
-def factor_type(contraction: Contraction) -> str | None:
-    """None if tensor cores cannot multiply these factors."""
-    dtype = contraction.left.access.dtype
-    return "tf32" if contraction.product.is_tf32 else NARROW_FACTORS.get(dtype)
+def bits_of(dtype: DType) -> int:
+    return 4 if dtype == F4E2M1FN else 8 * dtype.itemsize
 
 
-def step_terms(contraction: Contraction) -> int:
-    return LINE_BYTES // contraction.left.access.dtype.itemsize
+def step_terms(dtype: DType) -> int:
+    return 8 * LINE_BYTES // bits_of(dtype)
 
 
 def depth_major(contraction: Contraction) -> list[bool]:
-    """For each factor, how its tiles lie in shared memory. TF32 has only one way."""
+    """For each factor, how its tiles lie in shared memory. Only 16-bit types have two ways."""
     factors = (contraction.left, contraction.right)
-    return [factor.is_depth_major or contraction.product.is_tf32 for factor in factors]
+    return [x.is_depth_major or x.access.dtype not in NARROW_FACTORS for x in factors]
 
 
 def major(is_depth_major: bool) -> str:
     return "Major::k" if is_depth_major else "Major::mn"
 
 
+def plain_types(contraction: Contraction) -> list[str]:
+    """`F, A, B`, for factors that are multiplied as they are stored."""
+    factor = f"Factor::{FACTORS[contraction.left.access.dtype]}"
+    return [factor, *map(major, depth_major(contraction))]
+
+
+def scale_reader(contraction: Contraction, tiling: Tiling, factor: Factor) -> Lambda:
+    """For one step of one row or column. The scale of a factor that has none is 1."""
+    if factor.scales is None:
+        return Lambda(PRIVATE, F32, 3, lambda scale, *_: scale.store(lanes.constant(1, F32)))
+    terms, depth = factor.scales.terms, tiling.tile.depth
+    scales, ranges = factor.by_blocks(contraction.ranges)
+
+    def read(found: Pointer, batch: Lanes, index: Lanes, step: Lanes) -> None:
+        at = contraction.in_batch(tiling.frame, batch).within(ranges)
+        if terms < depth:
+            chunk = scales.chunk(at, index, step * (depth // terms), depth // terms, True)
+        else:
+            chunk = scales.chunk(at, index, step // (terms // depth), None, True)
+        found.store(chunk.load())
+
+    return Lambda(PRIVATE, scales.access.dtype, 3, read)
+
+
 def call_template(
     name: str,
-    contraction: Contraction,
+    types: Sequence[str],
     tiling: Tiling,
     settings: Sequence[int],
     *,
@@ -63,7 +89,7 @@ def call_template(
     more_of_place: Callable[[Place], Sequence[Lanes]] = lambda place: (),
     lambdas: Sequence[Lambda] = (),
 ) -> None:
-    """`name<F, A, B, ROWS, COLUMNS, settings>(items, operands, locate, finish, lambdas)`."""
+    """`name<types, ROWS, COLUMNS, settings>(items, operands, locate, finish, lambdas)`."""
     frame, tile = tiling.frame, tiling.tile
 
     def locate(fields: Pointer, item: Lanes) -> None:
@@ -74,9 +100,8 @@ def call_template(
     def finish(sums: Pointer, batch: Lanes, split: Lanes, row: Lanes, column: Lanes) -> None:
         tiling.hand_on(batch, split, row, column, sums.load(FINISHED_LANES, aligned=True))
 
-    majors = map(major, depth_major(contraction))
-    arguments = [f"Factor::{factor_type(contraction)}", *majors, tile.rows, tile.columns, *settings]
-    own = [Lambda(PRIVATE, frame.index_dtype, 1, locate), Lambda(SHARED, F32, 4, finish)]
+    arguments = [*types, tile.rows, tile.columns, *settings]
+    own = [Lambda(PRIVATE, frame.index_dtype, 1, locate), Lambda(SHARED, tiling.dtype, 4, finish)]
     call(frame, name, arguments, [frame.size(tiling.items).value, *operands], [*own, *lambdas])
 
 

@@ -1,4 +1,7 @@
-"""The tier for sm_90, for factors that a tensor map can describe: see device/wgmma_gemm.cuh."""
+"""The tier for sm_90, for factors that a tensor map can describe: see device/wgmma_gemm.cuh.
+
+FP8 has a template of its own, device/wgmma_fp8_gemm.cuh, which promotes its sums.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +27,13 @@ from oarlock_compiler.targets.gpu.contraction import (
 from oarlock_compiler.targets.gpu.frame import Frame
 from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width
 from oarlock_compiler.targets.loops.lanes import Lanes
+from oarlock_dialects.dtypes import F8E4M3FN, F32
 
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 _MOST_STAGES = 8
 _BARRIER_BYTES = 2 * _MOST_STAGES * 8
+# With FP8, a stage has a scale for each row, and so many for the columns.
+_COLUMN_SCALES = 2
 
 
 def wgmma_tier(contraction: Contraction, architecture: Architecture) -> Tier | None:
@@ -39,7 +45,7 @@ def wgmma_tier(contraction: Contraction, architecture: Architecture) -> Tier | N
     ]
     if len(views) < 2 or not contraction.ranges.at_most(1, contraction.shape.depth):
         return None
-    depth = templates.step_terms(contraction)
+    depth = templates.step_terms(contraction.left.access.dtype)
     width = choose_width(contraction.shape.columns, (256, 128, 64), contraction.ranges)
     widths = dict.fromkeys((width, min(width, 128)))
     tiles = [*(Tile(128, columns, depth) for columns in widths), Tile(64, 64, depth)]
@@ -61,7 +67,12 @@ def _build(
         contraction.kernel, (1 + consumers) * _WARPGROUP_THREADS, suffix_of("wgmma", variant), maps
     )
     tiling = Tiling(contraction, variant, frame)
-    stage_bytes = (tile.rows + tile.columns) * LINE_BYTES
+    factors, is_fp8 = (
+        (contraction.left, contraction.right),
+        contraction.left.access.dtype == F8E4M3FN,
+    )
+    scale_bytes = is_fp8 * (tile.rows + _COLUMN_SCALES) * F32.itemsize
+    stage_bytes = (tile.rows + tile.columns) * LINE_BYTES + scale_bytes
     other_bytes = SWIZZLE_PERIOD + 4 * consumers * PATCH_BYTES + _BARRIER_BYTES
     stages = min(_MOST_STAGES, (architecture.shared_bytes - other_bytes) // stage_bytes)
     frame.shared_bytes, frame.is_persistent = other_bytes + stages * stage_bytes, True
@@ -70,13 +81,15 @@ def _build(
         at = contraction.in_batch(frame, place.batch)
         return [at.size(size) for view in views for size in view.coordinates]
 
+    call = functools.partial(
+        templates.call_template, operands=frame.tensor_maps, more_of_place=coordinates
+    )
+    types = templates.plain_types(contraction)
     with frame.building():
-        templates.call_template(
-            "wgmma_gemm",
-            contraction,
-            tiling,
-            [stages],
-            operands=frame.tensor_maps,
-            more_of_place=coordinates,
-        )
+        if is_fp8:
+            has_scales = int(any(factor.scales for factor in factors))
+            readers = [templates.scale_reader(contraction, tiling, factor) for factor in factors]
+            call("wgmma_fp8_gemm", types[:1], tiling, [stages, has_scales], lambdas=readers)
+        else:
+            call("wgmma_gemm", types, tiling, [stages])
     return tiling.launches([size for view in views for size in view.scalars])

@@ -72,7 +72,7 @@ class Tiling:
     def __init__(self, contraction: Contraction, variant: Variant, frame: Frame) -> None:
         assert variant.tile is not None
         self.tile: Tile = variant.tile
-        self.frame = frame
+        self.frame, self.dtype = frame, contraction.product.dtype
         self._contraction, self._shape, self._variant = contraction, contraction.shape, variant
         self.items = self.tile.count(self._shape) * variant.splits
         self._is_split = contraction.ranges.indicator(variant.splits, 2)
@@ -119,7 +119,7 @@ class Tiling:
         line = (split * frame.size(self._shape.batches) + batch) * frame.size(
             self._shape.rows
         ) + row
-        sums = frame.scratch.to(self._contraction.product.dtype)
+        sums = frame.scratch.to(self.dtype)
         return sums + (line * frame.size(self._padded_columns) + column)
 
     def _finish(self, frame: Frame, batch: Lanes, row: Lanes, column: Lanes, sums: Lanes) -> None:
@@ -131,7 +131,7 @@ class Tiling:
 
     def launches(self, map_scalars: Sequence[Size] = ()) -> list[LaunchShape]:
         """Of the finished function, and of one that adds up the parts of a split sum."""
-        variant, itemsize = self._variant, self._contraction.product.dtype.itemsize
+        variant, itemsize = self._variant, self.dtype.itemsize
         is_split = variant.is_chosen * self._is_split
         scratch_bytes = is_split * variant.splits * self._partials * itemsize
         first = self.frame.launch(self.items * variant.is_chosen, scratch_bytes, map_scalars)
@@ -153,7 +153,7 @@ class Tiling:
             part = self._partial(frame, batch, split, row, column)
             return [carried[0] + part.load(_ADDING_LANES, aligned=True)]
 
-        zeros = lanes.constant(0, self._contraction.product.dtype, _ADDING_LANES)
+        zeros = lanes.constant(0, self.dtype, _ADDING_LANES)
         (sums,) = lanes.loop(0, at.size(self._variant.splits), 1, add, [zeros])
         self._finish(frame, batch, row, column, sums)
 
@@ -165,6 +165,8 @@ class Tier:
     # From the most efficient to the smallest.
     tiles: Sequence[Tile]
     build: Callable[[Contraction, Variant], list[LaunchShape]]
+    # For the user, if codes are not multiplied as they are.
+    remark: str | None = None
 
 
 def suffix_of(tier_name: str, variant: Variant) -> str:

@@ -17,6 +17,7 @@ class Gpu:
     has_shuffles: bool
     # Tiles and teams are sized to keep this many busy. Any number runs them rightly.
     multiprocessors: int
+    converts_e4m3: bool = False
 
     def __post_init__(self) -> None:
         if self.warp_size < 1 or BLOCK_THREADS % self.warp_size or self.multiprocessors < 1:

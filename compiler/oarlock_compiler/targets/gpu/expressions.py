@@ -21,8 +21,9 @@ from oarlock_dialects.errors import CompileError
 
 _TYPES = {
     "i1": "bool", "i8": "u8", "i16": "u16", "i32": "u32", "i64": "u64", "index": "u32",
-    "f16": "u16", "bf16": "u16", "f32": "float", "f64": "double",
+    "f8E4M3FN": "u8", "f16": "u16", "bf16": "u16", "f32": "float", "f64": "double",
 }  # fmt: skip
+_NARROW_FLOATS = ("f8E4M3FN", "f16", "bf16")
 _BITS = {"bool": 1, "u8": 8, "u16": 16, "u32": 32, "u64": 64, "float": 32, "double": 64}
 _OPERATORS = {
     "addf": "+", "subf": "-", "mulf": "*", "divf": "/",
@@ -82,11 +83,13 @@ def expression(op: ir.Operation, operands: Sequence[str], spellings: Spellings) 
     """The result's value. Its variable's type does the last conversion."""
     result = c_type(op.results[0].type)
     source = c_type(op.operands[0].type) if operands else result
-    narrow = {str(element_type(value.type)) for value in (*op.operands, *op.results)} & {
-        "f16",
-        "bf16",
-    }
+    types = [str(element_type(value.type)) for value in (*op.operands, *op.results)]
+    narrow = [kind for kind in types if kind in _NARROW_FLOATS]
     name = op.name.removeprefix("arith.")
+    if name in ("extf", "truncf") and len(narrow) == 2:
+        # MLIR merges two conversions by way of f32.
+        wide = spellings.ops[f"arith.extf {narrow[0]}"].format(*operands)
+        return spellings.ops[f"arith.truncf {narrow[1]}"].format(wide)
     for key in (f"{op.name} {next(iter(narrow), result)}", op.name):
         if key in spellings.ops:
             return spellings.ops[key].format(*operands)

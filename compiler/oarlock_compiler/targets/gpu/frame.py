@@ -56,7 +56,7 @@ class Frame:
         self, kernel: Kernel, threads: int, suffix: str = "", tensor_maps: Sequence[TensorMap] = ()
     ) -> None:
         self.gpu, self.ranges, self.index_dtype = kernel.gpu, kernel.ranges, kernel.index_dtype
-        self.threads = threads
+        self.threads, self.converts_e4m3 = threads, kernel.gpu.converts_e4m3
         self.shared_bytes = 0
         self.is_persistent = False
         self._symbol = attribute(kernel.op, "sym_name") + suffix

@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass, run_upstream
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.passes.remarks import remark
 from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
 from oarlock_compiler.targets.gpu.description import Gpu
@@ -18,11 +20,12 @@ from oarlock_compiler.targets.gpu.sequential_kernels import build_sequential_ker
 from oarlock_compiler.targets.gpu.simt_flash import simt_flash
 from oarlock_compiler.targets.gpu.simt_tier import simt_tier
 from oarlock_compiler.targets.gpu.tiling import choose_variants, tiles_queries
+from oarlock_compiler.targets.gpu.widening import describe_widening
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import generics_of
 from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
 from oarlock_dialects import operations, tensors
-from oarlock_dialects.dtypes import I64
+from oarlock_dialects.dtypes import F32, I64
 from oarlock_dialects.ops.attending import TILE
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
@@ -42,24 +45,32 @@ class LowerToGpu(Pass):
     shuffles: int = 1
     multiprocessors: int = 132
 
+    def gpu(self) -> Gpu:
+        return Gpu(self.warp_size, bool(self.shuffles), self.multiprocessors)
+
     def tier(self, contraction: Contraction) -> Tier:
         """A target with matrix instructions overrides this."""
-        return simt_tier(contraction)
+        is_plain_f32 = contraction.left.access.dtype == F32 and not contraction.product.is_tf32
+        cause = "the other factor is f32, so it" if is_plain_f32 else "it"
+        reason = f"{cause} uses no tensor cores"
+        message = describe_widening(contraction, contraction.product.dtype, reason)
+        return dataclasses.replace(simt_tier(contraction), remark=message)
 
     def flash_tier(self, flash: Flash) -> FlashTier:
         """And this."""
         return simt_flash
 
     def run(self, program: Program) -> None:
-        gpu = Gpu(self.warp_size, bool(self.shuffles), self.multiprocessors)
-        code, ranges = new_code_module(program, "gpu.module"), program.ranges()
+        gpu, code, ranges = self.gpu(), new_code_module(program, "gpu.module"), program.ranges()
         with ir.InsertionPoint(operations.body(code)):
             for op in launched_kernels(program).values():
                 with op.location:
-                    declare_kernel(op, self._build(op, gpu, ranges))
+                    declare_kernel(op, self._build(program, op, gpu, ranges))
         run_upstream("canonicalize, cse", code)
 
-    def _build(self, op: ir.Operation, gpu: Gpu, ranges: Ranges) -> list[LaunchShape]:
+    def _build(
+        self, program: Program, op: ir.Operation, gpu: Gpu, ranges: Ranges
+    ) -> list[LaunchShape]:
         if tensors.element_count(returned(op)[0]) == 0:
             return []
         if sequential := sequential_op(op):
@@ -76,7 +87,10 @@ class LowerToGpu(Pass):
         contraction = Contraction(kernel, *generics)
         tier = self.tier(contraction)
         launches = []
-        for variant in choose_variants(contraction.shape, tier.tiles, gpu.multiprocessors, ranges):
+        variants = choose_variants(contraction.shape, tier.tiles, gpu.multiprocessors, ranges)
+        if tier.remark and any(variant.tile for variant in variants):
+            remark(program, self.name, contraction.product.op, tier.remark)
+        for variant in variants:
             if variant.tile is None:
                 launches.append(build_loop_kernel(kernel, generics, "_vector", variant.is_chosen))
             else:

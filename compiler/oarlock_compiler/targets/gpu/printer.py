@@ -299,7 +299,9 @@ class _Printer:
 
     def _shuffle_lanes(self, op: ir.Operation) -> None:
         width = _width(op.operands[0]) or 1
-        lanes = [self._lane(op.operands[n // width], n % width) for n in attribute(op, "mask")]
+        interleaved = [number // 2 + number % 2 * width for number in range(2 * width)]
+        picks = attribute(op, "mask", interleaved)
+        lanes = [self._lane(op.operands[n // width], n % width) for n in picks]
         self._texts[op.result] = f"{self._list(c_type(op.result.type), lanes)}[{_LANE}]"
 
     def _join_lanes(self, op: ir.Operation) -> None:
@@ -388,6 +390,7 @@ _STATEMENTS = {
     "scf.while": _Printer._while,
     "vector.extract": _Printer._extract,
     "vector.from_elements": _Printer._join_lanes,
+    "vector.interleave": _Printer._shuffle_lanes,
     "vector.reduction": _Printer._any_lane,
     "vector.shuffle": _Printer._shuffle_lanes,
 }

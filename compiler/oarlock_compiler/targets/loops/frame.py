@@ -23,6 +23,10 @@ class Frame(Protocol):
     rounds_to_bf16: ClassVar[bool]
 
     @property
+    def converts_e4m3(self) -> bool:
+        """Whether instructions convert between f32 and E4M3."""
+
+    @property
     def index_dtype(self) -> DType:
         """The type of loop variables and offsets."""
 

@@ -11,7 +11,7 @@ from oarlock_compiler.targets.loops.frame import Frame
 from oarlock_compiler.targets.loops.generics import Access
 from oarlock_compiler.targets.loops.lanes import Lanes, Operand
 from oarlock_compiler.targets.loops.memory import Pointer, held_as, vector_alignment
-from oarlock_dialects import sizes
+from oarlock_dialects import sizes, tensors
 from oarlock_dialects.dtypes import DType
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
@@ -143,7 +143,20 @@ class Position:
             return lanes.branch(inside, lambda: [pointer.load(width, mask, aligned)], [nothing])[0]
         if is_run:
             return pointer.load(self.width, self.masked(inside))
+        if inside is None and self._is_half_of_pairs(access, first, spread):
+            assert self.width is not None
+            start = self.frame.operands[access.source] + self._evaluate(first - first % 2)
+            both = start.load(2 * self.width, aligned=True)
+            return both.shuffle(both, range(int(first % 2 == 1), 2 * self.width, 2))
         return pointer.gather(self._evaluate(spread).spread(self.width), self.masked(inside))
+
+    def _is_half_of_pairs(self, access: Access, first: Size, spread: Size) -> bool:
+        """Whether the lanes read every other element of an aligned run, as in packing codes."""
+        if self.mask is not None or spread != 2 * sizes.dimension(LANE):
+            return False
+        unit = vector_alignment(access.dtype, 2 * (self.width or 1)) // access.dtype.itemsize
+        is_inside = tensors.element_count(access.source) % 2 == 0
+        return self.frame.has_aligned_buffers and is_inside and first % max(unit, 2) in (0, 1)
 
     def _load_packed(self, access: Access) -> Lanes:
         first, spread = self._split(access.offset)
@@ -156,7 +169,8 @@ class Position:
             and not access.guards
         ):
             pointer = self.frame.operands[access.source] + self._evaluate(first // 2)
-            pairs = pointer.load(self.width // 2)
+            aligned = self.frame.has_aligned_buffers and first % self.width == 0
+            pairs = pointer.load(self.width // 2, aligned=aligned)
             picks = [lane // 2 + lane % 2 * (self.width // 2) for lane in range(self.width)]
             return pairs.shuffle(pairs >> 4, picks) & 0xF
         byte = self.ranges.apply("floordiv", access.offset, 2)

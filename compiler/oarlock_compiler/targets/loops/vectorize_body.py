@@ -10,6 +10,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import value_name
 from oarlock_compiler.targets.loops import lanes, narrow_floats
+from oarlock_compiler.targets.loops.frame import Frame
 from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import held_as
@@ -49,16 +50,22 @@ def run_body(
         elif op.name == "oar.evaluate":
             size = _with_data(position, op, 0, values).size(attribute(op, "size")[0])
             values[op.result] = size.resize(dtypes.I64)
-        elif position.frame.rounds_to_bf16 and _rounds_to_bf16(op):
-            rounded = values[op.operands[0]].cast(op.name, dtypes.BF16)
-            values[op.result] = rounded.reinterpret(held_as(dtypes.BF16))
+        elif _has_instruction(position.frame, op):
+            source, target = (dtypes.from_mlir(x.type) for x in (op.operands[0], op.result))
+            converted = values[op.operands[0]].reinterpret(source).cast(op.name, target)
+            values[op.result] = converted.reinterpret(held_as(target))
         else:
             values[op.result] = compute(op, *(values[operand] for operand in op.operands))
     return values[terminator.operands[0]]
 
 
-def _rounds_to_bf16(op: ir.Operation) -> bool:
-    return op.name == "arith.truncf" and dtypes.from_mlir(op.result.type) == dtypes.BF16
+def _has_instruction(frame: Frame, op: ir.Operation) -> bool:
+    """For a conversion to or from a narrow float, which otherwise takes integer arithmetic."""
+    if op.name == "arith.truncf" and op.result.type == dtypes.to_mlir(dtypes.BF16):
+        return frame.rounds_to_bf16
+    if op.name in ("arith.truncf", "arith.extf") and frame.converts_e4m3:
+        return dtypes.to_mlir(dtypes.F8E4M3FN) in (op.operands[0].type, op.result.type)
+    return False
 
 
 def _with_data(

@@ -20,7 +20,7 @@ OAR_DEVICE void mma_gemm(Index items, Locate locate, Finish finish, FetchLeft fe
     Place<Index> place;
     locate((u8 *)&place, item);
     const Index steps = place.stop_step - place.first_step;
-    float sums[PATCHES][4][4] = {};
+    Sum<F> sums[PATCHES][4][4] = {};
 
     // A step is fetched STAGES - 1 turns before it is multiplied, into the stage just freed.
     u32 stage = 0;
@@ -60,7 +60,7 @@ OAR_DEVICE void mma_gemm(Index items, Locate locate, Finish finish, FetchLeft fe
     // The stages become the patches' staging, once every warp has read them.
     copy_async_wait<0>();
     block_barrier();
-    finish_patches<PATCHES, 1>((const float *)sums, tiles + warp * PATCH_BYTES, place, row, column,
+    finish_patches<PATCHES, 1>((const Sum<F> *)sums, tiles + warp * PATCH_BYTES, place, row, column,
                                finish);
   }
 }

@@ -9,7 +9,7 @@ constexpr u32 SWIZZLE_PERIOD = 8 * LINE_BYTES;
 // One instruction takes 32 bytes of each row's terms.
 constexpr u32 SLICES_IN_A_STEP = LINE_BYTES / 32;
 
-template <Factor F> constexpr u32 CHUNK_TERMS = F == Factor::tf32 ? 4 : 8;
+template <Factor F> constexpr u32 CHUNK_TERMS = 8 * CHUNK_BYTES / FACTOR_BITS<F>;
 template <Factor F> constexpr u32 STEP_TERMS = 8 * CHUNK_TERMS<F>;
 
 // The 128-byte swizzle, which spreads a column of chunks over all banks.
@@ -44,11 +44,11 @@ constexpr u32 PATCH_BYTES = PATCH_ROWS * PATCH_PITCH * sizeof(float);
 
 // Passes each patch through the warp's own shared memory, so that a thread finishes eight adjacent
 // sums at a time. The loop stays rolled, so that there is one copy of the epilogue.
-template <u32 DOWN, u32 ACROSS, class Index, class Finish>
-OAR_DEVICE void finish_patches(const float *sums, u8 *staging, const Place<Index> &place, u32 row,
+template <u32 DOWN, u32 ACROSS, class T, class Index, class Finish>
+OAR_DEVICE void finish_patches(const T *sums, u8 *staging, const Place<Index> &place, u32 row,
                                u32 column, Finish finish) {
   const u32 lane = afresh(thread_index()) % 32;
-  float *line = (float *)staging + lane / 4 * PATCH_PITCH;
+  T *line = (T *)staging + lane / 4 * PATCH_PITCH;
   OAR_ROLLED
   for (u32 patch = 0; patch < DOWN * ACROSS; ++patch) {
     // Registers have no addresses, so each patch has a branch of its own.
@@ -57,7 +57,7 @@ OAR_DEVICE void finish_patches(const float *sums, u8 *staging, const Place<Index
       if (known == patch) {
         OAR_UNROLL
         for (u32 pair = 0; pair < 8; ++pair) {
-          const float both[2] = {sums[16 * known + 2 * pair], sums[16 * known + 2 * pair + 1]};
+          const T both[2] = {sums[16 * known + 2 * pair], sums[16 * known + 2 * pair + 1]};
           store_vector(line + pair % 2 * 8 * PATCH_PITCH + pair / 2 * 8 + lane % 4 * 2, both);
         }
       }

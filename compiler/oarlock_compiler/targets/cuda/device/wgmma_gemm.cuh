@@ -1,5 +1,5 @@
 // A persistent matmul for sm_90. One thread of the first warpgroup fills a ring of stages through
-// TMA, and runs on into the next tile. Each other warpgroup multiplies 64 rows with wgmma.
+// TMA. Each other warpgroup multiplies 64 rows with wgmma.
 //
 //   locate(place, item)                     fills in a Place
 //   finish(sums, batch, split, row, column) takes eight adjacent sums
@@ -15,46 +15,25 @@ OAR_DEVICE void wgmma_gemm(Index items, const TensorMap *left_map, const TensorM
   static_assert(ROWS % 64 == 0 && STAGES >= 2, "a stage is freed while the next is multiplied");
   u8 *const tiles = first_tile(), *const staging = tiles + STAGES * STAGE_BYTES;
   u64 *const full = (u64 *)(staging + WARPS * PATCH_BYTES), *const empty = full + STAGES;
+  start_ring<STAGES>(full, empty, 1, WARPS);
 
-  if (thread_index() == 0) {
-    for (u32 stage = 0; stage < STAGES; ++stage) {
-      mbarrier_init(full + stage, 1);
-      mbarrier_init(empty + stage, WARPS);
-    }
-    async_proxy_fence();
-  }
-  block_barrier();
-
-  Ring<STAGES> ring;
-  Place<Index> place;
   if (thread_index() < 128) {
     if constexpr (TRADES_REGISTERS)
       release_registers<56>();
-    if (thread_index() != 0)
-      return;
-    for (Index item = block_index(); item < items; item += block_count()) {
-      locate((u8 *)&place, item);
-      OAR_ROLLED
-      for (u32 step = place.first_step; step < (u32)place.stop_step; ++step, ring.advance()) {
-        u8 *left = tiles + ring.stage * STAGE_BYTES;
-        u64 *filled = full + ring.stage;
-        const i32 term = step * STEP_TERMS<F>;
-        mbarrier_wait(empty + ring.stage, ring.lap ^ 1);
-        mbarrier_arrive_expecting(filled, STAGE_BYTES);
-        load_tile<A, ROWS>(left, left_map, filled, place.row, term, place.left_batch);
-        load_tile<B, COLUMNS>(left + LEFT_BYTES, right_map, filled, place.column, term,
-                              place.right_batch);
-      }
-    }
+    if (thread_index() == 0)
+      fill_ring<F, A, B, ROWS, COLUMNS, STAGES>(tiles, full, empty, items, left_map, right_map,
+                                                locate);
   } else {
     if constexpr (TRADES_REGISTERS)
       claim_registers<224>();
+    Ring<STAGES> ring;
+    Place<Index> place;
     const u32 warp = thread_index() / 32 - 4;
     const bool speaks_for_warp = thread_index() % 32 == 0;
     for (Index item = block_index(); item < items; item += block_count()) {
       locate((u8 *)&place, item);
       const u32 steps = place.stop_step - place.first_step;
-      float sums[COLUMNS / 2] = {};
+      Sum<F> sums[COLUMNS / 2] = {};
       u32 previous = 0;
       pin_registers(sums);
       OAR_ROLLED
