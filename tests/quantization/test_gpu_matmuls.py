@@ -126,25 +126,35 @@ def test_each_tile_with_the_right_instruction(target, precision, templates, wide
         check_layer(built, precision.name, weight, activations(rows, 1120))
 
 
-def slow_unless(*ids):
+ONE_OF_EACH_KERNEL = (
+    *("sm_90-fp8-bf16", "sm_90-int8-f32", "sm_90-mxfp8-f32", "sm_90-nvfp4-weights-bf16"),
+    *("sm_90-nvfp4-weights-f32", "sm_120-mxfp8-bf16", "sm_120-nvfp4-f32"),
+)
+
+
+def cases(ids=None, in_ci=()):
+    chosen = [each for each in CASES if ids is None or each.id in ids]
     return [
-        pytest.param(*each.values[:2], id=each.id, marks=[] if each.id in ids else pytest.mark.slow)
-        for each in CASES
+        pytest.param(
+            *each.values[:2], id=each.id, marks=[] if each.id in in_ci else pytest.mark.slow
+        )
+        for each in chosen
     ]
 
 
-@pytest.mark.parametrize(("target", "precision"), slow_unless("sm_90-fp8-bf16"))
+@pytest.mark.parametrize(
+    ("target", "precision"), cases(in_ci=("sm_90-fp8-bf16", "sm_120-nvfp4-f32"))
+)
 def test_a_long_sum_is_split(target, precision, tmp_path):
-    weight = normal(70, 4200)
-    built = Built(layers([weight], 4200), target, precision, tmp_path)
+    """Of whole steps, whose scales are read in whole words."""
+    weight = normal(70, 4352)
+    built = Built(layers([weight], 4352), target, precision, tmp_path)
     assert "add_parts" in built.variants
-    check_layer(built, precision.name, weight, activations(9, 4200))
+    check_layer(built, precision.name, weight, activations(9, 4352))
 
 
 @pytest.mark.parametrize("terms", [7, 16, 70, 301])
-@pytest.mark.parametrize(
-    ("target", "precision"), [slow_unless()[n] for n in (0, 2, 3, 5, 7, 24, 25)]
-)
+@pytest.mark.parametrize(("target", "precision"), cases(ONE_OF_EACH_KERNEL))
 def test_short_and_odd_sums(target, precision, terms, tmp_path):
     weight = normal(131, terms)
     built = Built(layers([weight], terms), target, precision, tmp_path)

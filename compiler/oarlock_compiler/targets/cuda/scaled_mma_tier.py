@@ -43,9 +43,9 @@ def _build(
 
 
 def _line_bytes(factor: Factor, terms: int) -> int:
-    """With its scales."""
+    """With its scales, which fill whole words."""
     codes, scales = terms * templates.bits_of(factor.access.dtype) // 8, factor.scales
-    return codes + (-(-terms // scales.terms) * scales.access.dtype.itemsize if scales else 0)
+    return codes + (max(terms // scales.terms, 4) if scales else 0)
 
 
 def _codes(factor: Factor, dtype: DType) -> str:

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
 from oarlock_compiler.targets.gpu.contraction import Contraction, Place, Tiling
-from oarlock_compiler.targets.gpu.factors import Factor
+from oarlock_compiler.targets.gpu.factors import Chunk, Factor
 from oarlock_compiler.targets.gpu.frame import PRIVATE, SHARED, Frame
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
 from oarlock_dialects import operations
-from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F16, F32, I8, DType
+from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F16, F32, I8, I32, DType
 
 # As in device/tiles.cuh.
 LINE_BYTES, PANEL_LINES, SWIZZLE_PERIOD = 128, 64, 1024
@@ -70,13 +71,32 @@ def scale_reader(contraction: Contraction, tiling: Tiling, factor: Factor) -> La
 
     def read(found: Pointer, batch: Lanes, index: Lanes, step: Lanes) -> None:
         at = contraction.in_batch(tiling.frame, batch).within(ranges)
-        if terms < depth:
-            chunk = scales.chunk(at, index, step * (depth // terms), depth // terms, True)
+        if terms >= depth:
+            found.store(scales.chunk(at, index, step // (terms // depth), None, True).load())
         else:
-            chunk = scales.chunk(at, index, step // (terms // depth), None, True)
-        found.store(chunk.load())
+            _copy_bytes(
+                scales.chunk(at, index, step * (depth // terms), depth // terms, True), found
+            )
 
     return Lambda(PRIVATE, scales.access.dtype, 3, read)
+
+
+def _copy_bytes(chunk: Chunk, words: Pointer) -> None:
+    """Into words that hold zeros. It moves whole words where it can."""
+    source, count = chunk.position.aligned_run(chunk.access), chunk.position.width or 1
+    if source is None:
+        words.store(chunk.load())
+        return
+
+    def copy() -> None:
+        if count == 2:
+            words.to(I32).store(source.to(np.dtype(np.int16)).load().cast("arith.extui", I32))
+        else:
+            words.to(I32).store(
+                source.to(I32).load(count // 4 if count > 4 else None, aligned=True)
+            )
+
+    lanes.when(chunk.is_inside, copy)
 
 
 def call_template(

@@ -5,8 +5,9 @@
 
 enum class Scale { none, f32, e8m0, e4m3 };
 
+// What holds scales. Narrow ones share words, since to take a word apart is to wait for its load.
 template <Scale S> struct Scaling {
-  typedef u8 Type;
+  typedef u32 Type;
 };
 template <> struct Scaling<Scale::f32> {
   typedef float Type;
@@ -20,9 +21,10 @@ template <Factor F, Factor STORED_AS, Scale SCALED_BY, u32 TERMS_IN_A_BLOCK> str
   static constexpr u32 GROUP_BYTES = 4 * FACTOR_BITS<STORED>, BYTES = GROUPS * GROUP_BYTES;
   static constexpr bool HAS_NARROW_SCALES = SCALE == Scale::e8m0 || SCALE == Scale::e4m3;
 
-  typedef typename Scaling<SCALE>::Type ScaleType;
-  static constexpr u32 SCALES = HAS_NARROW_SCALES ? STEP_TERMS<F> / BLOCK : 1;
-  static constexpr u32 SCALE_BYTES = SCALE == Scale::none ? 0 : SCALES * sizeof(ScaleType);
+  // Of one line.
+  typedef typename Scaling<SCALE>::Type ScaleWord;
+  static constexpr u32 SCALE_WORDS = HAS_NARROW_SCALES ? (STEP_TERMS<F> / BLOCK + 3) / 4 : 1;
+  static constexpr u32 SCALE_BYTES = SCALE == Scale::none ? 0 : 4 * SCALE_WORDS;
 };
 
 // Lines that would share banks keep their groups in different orders.
@@ -87,7 +89,7 @@ OAR_DEVICE void load_line(u32 (&words)[8], const u8 *tile, const u8 *scales, u32
       u32 scale = 0;
       if constexpr (C::HAS_NARROW_SCALES)
         scale = widen_scale<HALF, C::SCALE>(
-            load(scales + line * C::SCALES + (32 * group + 8 * part) / C::BLOCK));
+            load(scales + line * C::SCALE_BYTES + (32 * group + 8 * part) / C::BLOCK));
       OAR_UNROLL
       for (u32 pair = 0; pair < 4; ++pair) {
         u32 both = widen_pair<HALF, C::STORED>(stored, pair);
@@ -106,11 +108,13 @@ OAR_DEVICE void load_line(u32 (&words)[8], const u8 *tile, const u8 *scales, u32
 
 // A line's scales as `mma_with_scales` takes them, for each slice.
 template <class C> OAR_DEVICE void load_scales(u32 (&words)[4], const u8 *scales, u32 line) {
-  u32 stored[C::SCALES / 4];
-  load_vector(stored, (const u32 *)(scales + line * C::SCALES));
+  u32 stored[C::SCALE_WORDS];
+  load_vector(stored, (const u32 *)(scales + line * C::SCALE_BYTES));
   OAR_UNROLL
-  for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice)
-    words[slice] = stored[slice * C::SCALES / 16] >> slice * C::SCALES * 2 % 32;
+  for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice) {
+    const u32 byte = slice * C::SCALE_BYTES / SLICES_IN_A_STEP;
+    words[slice] = stored[byte / 4] >> byte % 4 * 8;
+  }
 }
 
 // The scale that a step's sums are yet to be multiplied by.

@@ -102,8 +102,8 @@ OAR_DEVICE void scaled_mma_gemm(Index items, Locate locate, Finish finish, Fetch
       block_barrier();
       // Scales are too few for an asynchronous copy. They wait in registers during the products.
       u8 *const filled = tiles + stage * STAGE_BYTES;
-      typename Left::ScaleType left_scales[Left::SCALES] = {};
-      typename Right::ScaleType right_scales[Right::SCALES] = {};
+      typename Left::ScaleWord left_scales[Left::SCALE_WORDS] = {};
+      typename Right::ScaleWord right_scales[Right::SCALE_WORDS] = {};
       if (turn < steps) {
         const Index step = place.first_step + turn;
         fetch_codes<Left, ROWS, THREADS>(filled, place.batch, place.row, step, fetch_left);
@@ -121,12 +121,12 @@ OAR_DEVICE void scaled_mma_gemm(Index items, Locate locate, Finish finish, Fetch
       if (turn >= STAGES - 1)
         multiply_codes<Left, Right>(sums, ready, ready + RIGHT, ready + LEFT_SCALES,
                                     ready + RIGHT_SCALES, row, column);
+      u8 *const of_row = filled + LEFT_SCALES + thread * Left::SCALE_BYTES;
+      u8 *const of_column = filled + RIGHT_SCALES + thread * Right::SCALE_BYTES;
       if (has_row)
-        store_vector((typename Left::ScaleType *)(filled + LEFT_SCALES) + thread * Left::SCALES,
-                     left_scales);
+        store_vector((typename Left::ScaleWord *)of_row, left_scales);
       if (has_column)
-        store_vector((typename Right::ScaleType *)(filled + RIGHT_SCALES) + thread * Right::SCALES,
-                     right_scales);
+        store_vector((typename Right::ScaleWord *)of_column, right_scales);
     }
 
     copy_async_wait<0>();
