@@ -26,6 +26,8 @@ _FILES = (
     "bundle/CMakeLists.txt",
     "examples/c/run_on_zeros.c",
     "tests/primitives/primitive_checks.py",
+    "tests/quantization/hard_values.py",
+    "tests/quantization/reference.py",
 )
 _FOLDERS = ("bundle/gpu_bundle", "runtime")
 _MOST_BYTES = 50_000_000
@@ -76,10 +78,11 @@ def _compile(
     plans: dict[str, Plan] = {}
     kernels = {}
     for case in cases:
+        for needed in case.programs:
+            if needed.name not in plans:
+                print(f"compiling {needed.name}", file=sys.stderr, flush=True)
+                plans[needed.name] = compile_program(needed, device, is_small, folder)
         program = case.program
-        if program.name not in plans:
-            print(f"compiling {program.name}", file=sys.stderr, flush=True)
-            plans[program.name] = compile_program(program, device, is_small, folder)
         calls = (launched_kernels(plans[program.name], program, sizes) for sizes in case.calls)
         kernels[case.name] = list(dict.fromkeys(kernel for call in calls for kernel in call))
         for wanted in case.launches:

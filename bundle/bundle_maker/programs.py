@@ -15,7 +15,9 @@ from unittest import mock
 import torch
 
 from gpu_bundle.cases import SMALL_MULTIPROCESSORS
+from gpu_bundle.comparison import to_numpy
 from gpu_bundle.declarations import Program, Sizes, Transformer
+from oarlock import Dim, Recipe
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
 from oarlock_compiler import pipeline
@@ -44,7 +46,7 @@ def compile_program(program: Program, device: str, is_small: bool, folder: Path)
         contents = pipeline.compile_program(
             _import(program, scratch),
             f"{device}:sm_90",
-            precision=program.precision,
+            precision=_precision(program),
             dump_dir=stages,
         )
         (source,) = stages.glob("*.cu")
@@ -55,21 +57,32 @@ def compile_program(program: Program, device: str, is_small: bool, folder: Path)
     return contents.plan
 
 
+def _precision(program: Program) -> str | Recipe | None:
+    if not (program.recipe or program.has_fp8_attention):
+        return program.precision
+    wide, attention = program.precision or "f32", "fp8" if program.has_fp8_attention else None
+    return Recipe(program.recipe or wide, wide=wide, attention=attention)
+
+
 def _import(program: Program, scratch: str) -> ir_program.Program:
     if isinstance(program.source, Transformer):
         program.source.config().save_pretrained(scratch)
         return import_model(scratch, Examples(), Trust(), weights=False).program
     # Sizes of 1 would be frozen, and equal ones might be taken for one another.
     sizes = {name: 3 + 2 * number for number, name in enumerate(program.limits)}
-    dims = {name: torch.export.Dim(name, min=1, max=most) for name, most in program.limits.items()}
+    dimension: Any = Dim if program.is_traced else torch.export.Dim
+    dims = {name: dimension(name, min=1, max=most) for name, most in program.limits.items()}
     specs = program.inputs.values()
+    tensors = [torch.empty(spec.shape_at(sizes), dtype=spec.dtype) for spec in specs]
     examples = Examples(
-        tuple(torch.empty(spec.shape_at(sizes), dtype=spec.dtype) for spec in specs),
+        tuple(map(to_numpy, tensors) if program.is_traced else tensors),
         dynamic_shapes=[
             {axis: dims[size] for axis, size in enumerate(spec.shape) if isinstance(size, str)}
             for spec in specs
         ],
     )
+    if program.is_traced:
+        return import_model(program.source, examples, Trust()).program
     module = program.module()
     return import_model(module, examples, Trust(), False if module.state_dict() else None).program
 

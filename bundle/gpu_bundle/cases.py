@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gpu_bundle import attention, procedures, timing
+from gpu_bundle import attention, procedures, quantization, timing
 from gpu_bundle.declarations import Case, Input, Program, Transformer
 from gpu_bundle.executables import OarRun, c_example
 from gpu_bundle.procedures import Refused, from_the_host, on_the_device
@@ -21,6 +22,7 @@ TYPES = {"f32": F32, "tf32": F32, "bf16": BF16, "f16": F16}
 SMALL_MULTIPROCESSORS = 8
 # Long enough to split, and with a tail in every tier's last step.
 DEPTH = 1096
+FP8_FLASH = "e4m3_wgmma_128x128"
 
 # Chooses between its arguments: the first for a full bundle, and the second for a small one.
 Pick = Callable[[Any, Any], Any]
@@ -30,7 +32,8 @@ def all_cases(is_small: bool) -> list[Case]:
     def pick(full: Any, small: Any) -> Any:
         return small if is_small else full
 
-    groups = (matmuls, convolutions, attentions, memory_bound, runtime, sanitized, models, timings)
+    groups = [matmuls, convolutions, attentions, quantized, memory_bound, runtime, sanitized]
+    groups += [models, timings]
     return [case for group in groups for case in group(pick)]
 
 
@@ -143,6 +146,12 @@ def attending(tier: str, kind: str, head: int) -> Program:
     return in_tier(tier, kind, program)
 
 
+def in_fp8(program: Program, is_uneven: bool = True) -> Program:
+    inputs = {name: replace(spec, is_uneven=is_uneven) for name, spec in program.inputs.items()}
+    name = f"{program.name}-fp8"
+    return replace(program, name=name, inputs=inputs, precision="bf16", has_fp8_attention=True)
+
+
 def attentions(pick: Pick) -> Iterator[Case]:
     forms = [("simt", "f32", pick(80, 16)), ("mma", "bf16", 128), ("wgmma", "bf16", 128)]
     forms += pick([(t, "f16", head) for t in ("mma", "wgmma") for head in (64, 256)], [])
@@ -154,11 +163,37 @@ def attentions(pick: Pick) -> Iterator[Case]:
         program, launches = attending(tier, kind, head), ["few", f"{tier}_{queries}x{keys}"]
         yield Case(f"attention/{tier}/{kind}-{head}", program, calls, from_the_host, launches)
 
+    for head in pick([64, 128], [128]):
+        program, launches = in_fp8(attending("wgmma", "bf16", head)), ["few", FP8_FLASH]
+        yield Case(f"attention/fp8/{head}", program, calls, from_the_host, launches)
+
     inputs = {"q": Input([1, 2, "queries", 64], BF16)}
     inputs |= dict.fromkeys("kv", Input([1, 1, "keys", 64], BF16))
     program = Program("decoding", attention.grouped, inputs, {"queries": 16, "keys": 1 << 15})
     calls = [{"queries": count, "keys": keys} for count in (1, 9) for keys in (5, pick(9001, 901))]
     yield Case("attention/split-keys", program, calls, from_the_host, ["few", "wgmma_64x128"])
+
+
+def quantized_layer(pick: Pick, recipe: str) -> Program:
+    """Its sum is long enough to split and ends in a partial block, but suits a tensor map."""
+    return quantization.linear(recipe, "rows", 2128, pick(504, 248))
+
+
+def quantized(pick: Pick) -> Iterator[Case]:
+    """The other recipes' quantizers and layers differ too little for a small bundle."""
+    for recipe in ("fp8", *pick(["fp8-weights", "fp8-tensor", "mxfp8", "nvfp4", "int8"], [])):
+        check = functools.partial(quantization.bit_for_bit, recipe)
+        program = quantization.quantizer(recipe)
+        yield Case(f"quantizer/{recipe}", program, [{"rows": 1}, {"rows": 134}], check)
+
+    calls = [{"rows": rows} for rows in (1, 2, 37, *pick((601, 17001), (101, 901)))]
+    others = pick(["fp8-tensor", "mxfp8", "nvfp4", "fp8-weights", "int8-weights"], [])
+    for recipe in ("fp8", "int8", "nvfp4-weights", *others):
+        # The H100 has tensor cores for these, and widens the others.
+        is_native = recipe in ("fp8", "fp8-tensor", "int8")
+        tiles = ["wgmma_64x64", "wgmma_128x256"] if is_native else ["mma_64x64", "mma_128x128"]
+        program, launches = quantized_layer(pick, recipe), ["vector", "add_parts", *tiles]
+        yield Case(f"quantized/{recipe}", program, calls, from_the_host, launches)
 
 
 def row_kernels(kind: str) -> Program:
@@ -245,6 +280,10 @@ def sanitized(pick: Pick) -> Iterator[Case]:
             (attending(tier, "bf16", 128), [{"length": 3}, {"length": pick(301, 9)}])
             for tier in ("mma", "wgmma")
         ]
+        sample += [
+            (quantized_layer(pick, "fp8"), [{"rows": rows} for rows in counts]),
+            (in_fp8(attending("wgmma", "bf16", 128)), [{"length": 3}, {"length": pick(601, 9)}]),
+        ]
         for program, calls in sample:
             yield Case(f"sanitizer/{tool}/{program.name}", program, calls, OarRun(tool), seconds=90)
 
@@ -288,6 +327,36 @@ def models(pick: Pick) -> Iterator[Case]:
         yield Case(f"model/{program.name}", program, calls, from_the_host, seconds=120)
 
 
+def quantized_timings(pick: Pick) -> Iterator[Case]:
+    """Each product is timed by itself, and then with the kernels that quantize its input."""
+    shapes = pick([("fp8", 4096), ("fp8", 8192)], [("fp8", 512)])
+    shapes += pick([("fp8-tensor", 4096), ("int8", 4096)], [("fp8-tensor", 512)])
+    for recipe, side in shapes:
+        shape = (pick(side, 16), side, side)
+        program, operations = quantization.linear(recipe, *shape), 2 * shape[0] * side**2
+        own = {"Oarlock in bf16": quantization.linear(None, *shape)}
+        theirs = {} if recipe == "int8" else {"torch._scaled_mm": quantization.scaled_mm}
+        launches = [pick("wgmma_128x256", "wgmma_64x64")]
+        rate_goal, goal = (1250, 1.4) if recipe == "fp8" else (None, None)
+        alone = Timing(
+            {**theirs, **own}, operations=operations, rate_goal=rate_goal, counted="scaled_matmul"
+        )
+        yield Case(f"timing/quantized/{recipe}-{side}-alone", program, [{}], alone, launches)
+        whole = Timing({**own, **theirs}, goal, operations=operations)
+        yield Case(f"timing/quantized/{recipe}-{side}", program, [{}], whole, launches)
+
+
+def decoding_timings(pick: Pick) -> Iterator[Case]:
+    shape = (1, *pick((4096, 14336), (256, 64)))
+    peers = {"Oarlock in bf16": quantization.linear(None, *shape)}
+    # For each weight, with its share of the scales.
+    sizes = {"fp8-weights": 1, **pick({"int8-weights": 1, "nvfp4-weights": 9 / 16}, {})}
+    for recipe, size in sizes.items():
+        measure = Timing(peers, weight_bytes=int(size * shape[1] * shape[2]))
+        program = quantization.linear(recipe, *shape)
+        yield Case(f"timing/decoding/{recipe}", program, [{}], measure, ["vector"])
+
+
 def timings(pick: Pick) -> Iterator[Case]:
     """Those with a goal come first, in case the time runs out."""
 
@@ -300,6 +369,7 @@ def timings(pick: Pick) -> Iterator[Case]:
 
     yield product("wgmma", "bf16", 4096, goal=0.9)
     yield product("wgmma", "bf16", 8192, goal=0.9)
+    yield from quantized_timings(pick)
 
     graphs = {"torch.compile with CUDA graphs": timing.compiled_with_graphs}
     measure = Timing({**graphs, "PyTorch": timing.eager}, goal=1, clock="call")
@@ -307,6 +377,7 @@ def timings(pick: Pick) -> Iterator[Case]:
     yield Case("timing/bert-1x128", model(pick, "bert", "bf16"), [sizes], measure, seconds=200)
 
     batch, heads, length = pick((4, 16, 4096), (1, 1, 128))
+    attending_in_fp8 = []
     for name in ("unmasked", "causal", "window", "documents"):
         mask = attention.Masked(name, length)
         inputs = dict.fromkeys("qkv", Input([batch, heads, length, 128], BF16))
@@ -317,6 +388,12 @@ def timings(pick: Pick) -> Iterator[Case]:
             operations=4 * batch * heads * 128 * mask.visible_scores(),
         )
         yield Case(f"timing/attention/{name}", program, [{}], measure, ["wgmma_128x128"], 90)
+        if name in pick(["unmasked", "causal"], ["causal"]):
+            measure = replace(measure, peers={"Oarlock in bf16": program, "SDPA": mask.sdpa})
+            name, program = f"timing/attention/{name}-fp8", in_fp8(program, is_uneven=False)
+            attending_in_fp8.append(
+                Case(name, program, [{}], replace(measure, goal=None), [FP8_FLASH])
+            )
 
     rows, width = pick(32768, 8), 4096
     streaming: list[tuple[str, Callable[..., Any], torch.dtype, dict[str, list[int]]]] = [
@@ -337,6 +414,8 @@ def timings(pick: Pick) -> Iterator[Case]:
         program = Program(name, function, {key: Input(s, dtype) for key, s in shapes.items()})
         yield Case(f"timing/memory/{name}", program, [{}], measure, seconds=75)
 
+    yield from attending_in_fp8
+    yield from decoding_timings(pick)
     yield product("wgmma", "tf32", 4096)
     yield product("mma", "bf16", 4096)
     yield product("simt", "f32", 4096)

@@ -19,7 +19,10 @@ _TOLERANCES = {
     torch.float16: 2.0**-9,
     torch.bfloat16: 2.0**-6,
 }
-_TF32_TOLERANCE = 2.0**-8
+FP8_ATTENTION = "fp8 attention"
+# The reference does not round attention's weights, and E4M3 moves each by up to 2^-4. That leaves
+# errors of about 2^-5 of a row's root mean square, and the largest of 10^8 must pass.
+_OF_PRECISIONS = {"tf32": 2.0**-8, FP8_ATTENTION: 2.0**-2}
 # An element of a model's output may be off by this share of the largest.
 _MODEL_TOLERANCE = 1e-4
 
@@ -30,7 +33,7 @@ def kernel_bounds(
     def bound(name: str, values: torch.Tensor) -> torch.Tensor:
         if not (name in found and found[name].is_floating_point()):
             return torch.tensor(0)
-        share = _TF32_TOLERANCE if precision == "tf32" else _TOLERANCES[found[name].dtype]
+        share = _OF_PRECISIONS.get(precision or "") or _TOLERANCES[found[name].dtype]
         squares = values.square().mean(-1, keepdim=True) if by_row else values.square().mean()
         return share * (values.abs() + squares.sqrt())
 

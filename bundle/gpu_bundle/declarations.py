@@ -27,6 +27,8 @@ class Input:
     values: range = range(1, 100)
     # Ones, and then a number of zeros that grows from row to row.
     is_mask: bool = False
+    # Each 128 elements of a row have a size of their own, so that a wrong scale shows.
+    is_uneven: bool = False
 
     def shape_at(self, sizes: Sizes) -> list[int]:
         return [sizes[size] if isinstance(size, str) else size for size in self.shape]
@@ -64,6 +66,12 @@ class Program:
     generation: Literal["sm_80", "sm_90"] = "sm_90"
     # Whether its results' rows differ so much in size that each needs a tolerance of its own.
     has_uneven_rows: bool = False
+    # That of its linear layers. The reference then multiplies what this leaves of their factors.
+    recipe: str | None = None
+    # If so, its inputs are those of attention, and the reference rounds them too.
+    has_fp8_attention: bool = False
+    # Its source takes Oarlock's tensors, and so its case needs another reference.
+    is_traced: bool = False
 
     def module(self) -> torch.nn.Module:
         module: torch.nn.Module
@@ -89,6 +97,12 @@ class Case:
     launches: Collection[str] = ()
     # After this long it counts as hung. It may be the first to read CUDA's libraries from disk.
     seconds: float = 60
+
+    @property
+    def programs(self) -> list[Program]:
+        """Its own, and those of Oarlock's that it is timed beside."""
+        peers = getattr(self.procedure, "peers", {}).values()
+        return [self.program, *(peer for peer in peers if isinstance(peer, Program))]
 
     @property
     def is_timing(self) -> bool:

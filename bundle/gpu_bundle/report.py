@@ -86,7 +86,7 @@ class Report:
         if not timed:
             return []
         lines = [
-            f"{'timing':24}{'Oarlock':>10}{'rate':>15}{'speed':>7}{'goal':>13}{'spread':>8}"
+            f"{'timing':32}{'Oarlock':>10}{'rate':>15}{'speed':>7}{'goal':>21}{'spread':>8}"
             "  peers; speed is against the first"
         ]
         lines += [_timing_line(result.name.partition("/")[2], result.figures) for result in timed]
@@ -105,11 +105,12 @@ def _timing_line(name: str, figures: Mapping[str, Any]) -> str:
         rate = f"{figures['bytes'] / own / 1e9:.0f} GB/s"
     if figures["speed"] is not None:
         speed = f"{figures['speed']:.2f}"
-    if figures["goal_met"] is not None:
-        goal = f"{figures['goal']:.2f} {'met' if figures['goal_met'] else 'MISSED'}"
+    for name_of_goal, form in (("goal", "{:.2f}"), ("rate_goal", "{:.0f} TFLOP/s")):
+        if (is_met := figures[f"{name_of_goal}_met"]) is not None:
+            goal += f" {form.format(figures[name_of_goal])} {'met' if is_met else 'MISSED'}"
     others = ", ".join(f"{peer} {_duration(seconds)}" for peer, seconds in peers.items())
     spread = figures["spread"]
-    return f"{name:24}{_duration(own):>10}{rate:>15}{speed:>7}{goal:>13}{spread:8.1%}  {others}"
+    return f"{name:32}{_duration(own):>10}{rate:>15}{speed:>7}{goal:>21}{spread:8.1%}  {others}"
 
 
 def _duration(seconds: float) -> str:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from gpu_bundle import comparison
+from gpu_bundle import comparison, simulation
 from gpu_bundle.declarations import Input, Program, Sizes, Tensors, Transformer
 from gpu_bundle.installation import Installation
 
 # PyTorch's nearest to each narrow precision. TF32 has the significand of f16.
 NARROW_TYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float16}
+# The longest block of any recipe.
+_BLOCK = 128
 
 
 class Subject:
@@ -30,7 +32,12 @@ class Subject:
 
     @functools.cached_property
     def model(self) -> Any:
-        return self.installation.runtime().load(self.artifact, weights=self.weights)
+        return self.load(self.program)
+
+    def load(self, program: Program) -> Any:
+        """Any program that has these weights."""
+        artifact = self.installation.artifact(program.name)
+        return self.installation.runtime().load(artifact, weights=self.weights)
 
     def draw(self, sizes: Sizes, device: str = "cpu") -> Tensors:
         """They are new each time, so that no output is right for being left from another call."""
@@ -47,15 +54,24 @@ class Subject:
             own = None if narrow is None else self._reference(inputs, narrow)
             bounds = comparison.model_bounds(expected, own)
         else:
-            expected = self._reference(inputs, torch.float64)
+            expected = self.expected(inputs)
+            if self.program.has_fp8_attention:
+                precision = comparison.FP8_ATTENTION
             bounds = comparison.kernel_bounds(
                 expected, found, precision, self.program.has_uneven_rows
             )
         self.worst_error = max(self.worst_error, comparison.compare(found, expected, bounds))
 
+    def expected(self, inputs: Tensors) -> Tensors:
+        if self.program.has_fp8_attention:
+            inputs = {name: simulation.rounded(x, simulation.HEADS) for name, x in inputs.items()}
+        return self._reference(inputs, torch.float64)
+
     def module_in(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         if (device, dtype) not in self._copies:
             self._copies[device, dtype] = copy.deepcopy(self.module).to(device, dtype)
+            if self.program.recipe:
+                simulation.round_layers(self._copies[device, dtype], self.program.recipe)
         return self._copies[device, dtype]
 
     def _reference(self, inputs: Tensors, dtype: torch.dtype) -> Tensors:
@@ -64,6 +80,9 @@ class Subject:
 
     def _save_random_weights(self) -> Path:
         _randomize(self.module)
+        for weight in self.module.parameters():
+            if self.program.recipe and weight.ndim == 2:
+                weight.mul_(_uneven_sizes(weight, _BLOCK))
         folder = self.folder / "weights"
         if isinstance(self.program.source, Transformer):
             # Checkpoints keep their names from one release of transformers to the next.
@@ -88,8 +107,18 @@ def _draw(spec: Input, sizes: Sizes, device: str) -> torch.Tensor:
         lengths = torch.linspace(length, (length + 1) // 2, rows).long()
         return (torch.arange(length) < lengths[:, None]).to(device, spec.dtype)
     if spec.dtype.is_floating_point:
-        return torch.randn(shape, device=device).to(spec.dtype)
+        x = torch.randn(shape, device=device)
+        if spec.is_uneven:
+            x.flatten(0, -2).mul_(_uneven_sizes(x.flatten(0, -2), 1))
+        return x.to(spec.dtype)
     return torch.randint(spec.values.start, spec.values.stop, shape, dtype=spec.dtype).to(device)
+
+
+def _uneven_sizes(matrix: torch.Tensor, rows: int) -> torch.Tensor:
+    """From a quarter to two, for each block of so many rows."""
+    counts = (len(matrix) // rows + 1, matrix.shape[1] // _BLOCK + 1)
+    sizes = matrix.new_empty(counts).uniform_(-2, 1).exp2()
+    return simulation.spread(sizes, simulation.Format("", rows, _BLOCK), matrix)
 
 
 def _randomize(module: torch.nn.Module) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from gpu_bundle.comparison import by_name
-from gpu_bundle.declarations import Sizes, Tensors
+from gpu_bundle.declarations import Program, Sizes, Tensors
 from gpu_bundle.installation import Failure
 from gpu_bundle.procedures import poison_next_outputs
 from gpu_bundle.subject import NARROW_TYPES, Subject, with_floats_in
@@ -34,12 +34,19 @@ _SWEEP_BYTES = 2 << 30
 class Timing:
     """`goal` is the least share of the first peer's speed that Oarlock should have."""
 
-    peers: Mapping[str, Peer]
+    # A program is another of Oarlock's, with the same inputs and weights.
+    peers: Mapping[str, Peer | Program]
     goal: float | None = None
     # "kernels" is the GPU's time between events, and "call" the host's until the result is ready.
     clock: Literal["kernels", "call"] = "kernels"
     # Floating-point operations. Without them, the rate of kernels is in bytes read and written.
     operations: int = 0
+    # The least TFLOP/s that Oarlock should reach.
+    rate_goal: float | None = None
+    # Only the kernels whose names start so are on Oarlock's clock.
+    counted: str = ""
+    # The bytes of the weights, which are read as the inputs are.
+    weight_bytes: int = 0
 
     def __call__(self, subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
         (sizes,) = calls
@@ -49,11 +56,14 @@ class Timing:
         subject.verify(subject.model(**drawn[0]), drawn[0])
 
         clocks = _Clocks(subject)
-        samplers = {"Oarlock": clocks.of_oarlock(drawn, self.clock)}
+        samplers = {"Oarlock": clocks.of_oarlock(subject.model, drawn, self.clock, self.counted)}
         problems = []
         for name, peer in self.peers.items():
             # What can be measured is worth having, even if a peer is broken.
             try:
+                if isinstance(peer, Program):
+                    samplers[name] = clocks.of_oarlock(subject.load(peer), drawn, self.clock)
+                    continue
                 call = peer(subject, drawn)
                 for number in range(_WARM_UPS):
                     call(number % _INPUT_SETS)
@@ -64,8 +74,8 @@ class Timing:
 
         duration = 0 if subject.installation.manifest.is_small else _ROUND_SECONDS
         rounds = [{n: _median(s, duration) for n, s in samplers.items()} for _ in range(_ROUNDS)]
-        figures = self._figures(rounds, _bytes_moved(subject, drawn[0]))
-        figures["profile"] = clocks.profile(drawn[0])
+        figures = self._figures(rounds, _bytes_moved(subject, drawn[0]) + self.weight_bytes)
+        figures["profile"] = clocks.profile(subject.model, drawn[0])
         if problems:
             raise Failure("\n".join(problems), figures)
         return figures
@@ -75,6 +85,7 @@ class Timing:
         seconds = {name: statistics.mean(values) for name, values in times.items()}
         first = seconds.get(next(iter(self.peers)))
         speed = None if first is None else first / seconds["Oarlock"]
+        rate = self.operations / seconds["Oarlock"] / 1e12
         return {
             "clock": self.clock,
             "seconds": seconds,
@@ -85,6 +96,8 @@ class Timing:
             "speed": speed,
             "goal": self.goal,
             "goal_met": None if speed is None or self.goal is None else speed >= self.goal,
+            "rate_goal": self.rate_goal,
+            "rate_goal_met": None if self.rate_goal is None else rate >= self.rate_goal,
         }
 
 
@@ -107,19 +120,28 @@ class _Clocks:
     """
 
     def __init__(self, subject: Subject) -> None:
-        self._model, self._has_gpu = subject.model, subject.installation.torch_device == "cuda"
+        self._has_gpu = subject.installation.torch_device == "cuda"
         self._swept = torch.ones(_SWEEP_BYTES // 4, device="cuda") if self._has_gpu else None
 
-    def of_oarlock(self, drawn: Sequence[Tensors], clock: str) -> Callable[[int], float]:
-        if clock == "call":
-            return self.of_peer(lambda number: self._model(**drawn[number]), clock)
-        return lambda number: sum(self.profile(drawn[number]).values())
+    def of_oarlock(
+        self, model: Any, drawn: Sequence[Tensors], clock: str, counted: str = ""
+    ) -> Callable[[int], float]:
+        def by_kernels(number: int) -> float:
+            profile = self.profile(model, drawn[number])
+            laps = [lap for kernel, lap in profile.items() if kernel.startswith(counted)]
+            if not laps:
+                raise Failure(f"none of the kernels {', '.join(profile)} starts with {counted}")
+            return sum(laps)
 
-    def profile(self, inputs: Tensors) -> dict[str, float]:
+        if clock == "call":
+            return self.of_peer(lambda number: model(**drawn[number]), clock)
+        return by_kernels
+
+    def profile(self, model: Any, inputs: Tensors) -> dict[str, float]:
         """By kernel, from events on the runtime's own stream, which waits for the sweep."""
         self._sweep()
         seconds: dict[str, float] = {}
-        for kernel, _, lap in self._model._profile(**inputs):
+        for kernel, _, lap in model._profile(**inputs):
             seconds[kernel] = seconds.get(kernel, 0) + lap
         return seconds
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -115,6 +116,12 @@ def all_passes_on_simt(machine):
     assert list(figures["seconds"]) == ["Oarlock", "copy", "torch.compile"]
     assert figures["speed"] == figures["seconds"]["copy"] / figures["seconds"]["Oarlock"]
     assert figures["bytes"] == 3 * 8 * 4096 * 4
+
+    alone, whole = (results[f"timing/quantized/fp8-512{x}"]["figures"] for x in ("-alone", ""))
+    assert list(alone["seconds"]) == ["Oarlock", "torch._scaled_mm", "Oarlock in bf16"]
+    assert whole["speed"] == whole["seconds"]["Oarlock in bf16"] / whole["seconds"]["Oarlock"]
+    assert re.search(r"fp8-512-alone .* 1250 TFLOP/s MISSED", done.stdout)
+    assert re.search(r"fp8-512 .* 1\.40 (met|MISSED)", done.stdout)
 
 
 def plant_one_wrong_element(artifacts, monkeypatch):

@@ -181,6 +181,16 @@ def test_wide_heads_in_bf16_with_positions_before_heads(queries, depth, width):
     assert_simulated(result.swapaxes(1, 2), *given)
 
 
+def test_constant_keys_and_values_that_three_batch_axes_share():
+    q, k, v = operands(20, 30, width=8, heads=(6, 1))
+
+    def model(q):
+        return oarlock.softmax(q @ k[:, None].mT * 32**-0.5, -1) @ v[:, None]
+
+    grouped = q.reshape(2, 3, 2, 20, 32)
+    assert_simulated(in_fp8(model, [grouped])(grouped).reshape(2, 6, 20, 8), q, k, v)
+
+
 def test_a_padded_window_with_a_finite_fill_a_bias_and_a_soft_cap():
     """The queries in the padding see nothing, so their blocks go through the hidden tiles too."""
 
