@@ -17,10 +17,10 @@ _MOST_BLOCKS = 16
 
 
 def piece_count(launch: Any) -> int:
-    """A launch of many blocks has an element of each buffer for each thread, and runs in pieces."""
+    """A launch of many blocks has a run of each buffer for each thread, and runs in pieces."""
     if launch.blocks <= _MOST_BLOCKS:
         return 1
-    assert all(buffer.size == launch.blocks * launch.threads for buffer in launch.buffers)
+    assert all(buffer.size % (launch.blocks * launch.threads) == 0 for buffer in launch.buffers)
     assert launch.blocks % _MOST_BLOCKS == 0
     return int(launch.blocks // _MOST_BLOCKS)
 

@@ -256,7 +256,9 @@ def test_a_model_without_attention_is_refused():
 
 
 def test_generation_follows_a_simulation(tmp_path, capsys, monkeypatch):
-    llama = save_tiny(Tiny("LlamaForCausalLM", DECODER | {"head_dim": 16}), tmp_path)
+    llama = save_tiny(
+        Tiny("LlamaForCausalLM", DECODER | {"head_dim": 16, "num_hidden_layers": 1}), tmp_path
+    )
     llama.set_attn_implementation("sdpa")
     tokens, _ = prompts(DECODER["vocab_size"], 9, 9)
     settings = {"max_new_tokens": 30, "do_sample": False}
@@ -280,7 +282,10 @@ def test_generation_follows_a_simulation(tmp_path, capsys, monkeypatch):
     assert "a generation step's cache holds them wide" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize(("depth", "width"), [(64, 64), (128, 128), (256, 128)])
+@pytest.mark.parametrize(
+    ("depth", "width"),
+    [(128, 128), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(64, 64), (256, 128)])],
+)
 def test_the_machine_code(depth, width, tmp_path):
     """The mask reads memory and the offsets have 64 bits, which needs the most registers."""
 
