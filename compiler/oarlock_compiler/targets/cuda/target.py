@@ -53,7 +53,9 @@ class CudaTarget:
 
     def fused_passes(self) -> Sequence[Pass]:
         # A multiprocessor holds several of the blocks that decode.
-        return [TileAttention(workers=2 * self._architecture().multiprocessors)]
+        chip = self._architecture()
+        has_fp8 = chip.has_wgmma and isinstance(self._lowering(), LowerToCuda)
+        return [TileAttention(workers=2 * chip.multiprocessors, fp8=int(has_fp8))]
 
     def layout_passes(self) -> Sequence[Pass]:
         return [LayOutImages(), LayOutFactors()]
