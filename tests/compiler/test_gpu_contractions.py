@@ -92,6 +92,16 @@ def test_tensor_maps_follow_slices_and_split_heads():
     assert_matches_interpreter(program_of(scores, packed), [[packed]], "simt")
 
 
+def test_a_result_whose_rows_are_reordered_keeps_its_tensor_map():
+    with ProgramBuilder() as builder:
+        batch, length = (builder.dimension(name, 1, 40, 1) for name in ("batch", "length"))
+        x = builder.input("x", [batch, length, 72], BF16)
+        product = wide_product(x, builder.constant(normal(72, 40, dtype=BF16)))
+        program = finish(builder, [ops.transpose(product, [1, 0, 2])])
+    assert variants(program, "simt") == {"vector", "wgmma_64x64"}
+    assert_matches_interpreter(program, [[normal(3, 37, 72, dtype=BF16)]], "simt")
+
+
 @pytest.mark.parametrize(("dtype", "tier"), [(F32, "simt"), (BF16, "mma")])
 def test_every_size_dynamic_and_nothing_aligned(dtype, tier, few_multiprocessors):
     with ProgramBuilder() as builder:

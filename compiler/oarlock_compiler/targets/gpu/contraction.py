@@ -15,12 +15,13 @@ from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.gpu.tiling import GemmShape, Tile, Variant
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vectorize_body import run_body
 from oarlock_dialects import sizes
+from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
 
 # Stand for the loops of a single row and of a sum of one term.
@@ -53,6 +54,7 @@ class Contraction:
         self.ranges = product.ranges.with_loops({_ONE_ROW: 1, _ONE_TERM: 1})
         self.batch_loops = [loop for loop in others if loop in right.loops]
         rows = [loop for loop in others if loop not in right.loops] or [_ONE_ROW]
+        rows = _in_memory_order(rows, left, self.ranges)
         terms = product.reduced or [_ONE_TERM]
         left_scales, right_scales = product.scales
         self.left = Factor(left, rows, terms, left_scales)
@@ -64,6 +66,17 @@ class Contraction:
 
     def in_batch(self, frame: Frame, batch: Lanes) -> Position:
         return Position(frame, self.ranges).unflatten(batch, self.batch_loops)
+
+
+def _in_memory_order(loops: list[str], factor: Access, ranges: Ranges) -> list[str]:
+    """Rows may be counted in any order. The factor's own lets one stride describe them all."""
+    strides = {}
+    for loop in loops:
+        stride = sizes.slope(factor.offset, loop)
+        if stride is None or stride == 0 or factor.guards:
+            return loops
+        strides[loop] = ranges.interval(stride)[1]
+    return sorted(loops, key=lambda loop: -strides[loop])
 
 
 class Tiling:
