@@ -99,7 +99,7 @@ CASES = [
     case("sm_80", "fp8-weights", "tf32", "scaled_mma", "tf32", "E4M3 to TF32"),
     case("sm_80", "int8-weights", "f16", "scaled_mma", "f16", "INT8 to f16"),
     case("sm_80", "nvfp4-weights", "tf32", "scaled_mma", "tf32", f"{NV} to TF32"),
-    case("sm_100", "fp8", "bf16", "scaled_mma", "e4m3"),
+    case("sm_100", "fp8", "bf16", "scaled_mma", "bf16", "E4M3 to bf16"),
     case("sm_100", "nvfp4", "bf16", "scaled_mma", "bf16", f"{NV} to bf16"),
     case("sm_120", "fp8", "f32", "scaled_mma", "e4m3"),
     case("sm_120", "fp8-tensor", "bf16", "scaled_mma", "e4m3"),
@@ -174,6 +174,15 @@ def test_a_weight_that_is_stored_by_terms(target, recipe, tmp_path):
     right = rounded(weight, WEIGHT_FORMATS.get(recipe, recipe))
     actual = built.run(x.reshape(2, 21, 198)).reshape(42, 140)
     assert_is_product(actual, rounded(x, recipe), right, built.tolerance)
+
+
+def test_fp8_that_no_tensor_map_describes_is_widened(tmp_path):
+    weight = normal(40, 70)
+    built = Built(layers([weight], 70), "simt", "fp8-tensor", tmp_path)
+    assert built.templates == {("scaled_mma", "bf16")}
+    (remark,) = built.remarks
+    assert remark.startswith("widens E4M3 to bf16 in registers: wgmma needs strided lines")
+    check_layer(built, "fp8-tensor", weight, activations(9, 70))
 
 
 def given_product(left, right):

@@ -74,7 +74,7 @@ def build(architecture, recipe, wide, instruction, in_ci=False):
         build("sm_80", "fp8", "bf16", "HMMA.16816.F32.BF16", in_ci=True),
         build("sm_80", "int8", "f32", "IMMA.16832.S8.S8"),
         build("sm_80", "nvfp4-weights", "f16", "HMMA.16816.F32 "),
-        build("sm_100", "fp8", "bf16", "MMA"),
+        build("sm_100", "fp8", "bf16", "HMMA.16816.F32.BF16"),
         build("sm_120", "fp8", "bf16", "QMMA.16832.F32.E4M3.E4M3"),
         build("sm_120", "int8", "bf16", "IMMA.16832.S8.S8"),
         build("sm_120", "mxfp8", "bf16", "QMMA.SF.16832.F32.E4M3.E4M3.E8"),

@@ -16,16 +16,16 @@ class Architecture:
     # The most that a block may have, on every chip that runs the code.
     shared_bytes: int
     has_wgmma: bool = False
-    has_fp8: bool = True
-    # Whether mma.sync multiplies MXFP8 and NVFP4.
-    has_block_scales: bool = False
+    converts_e4m3: bool = True
+    # Whether mma.sync multiplies FP8, MXFP8 and NVFP4. sm_90 and sm_100 only emulate the first.
+    has_narrow_mma: bool = False
 
 
 ARCHITECTURES = {
-    "sm_80": Architecture("sm_80", 108, 99 << 10, has_fp8=False),
+    "sm_80": Architecture("sm_80", 108, 99 << 10, converts_e4m3=False),
     "sm_90": Architecture("sm_90a", 132, 227 << 10, has_wgmma=True),
     "sm_100": Architecture("sm_100a", 148, 227 << 10),
-    "sm_120": Architecture("sm_120a", 170, 99 << 10, has_block_scales=True),
+    "sm_120": Architecture("sm_120a", 170, 99 << 10, has_narrow_mma=True),
 }
 
 

@@ -29,10 +29,10 @@ def multiplied_as(contraction: Contraction, architecture: Architecture) -> DType
     if is_wide:
         lacks_range = dtype != BF16 and _scale_type(right) == F8E8M0FNU
         return None if lacks_range else dtype
-    if _format(left) == _format(right) in _BLOCK_FORMATS and architecture.has_block_scales:
+    if _format(left) == _format(right) in _BLOCK_FORMATS and architecture.has_narrow_mma:
         return dtype
     is_fp8 = all(x.access.dtype == F8E4M3FN and _scale_type(x) == F32 for x in (left, right))
-    return F8E4M3FN if is_fp8 and architecture.has_fp8 else BF16
+    return F8E4M3FN if is_fp8 and (architecture.has_wgmma or architecture.has_narrow_mma) else BF16
 
 
 def _scale_type(factor: Factor) -> DType:

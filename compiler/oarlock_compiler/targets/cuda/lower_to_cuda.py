@@ -17,7 +17,7 @@ from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 from oarlock_compiler.targets.gpu.widening import describe_widening
-from oarlock_dialects.dtypes import F4E2M1FN, F8E4M3FN
+from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class LowerToCuda(LowerToGpu):
     architecture: str = "sm_90"
 
     def gpu(self) -> Gpu:
-        has_fp8 = find_architecture(self.architecture).has_fp8
-        return dataclasses.replace(super().gpu(), converts_e4m3=has_fp8)
+        converts_e4m3 = find_architecture(self.architecture).converts_e4m3
+        return dataclasses.replace(super().gpu(), converts_e4m3=converts_e4m3)
 
     def tier(self, contraction: Contraction) -> Tier:
         architecture = find_architecture(self.architecture)
@@ -42,7 +42,9 @@ class LowerToCuda(LowerToGpu):
             return best
         if is_native and dtype not in (F8E4M3FN, F4E2M1FN):
             return mma_tier(contraction, architecture)
-        if left == dtype:
+        if dtype == F8E4M3FN and not architecture.has_narrow_mma:
+            dtype, reason = BF16, "wgmma needs strided lines that start on 16 bytes"
+        elif left == dtype:
             reason = "the other factor is not quantized"
         else:
             reason = f"the instructions for {self.architecture} lack that format"

@@ -11,6 +11,7 @@ from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN
 from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import Kind, kind_of
@@ -43,7 +44,7 @@ def _lay_out_factors(function: ir.Operation) -> None:
         _lay_out_codes(matrix, terms_axis)
     constants = find_constants(function)
     for op in body:
-        if kind_of(op) != Kind.CONTRACTION or op.result in constants:
+        if not has_factors(op) or op.result in constants:
             continue
         with ir.InsertionPoint(op), op.location:
             if op.name == "oar.scaled_matmul":
@@ -118,7 +119,7 @@ def _store_merged_axes(factor: ir.Value) -> None:
 def _lay_out_constant(op: ir.Operation, position: int) -> None:
     constant = op.operands[position]
     *outer, columns = range(tensors.rank(constant))
-    batch = len(outer) - 1 if op.name == "oar.matmul" else 0
+    batch = 0 if op.name == "oar.conv" else len(outer) - 1
     order = [*outer[:batch], columns, *outer[batch:]]
     view = producer(constant, "oar.transpose")
     is_laid_out = view and list(attribute(view, "permutation")) == list(inverse(order))

@@ -14,6 +14,7 @@ from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.few_queries import few_queries
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
 from oarlock_compiler.targets.gpu.frame import Kernel
+from oarlock_compiler.targets.gpu.grouped_kernel import build_grouped_kernel
 from oarlock_compiler.targets.gpu.index_type import attention_index_dtype, choose_index_dtype
 from oarlock_compiler.targets.gpu.loop_kernel import build_loop_kernel
 from oarlock_compiler.targets.gpu.sequential_kernels import build_sequential_kernel
@@ -23,6 +24,7 @@ from oarlock_compiler.targets.gpu.tiling import choose_variants, tiles_queries
 from oarlock_compiler.targets.gpu.widening import describe_widening
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import generics_of
+from oarlock_compiler.targets.loops.groups import Groups, grouped_op
 from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.dtypes import F32, I64
@@ -75,6 +77,8 @@ class LowerToGpu(Pass):
             return []
         if sequential := sequential_op(op):
             return build_sequential_kernel(Kernel(op, gpu, ranges, I64), sequential)
+        if grouped := grouped_op(op):
+            return [build_grouped_kernel(Kernel(op, gpu, ranges, I64), Groups(grouped, ranges))]
         if found := flash_op(op):
             attention = Attention(found, ranges)
             kernel = Kernel(op, gpu, ranges, attention_index_dtype(attention))
