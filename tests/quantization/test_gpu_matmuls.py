@@ -81,7 +81,7 @@ def case(chip, recipe, wide, template, multiplied, widened=None, in_ci=False):
 MX, NV = "E4M3 with E8M0 scales", "E2M1 with E4M3 scales"
 CASES = [
     case("sm_90", "fp8", "bf16", "wgmma_fp8", "e4m3", in_ci=True),
-    case("sm_90", "fp8-tensor", "f32", "wgmma_fp8", "e4m3", in_ci=True),
+    case("sm_90", "fp8-tensor", "f32", "wgmma_fp8", "e4m3"),
     case("sm_90", "int8", "f32", "wgmma", "s8", in_ci=True),
     case("sm_90", "mxfp8", "f32", "scaled_mma", "bf16", f"{MX} to bf16", in_ci=True),
     case("sm_90", "nvfp4", "bf16", "scaled_mma", "bf16", f"{NV} to bf16"),

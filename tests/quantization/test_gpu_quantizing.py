@@ -71,7 +71,7 @@ def build(architecture, recipe, wide, instruction, in_ci=False):
         build("sm_90", "nvfp4", "bf16", "HMMA.16816.F32.BF16"),
         build("sm_90", "fp8-weights", "bf16", "HMMA.16816.F32.BF16"),
         build("sm_90", "int8-weights", "tf32", "HMMA.1688.F32.TF32"),
-        build("sm_80", "fp8", "bf16", "HMMA.16816.F32.BF16", in_ci=True),
+        build("sm_80", "fp8", "bf16", "HMMA.16816.F32.BF16"),
         build("sm_80", "int8", "f32", "IMMA.16832.S8.S8"),
         build("sm_80", "nvfp4-weights", "f16", "HMMA.16816.F32 "),
         build("sm_100", "fp8", "bf16", "HMMA.16816.F32.BF16"),

@@ -36,9 +36,8 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
     if (thread_index() == 0)
       fill_ring<F, Major::k, Major::k, ROWS, COLUMNS, STAGES>(tiles, full, empty, items, left_map,
                                                               right_map, locate);
-    if (!HAS_SCALES || thread_index() / 32 != 1)
-      return;
-    for (Index item = block_index(); item < items; item += block_count()) {
+    const bool brings_scales = HAS_SCALES && thread_index() / 32 == 1;
+    for (Index item = block_index(); brings_scales && item < items; item += block_count()) {
       locate((u8 *)&place, item);
       OAR_ROLLED
       for (u32 step = place.first_step; step < (u32)place.stop_step; ++step, ring.advance()) {
