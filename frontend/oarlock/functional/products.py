@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock.functional import creation, indexing, ordering, reductions, scope, views
-from oarlock.functional.arithmetic import add, gt, masked_fill, minimum, mul
+from oarlock.functional import creation, ordering, reductions, scope, views
+from oarlock.functional.arithmetic import add, mul
 from oarlock.functional.promotion import Scalar
 from oarlock_dialects import dtypes, ops, sizes
 from oarlock_dialects.errors import CompileError
@@ -132,10 +132,8 @@ def einsum(equation: str, operands: Sequence[ir.Value]) -> ir.Value:
 
 def grouped_matmul(rows: ir.Value, matrices: ir.Value, ends: ir.Value) -> ir.Value:
     """Multiplies each run of rows by a matrix of its own. Rows past the last end give zeros."""
-    if (rank(rows), rank(matrices)) != (2, 3):
+    if (rank(rows), rank(matrices), rank(ends)) != (2, 3, 1):
         raise CompileError("only a matrix can be multiplied by a stack of matrices in groups")
-    last = shape(matrices)[0] - 1
-    group = ordering.searchsorted(ends, creation.positions(shape(rows)[0]), right=True)
-    chosen = indexing.take(matrices, minimum(group, last), 0)
-    result = views.squeeze(matmul(views.unsqueeze(rows, 1), chosen), 1)
-    return masked_fill(result, views.unsqueeze(gt(group, last), 1), 0)
+    scope.require_equal(shape(ends)[0], shape(matrices)[0], "each matrix needs one offset")
+    groups = ordering.searchsorted(ends, creation.positions(shape(rows)[0]), right=True)
+    return ops.routed_matmul(rows, matrices, groups)

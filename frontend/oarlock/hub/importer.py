@@ -15,6 +15,7 @@ from oarlock.hub import fp8_import
 from oarlock.hub.capture import capture
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.companions import collect_assets, processor_settings
+from oarlock.hub.experts import gathering_experts
 from oarlock.hub.loader import load_model, load_skeleton, refuse_missing_weights
 from oarlock.hub.quiet import quietly
 from oarlock.hub.skeleton import lost_constants, optional_weights, twin_of
@@ -115,7 +116,7 @@ def import_users_module(module: torch.nn.Module, examples: Examples) -> Program:
     """The module may be a transformers model, or have some among its parts."""
     with quietly():
         constants = lost_constants(module)
-    with replacing(module, constants):
+    with replacing(module, constants), gathering_experts():
         program = import_module(module, examples.args, examples.kwargs, examples.dynamic_shapes)
         if isinstance(module, transformers.PreTrainedModel):
             with quietly():

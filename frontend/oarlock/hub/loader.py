@@ -16,13 +16,13 @@ from oarlock.assets import CONFIG, GENERATION
 from oarlock.causes import first_line
 from oarlock.hub import fp8_layout
 from oarlock.hub.checkpoint import Checkpoint
+from oarlock.hub.experts import GATHERING
 from oarlock.hub.skeleton import build_skeleton
 from oarlock.request import ALLOW_REMOTE_CODE
 from oarlock_dialects.errors import CompileError
 
 _NAMES_SHOWN = 4
-# The default for experts is a grouped matmul that is no ATen op.
-_SETTINGS = {"dtype": torch.float32, "experts_implementation": "batched_mm"}
+_SETTINGS = {"dtype": torch.float32, "experts_implementation": GATHERING}
 
 
 class Loaded(NamedTuple):

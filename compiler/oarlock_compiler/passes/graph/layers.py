@@ -14,8 +14,8 @@ from oarlock_dialects.dtypes import F32
 from oarlock_dialects.locations import Source
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.attending import is_score_term
+from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program, output_names, returned
-from oarlock_dialects.rules import Kind, kind_of
 
 LINEAR, EMBEDDING, HEAD = "linear", "embedding", "head"
 
@@ -106,7 +106,7 @@ def _first_weight_behind(value: ir.Value) -> str | None:
 def _behind(values: set[ir.Value], body: list[ir.Operation]) -> set[ir.Value]:
     """With what they are computed from, as far back as a sum of products."""
     for op in reversed(body):
-        is_product = kind_of(op) == Kind.CONTRACTION or op.name == "oar.attention"
+        is_product = has_factors(op) or op.name == "oar.attention"
         if op.results and op.result in values and not is_product:
             values.update(op.operands)
     return values

@@ -21,10 +21,10 @@ from oarlock_dialects.formats import WHOLE, Format, block_counts
 from oarlock_dialects.locations import Source
 from oarlock_dialects.operations import attribute, producer, rebuild
 from oarlock_dialects.ops.blocks import Blocking
+from oarlock_dialects.ops.experts import ROUTED, has_factors
 from oarlock_dialects.ops.quantizing import Scaled
 from oarlock_dialects.ops.scaled_products import Factor
 from oarlock_dialects.program import Program
-from oarlock_dialects.rules import Kind, kind_of
 
 # On the module: each layer's name, kind and recipe.
 LAYERS = "oar.layers"
@@ -87,10 +87,12 @@ class Quantize(Pass):
         taken = {op.result for layer in layers for op in layer.matmuls}
         left_out: dict[str, list[ir.Operation]] = {}
         for op in operations.ops_in(operations.body(main)):
-            if kind_of(op) != Kind.CONTRACTION or op.result in taken or op.result in constants:
+            if not has_factors(op) or op.result in taken or op.result in constants:
                 continue
             if op.name == "oar.conv":
                 left_out.setdefault("the recipes are for matmuls, not convolutions", []).append(op)
+            elif op.name == ROUTED:
+                left_out.setdefault("no recipe covers a stack of experts", []).append(op)
             elif op.name == "oar.matmul" and tensors.shape(op.operands[0])[-1] != 1:
                 left_out.setdefault("neither factor is one constant f32 matrix", []).append(op)
         for reason, (first, *others) in left_out.items():

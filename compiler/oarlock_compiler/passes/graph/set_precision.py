@@ -13,6 +13,7 @@ from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import BF16, F16, F32, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer, rebuild
+from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
@@ -80,7 +81,7 @@ def _widen(function: ir.Operation) -> None:
 
 def _factors(op: ir.Operation) -> list[ir.Value]:
     """The f32 operands that an op sums the products of."""
-    count = 3 if op.name == "oar.attention" else 2 * (kind_of(op) == Kind.CONTRACTION)
+    count = 3 if op.name == "oar.attention" else 2 * has_factors(op)
     factors = list(op.operands)[:count]
     # An outer product gains nothing, and models use one for the angles of their positions.
     is_outer = op.name == "oar.matmul" and tensors.shape(factors[0])[-1] == 1

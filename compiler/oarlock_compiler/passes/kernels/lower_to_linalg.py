@@ -38,8 +38,8 @@ class LowerToLinalg(Pass):
 
     There is a generic for each reduction and each result. The last runs over its result in
     row-major order, and the parallel loops of the others are its first few. Views become the loads'
-    offsets. A scan, sort, scatter or flash attention stays as it is, over loads. Attention's mask
-    and bias become generics with a loop for each axis of the scores.
+    offsets. A scan, sort, scatter, grouped matmul or flash attention stays as it is, over loads.
+    Attention's mask and bias become generics with a loop for each axis of the scores.
     """
 
     name = "lower-to-linalg"

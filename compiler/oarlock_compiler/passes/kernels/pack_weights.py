@@ -12,6 +12,7 @@ from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, I32, DType
 from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.ops.scaled_products import factors_of
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
@@ -39,7 +40,7 @@ class PackWeights(Pass):
         for function in program.entry_points():
             constants = find_constants(function)
             for op in operations.ops_in(operations.body(function)):
-                if kind_of(op) != Kind.CONTRACTION or op.result in constants:
+                if not has_factors(op) or op.result in constants:
                     continue
                 if op.name == "oar.scaled_matmul":
                     self._pack_codes(op, constants)

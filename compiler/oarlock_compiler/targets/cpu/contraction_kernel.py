@@ -14,6 +14,7 @@ at zeros where a tap falls in the padding.
 
 from __future__ import annotations
 
+import abc
 import functools
 import math
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from oarlock_compiler.targets.cpu.panels import Panels
 from oarlock_compiler.targets.cpu.products import Products
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.generics import Generic, LoopNest
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
@@ -68,15 +69,14 @@ class _Slice:
     sums: Pointer
 
 
-class _ContractionKernel:
-    def __init__(self, frame: Frame, product: Generic, epilogue: Generic) -> None:
-        self._frame, self._product, self._epilogue = frame, product, epilogue
+class TiledKernel(abc.ABC):
+    """The work on one item. A subclass deals out the items, and says where their rows are."""
+
+    def __init__(self, frame: Frame, product: LoopNest) -> None:
+        self._frame, self._product = frame, product
         left, right = product.inputs[:2]
         assert left is not None and right is not None
-        self._left = left
-        *others, self._column = product.parallel
-        self._batch = [loop for loop in others if loop in right.loops]
-        self._rows = [loop for loop in others if loop not in right.loops]
+        self._left, self._column = left, product.parallel[-1]
         self._sum = product.reduced or [_ONE_STEP]
         self._ranges = product.ranges.with_loops({_ONE_STEP: 1})
         self._start = Position(frame, self._ranges)
@@ -120,33 +120,18 @@ class _ContractionKernel:
         unit = 1 if self._sum[1:] else math.lcm(self._pass, self._products.unit)
         return -(-steps // unit) * unit
 
-    def build(self) -> tuple[Size, Size]:
-        tiles, start = self._tiles, self._start
-        row_count = self._product.count(self._rows)
-        blocks = sizes.ceil_div(row_count, tiles.block_rows)
-        groups = sizes.ceil_div(self._panel_count, tiles.block_panels)
-        # Whole tiles are dealt evenly to the blocks.
-        tile_count = sizes.ceil_div(row_count, tiles.rows)
+    @abc.abstractmethod
+    def _at_row(self, at: Position, row: Lanes) -> Position: ...
 
-        def item(number: Lanes, _: list[Lanes]) -> None:
-            leading = number // start.divisor(groups)
-            group = number - leading * start.size(groups)
-            batch = leading // start.divisor(blocks)
-            block = leading - batch * start.size(blocks)
-            first, stop = (
-                index * start.size(tile_count) // start.divisor(blocks) * tiles.rows
-                for index in (block, block + 1)
-            )
-            rows = self._cut(first, minimum(stop, start.size(row_count)))
-            self._item(start.unflatten(batch, self._batch), rows, group * tiles.block_panels)
+    @abc.abstractmethod
+    def _store(self, at: Position, rows: tuple[Lanes, Lanes], column: Lanes, sums: Pointer) -> None:
+        """Takes a panel's finished sums over a range of rows."""
 
-        lanes.loop(self._frame.begin, self._frame.end, 1, item)
-        products = sizes.minimum(row_count, tiles.block_rows) * self._product.count(
-            self._product.reduced
-        )
-        products *= tiles.columns * tiles.block_panels
-        grain = sizes.ceil_div(_TASK_PRODUCTS, sizes.maximum(products, 1))
-        return self._product.count(self._batch) * blocks * groups, grain
+    def _grain(self, rows: Size) -> Size:
+        """How many work items make a task, if this many rows share a right operand."""
+        tiles, depth = self._tiles, self._product.count(self._product.reduced)
+        products = sizes.minimum(rows, tiles.block_rows) * depth * tiles.columns
+        return sizes.ceil_div(_TASK_PRODUCTS, sizes.maximum(products * tiles.block_panels, 1))
 
     def _cut(self, first: Lanes, stop: Lanes) -> _Block:
         rows = self._tiles.rows
@@ -202,9 +187,7 @@ class _ContractionKernel:
 
         def accumulate(height: int) -> None:
             # Rows past the end repeat the last, and are not stored.
-            places = [
-                at.unflatten(minimum(first + row, stop - 1), self._rows) for row in range(height)
-            ]
+            places = [self._at_row(at, minimum(first + row, stop - 1)) for row in range(height)]
             self._accumulate(at, places, piece, sums, prefetch)
 
         lanes.branch(
@@ -212,8 +195,7 @@ class _ContractionKernel:
         )
 
         def finish() -> None:
-            place = (self._rows, (first, stop), piece.column, tiles.columns)
-            store_rows(at, self._product, self._epilogue, *place, sums)
+            self._store(at, (first, stop), piece.column, sums)
 
         if self._is_blocked:
             lanes.branch(piece.stop.equals(at.size(self._outer_steps)), finish)
@@ -301,6 +283,45 @@ class _ContractionKernel:
         channels = self._ranges.extents[loop]
         assert moving == sizes.dimension(loop) and isinstance(channels, int), "see LayOutImages"
         return pointer.unless(~inside, self._frame.zeros(left.dtype, channels))
+
+
+class _ContractionKernel(TiledKernel):
+    def __init__(self, frame: Frame, product: Generic, epilogue: Generic) -> None:
+        super().__init__(frame, product)
+        self._generics = (product, epilogue)
+        right, others = product.inputs[1], product.parallel[:-1]
+        assert right is not None
+        self._batch = [loop for loop in others if loop in right.loops]
+        self._rows = [loop for loop in others if loop not in right.loops]
+
+    def build(self) -> tuple[Size, Size]:
+        tiles, start = self._tiles, self._start
+        row_count = self._product.count(self._rows)
+        blocks = sizes.ceil_div(row_count, tiles.block_rows)
+        groups = sizes.ceil_div(self._panel_count, tiles.block_panels)
+        # Whole tiles are dealt evenly to the blocks.
+        tile_count = sizes.ceil_div(row_count, tiles.rows)
+
+        def item(number: Lanes, _: list[Lanes]) -> None:
+            leading = number // start.divisor(groups)
+            group = number - leading * start.size(groups)
+            batch = leading // start.divisor(blocks)
+            block = leading - batch * start.size(blocks)
+            first, stop = (
+                index * start.size(tile_count) // start.divisor(blocks) * tiles.rows
+                for index in (block, block + 1)
+            )
+            rows = self._cut(first, minimum(stop, start.size(row_count)))
+            self._item(start.unflatten(batch, self._batch), rows, group * tiles.block_panels)
+
+        lanes.loop(self._frame.begin, self._frame.end, 1, item)
+        return self._product.count(self._batch) * blocks * groups, self._grain(row_count)
+
+    def _at_row(self, at: Position, row: Lanes) -> Position:
+        return at.unflatten(row, self._rows)
+
+    def _store(self, at: Position, rows: tuple[Lanes, Lanes], column: Lanes, sums: Pointer) -> None:
+        store_rows(at, *self._generics, self._rows, rows, column, self._tiles.columns, sums)
 
 
 def store_rows(

@@ -15,7 +15,7 @@ from oarlock_compiler.passes.kernels.pack_weights import terms_in_a_group
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.tiling import tile_vectors
 from oarlock_compiler.targets.loops import lanes, narrow_floats
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.generics import LoopNest
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, held_as
 from oarlock_compiler.targets.loops.position import Position
@@ -27,7 +27,7 @@ Row = Callable[[Lanes], Pointer]
 AddTerms = Callable[[Lanes, Lanes, list[Lanes]], list[Lanes]]
 
 
-def group_of(product: Generic) -> int:
+def group_of(product: LoopNest) -> int:
     """The terms of a column that lie side by side in a panel, and that one step takes."""
     left, right = product.inputs[:2]
     assert left is not None and right is not None
@@ -35,7 +35,7 @@ def group_of(product: Generic) -> int:
 
 
 class Products:
-    def __init__(self, frame: Frame, product: Generic) -> None:
+    def __init__(self, frame: Frame, product: LoopNest) -> None:
         left, right = product.inputs[:2]
         assert left is not None and right is not None
         self._product, self._left, self._right = product, left, right

@@ -7,6 +7,8 @@ each. Every sum has its terms in the order of the tiled kernel, and so the same 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from oarlock_compiler.targets.cpu.contraction_kernel import store_rows
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.panels import is_packed, panel_address
@@ -14,7 +16,7 @@ from oarlock_compiler.targets.cpu.processor import Processor
 from oarlock_compiler.targets.cpu.products import Products, group_of
 from oarlock_compiler.targets.cpu.tiling import choose_streams, panel_bytes
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Generic
+from oarlock_compiler.targets.loops.generics import Generic, LoopNest
 from oarlock_compiler.targets.loops.lanes import Lanes, constant
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
@@ -25,44 +27,70 @@ from oarlock_dialects.sizes import Size
 _TASK_BYTES = 1 << 16
 
 
-def serves_one_row(product: Generic, processor: Processor) -> Size:
-    """1 at the sizes that this kernel takes, and 0 at the others."""
+def can_stream(product: LoopNest, processor: Processor) -> bool:
     left, right = product.inputs[:2]
     assert left is not None and right is not None
-    *rows, column = product.parallel
+    column = product.parallel[-1]
     extents = [product.extent(loop) for loop in (column, *product.reduced)]
     if len(extents) != 2 or sizes.names_in(extents) or 0 in extents:
-        return 0
+        return False
     width = panel_bytes(processor) // product.dtype.itemsize
     if left.guards or product.scales[0]:
+        return False
+    return is_packed(right, product.ranges, column, product.reduced, width, group_of(product))
+
+
+def serves_one_row(product: Generic, processor: Processor) -> Size:
+    """1 at the sizes that this kernel takes, and 0 at the others."""
+    if not can_stream(product, processor):
         return 0
-    if not is_packed(right, product.ranges, column, product.reduced, width, group_of(product)):
-        return 0
-    count = product.count(rows)
+    count = product.count(product.parallel[:-1])
     return product.ranges.indicator(count, 1) - product.ranges.indicator(count, 2)
 
 
 def build_row_kernel(frame: Frame, product: Generic, epilogue: Generic) -> tuple[Size, Size]:
     """Returns the number of work items, and how many make a task."""
-    left, right = product.inputs[:2]
-    assert left is not None and right is not None
-    (*rows, column), (term,) = product.parallel, product.reduced
-    products = Products(frame, product)
-    vector, width = frame.lanes_of(product.dtype), products.width
-    panels, depth = sizes.ceil_div(product.extent(column), width), product.extent(term)
-    assert isinstance(panels, int) and isinstance(depth, int)
-    streams = choose_streams(panels)
-    items = -(-panels // streams)
-    kept = frame.scratch(product.dtype, streams * width)
-    start = Position(frame, product.ranges).at(dict.fromkeys([*rows, term], constant(0)))
+    streams, rows = Streams(frame, product), product.parallel[:-1]
+    start = Position(frame, product.ranges).at(dict.fromkeys(rows, constant(0)))
 
-    def row(position: Lanes) -> Pointer:
-        return frame.operands[left.source] + start.at({term: position}).size(left.offset)
+    def store(column: Lanes, sums: Pointer) -> None:
+        only_row = (constant(0), constant(1))
+        store_rows(start, product, epilogue, rows, only_row, column, streams.width, sums)
 
-    def item(number: Lanes) -> None:
+    frame.for_each_item(streams.items, lambda number: streams.run(start, number, store))
+    return streams.items, streams.grain
+
+
+class Streams:
+    """The work items of one row."""
+
+    def __init__(self, frame: Frame, product: LoopNest) -> None:
+        left, right = product.inputs[:2]
+        assert left is not None and right is not None
+        self._frame, self._left, self._right = frame, left, right
+        self._column, (self._term,) = product.parallel[-1], product.reduced
+        self._products, self._vector = Products(frame, product), frame.lanes_of(product.dtype)
+        self.width = self._products.width
+        panels = sizes.ceil_div(product.extent(self._column), self.width)
+        depth = product.extent(self._term)
+        assert isinstance(panels, int) and isinstance(depth, int)
+        self._panels, self._depth, self._count = panels, depth, choose_streams(panels)
+        self.items = -(-panels // self._count)
+        self.grain = -(-_TASK_BYTES // (self._count * self.width * depth * right.dtype.itemsize))
+        self._kept = frame.scratch(product.dtype, self._count * self.width)
+
+    def run(self, at: Position, number: Lanes, store: Callable[[Lanes, Pointer], None]) -> None:
+        """`store` takes the first column of each panel, and its sums."""
+        products, width, items = self._products, self.width, self.items
+        start, left = at.at({self._term: constant(0)}), self._frame.operands[self._left.source]
         # A stream that has run out reads the last panel again, and stores nothing.
-        firsts = [lanes.minimum(number + n * items, panels - 1) * width for n in range(streams)]
-        pointers = [panel_address(start.at({column: first}), right) for first in firsts]
+        firsts = [
+            lanes.minimum(number + n * items, self._panels - 1) * width for n in range(self._count)
+        ]
+        pointers = [panel_address(start.at({self._column: first}), self._right) for first in firsts]
+
+        def row(position: Lanes) -> Pointer:
+            return left + start.at({self._term: position}).size(self._left.offset)
 
         def step(position: Lanes, sums: list[Lanes]) -> list[Lanes]:
             return products.step([row], pointers, position, sums)
@@ -70,14 +98,10 @@ def build_row_kernel(frame: Frame, product: Generic, epilogue: Generic) -> tuple
         def add_terms(first: Lanes, stop: Lanes, sums: list[Lanes]) -> list[Lanes]:
             return lanes.loop(first, stop, products.group, step, sums)
 
-        slots = [kept + offset for offset in range(0, streams * width, vector)]
-        products.add_up(start, firsts, (constant(0), start.size(depth)), add_terms, slots)
+        slots = [self._kept + offset for offset in range(0, self._count * width, self._vector)]
+        products.add_up(start, firsts, (constant(0), start.size(self._depth)), add_terms, slots)
 
         def finish(panel: Lanes, _: list[Lanes]) -> None:
-            sums, only_row = kept + panel // items * width, (constant(0), constant(1))
-            store_rows(start, product, epilogue, rows, only_row, panel * width, width, sums)
+            store(panel * width, self._kept + panel // items * width)
 
-        lanes.loop(number, start.size(panels), items, finish)
-
-    frame.for_each_item(items, item)
-    return items, -(-_TASK_BYTES // (streams * width * depth * right.dtype.itemsize))
+        lanes.loop(number, start.size(self._panels), items, finish)

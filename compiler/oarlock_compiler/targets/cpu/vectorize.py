@@ -12,11 +12,13 @@ from oarlock_compiler.targets.cpu.attention_kernel import build_attention_kernel
 from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_kernel
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.grouped_kernels import build_single_rows, build_tiled_groups
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
 from oarlock_compiler.targets.cpu.processor import Processor, find_processor
-from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, serves_one_row
+from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, can_stream, serves_one_row
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import Generic, generics_of
+from oarlock_compiler.targets.loops.groups import Groups, grouped_op
 from oarlock_compiler.targets.loops.sequential_kernels import SEQUENTIAL_KERNELS, sequential_op
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.program import Program, returned
@@ -67,6 +69,8 @@ def _functions(kernel: ir.Operation, ranges: Ranges, processor: Processor) -> di
         return {}
     if flash := flash_op(kernel):
         return _attention_functions(Attention(flash, ranges))
+    if grouped := grouped_op(kernel):
+        return _grouped_functions(Groups(grouped, ranges), processor)
     if sequential := sequential_op(kernel):
 
         def build(frame: Frame) -> tuple[Size, Size]:
@@ -91,6 +95,15 @@ def _contraction_functions(generics: Sequence[Generic], processor: Processor) ->
     if has_one != 0:
         functions["_row"] = lambda f: only_if(has_one, *build_row_kernel(f, *generics))
     return functions
+
+
+def _grouped_functions(groups: Groups, processor: Processor) -> dict[str, Build]:
+    if not can_stream(groups, processor):
+        return {"": lambda frame: build_tiled_groups(frame, groups, least_rows=1)}
+    return {
+        "": lambda frame: build_tiled_groups(frame, groups, least_rows=2),
+        "_row": lambda frame: build_single_rows(frame, groups),
+    }
 
 
 def _attention_functions(attention: Attention) -> dict[str, Build]:

@@ -58,33 +58,23 @@ class BlockScales:
     terms: int
 
 
-class Generic:
-    def __init__(self, op: ir.Operation, ranges: Ranges) -> None:
-        self.op = op
-        self.body = operations.body(op)
-        self.is_contraction = CONTRACTION in op.attributes
-        self.is_tf32 = TF32 in op.attributes
-        self.is_scaled = BLOCKS in op.attributes
-        # Which of the kernel's results it gives, unless it is a reduction.
-        self.result_number = _result_number(op.result)
-        self.dtype = tensors.dtype(op.result)
-        identity = ops.splat_value(op.operands[len(op.operands) - 1])
-        assert identity is not None
-        self.identity: Number = identity
+class LoopNest:
+    """Parallel loops around some that are reduced, and what they read."""
 
-        extents: dict[str, Size] = {}
+    def __init__(
+        self,
+        op: ir.Operation,
+        dtype: DType,
+        inputs: Sequence[Access | None],
+        ranges: Ranges,
+        parallel: list[str],
+        reduced: list[str],
+    ) -> None:
+        self.op, self.dtype, self.ranges = op, dtype, ranges
         # For each input, where it is in memory, or None if it is not there.
-        self.inputs: list[Access | None] = []
-        for operand, indexing in zip(op.operands, op.attributes["indexing_maps"], strict=True):
-            loops = [loop_name(axis.position) for axis in indexing.value.results]
-            extents.update(zip(loops, tensors.shape(operand), strict=True))
-            load = producer(operand, "oar.load")
-            self.inputs.append(Access.of(load, loops) if load else None)
-        self.inputs.pop()
-        self.ranges = ranges.with_loops(extents)
-        loops = [loop_name(position) for position in range(len(extents))]
-        self.parallel = loops[: tensors.rank(op.result)]
-        self.reduced = loops[tensors.rank(op.result) :]
+        self.inputs = list(inputs)
+        self.parallel, self.reduced = parallel, reduced
+        self.is_scaled = BLOCKS in op.attributes
 
     @property
     def scales(self) -> tuple[BlockScales | None, BlockScales | None]:
@@ -102,6 +92,30 @@ class Generic:
 
     def count(self, loops: list[str]) -> Size:
         return sizes.product(map(self.extent, loops))
+
+
+class Generic(LoopNest):
+    def __init__(self, op: ir.Operation, ranges: Ranges) -> None:
+        self.body = operations.body(op)
+        self.is_contraction = CONTRACTION in op.attributes
+        self.is_tf32 = TF32 in op.attributes
+        # Which of the kernel's results it gives, unless it is a reduction.
+        self.result_number = _result_number(op.result)
+        identity = ops.splat_value(op.operands[len(op.operands) - 1])
+        assert identity is not None
+        self.identity: Number = identity
+
+        extents: dict[str, Size] = {}
+        inputs = []
+        for operand, indexing in zip(op.operands, op.attributes["indexing_maps"], strict=True):
+            loops = [loop_name(axis.position) for axis in indexing.value.results]
+            extents.update(zip(loops, tensors.shape(operand), strict=True))
+            load = producer(operand, "oar.load")
+            inputs.append(Access.of(load, loops) if load else None)
+        loops = [loop_name(position) for position in range(len(extents))]
+        rank, dtype = tensors.rank(op.result), tensors.dtype(op.result)
+        ranges = ranges.with_loops(extents)
+        super().__init__(op, dtype, inputs[:-1], ranges, loops[:rank], loops[rank:])
 
     def accesses(self) -> list[Access]:
         reads = [Access.of(op) for op in operations.ops_in(self.body) if op.name == "oar.read"]
