@@ -29,7 +29,9 @@ mlir_tablegen(OarOps.cpp.inc -gen-op-defs)
 add_public_tablegen_target(oar_tablegen)
 
 add_library(oar_dialect OBJECT
-  lib/Attributes.cpp lib/CInterface.cpp lib/Dialect.cpp lib/Size.cpp lib/Verifiers.cpp lib/QuantizationVerifiers.cpp)
+  lib/Attributes.cpp lib/CInterface.cpp lib/Dialect.cpp lib/Size.cpp lib/Verifiers.cpp
+  lib/Shardings.cpp lib/QuantizationVerifiers.cpp
+  lib/ExpertVerifiers.cpp)
 add_dependencies(oar_dialect oar_tablegen)
 set_target_properties(oar_dialect PROPERTIES POSITION_INDEPENDENT_CODE ON)
 # MLIR is built without RTTI, while nanobind needs it. -O1 halves the build and costs no speed.

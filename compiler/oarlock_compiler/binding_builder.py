@@ -12,10 +12,11 @@ from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.binding import Binding, FixedLaunch
 from oarlock_compiler.parameters import BIND, find_parameters
 from oarlock_compiler.targets.base import launches_of
-from oarlock_dialects import operations, tensors
+from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, output_names, returned
+from oarlock_dialects.sizes import Size
 
 
 def build_binding(
@@ -44,6 +45,10 @@ class _Builder:
         self._functions = program.functions()
         # Nothing in `@bind` depends on a dimension, so any value of one will do.
         self._evaluate = program.ranges().example
+        self._coordinates: dict[Size, plan.Coordinate] = {
+            sizes.dimension(axis.coordinate): plan.Coordinate(number)
+            for number, axis in enumerate(program.mesh())
+        }
 
     def add_function(self, bind: ir.Operation) -> None:
         destinations: dict[ir.Value, list[int]] = {}
@@ -75,7 +80,10 @@ class _Builder:
             FixedLaunch(
                 self._kernels[shape.symbol],
                 slots,
-                [first_code, *map(self._evaluate, shape.scalars)],
+                [
+                    first_code,
+                    *(self._coordinates.get(s) or self._evaluate(s) for s in shape.scalars),
+                ],
                 self._evaluate(shape.work),
                 self._evaluate(shape.grain),
                 self._evaluate(shape.scratch_bytes),

@@ -23,6 +23,7 @@ from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.quantize import Quantize
 from oarlock_compiler.passes.graph.quantize_attention import QuantizeAttention
+from oarlock_compiler.passes.graph.recognize_experts import RecognizeExperts
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
@@ -34,7 +35,12 @@ from oarlock_compiler.passes.kernels.factor_scales import FactorScales
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
+from oarlock_compiler.passes.plan.overlap_collectives import OverlapCollectives
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
+from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
+from oarlock_compiler.passes.sharding.partition import Partition
+from oarlock_compiler.passes.sharding.propagate import PropagateShardings
+from oarlock_compiler.passes.sharding.strategies import ApplyStrategies
 from oarlock_compiler.plan_builder import build_plan
 from oarlock_compiler.recipes import DEFAULT_PRECISION, SCHEMES, Recipe, check_precision
 from oarlock_compiler.stored_weights import prepare_weights
@@ -79,12 +85,17 @@ def passes_by_stage(
             Simplify(),
             RecognizeNorms(),
             RecognizeRotary(),
+            RecognizeExperts(),
             FuseAttention(),
             SinkTransposes(),
             FoldBatchNorm(),
             *_precision_passes(check_precision(precision)),
             DeriveStep(),
             *_attention_passes(check_precision(precision)),
+            ApplyStrategies(),
+            PropagateShardings(),
+            Partition(),
+            MergeCollectives(),
         ],
         "kernels": [
             FactorScales(),
@@ -97,7 +108,7 @@ def passes_by_stage(
             FormKernels(),
             LowerToLinalg(),
         ],
-        "plan": [PlanMemory()],
+        "plan": [OverlapCollectives(), PlanMemory()],
         **target.stages(),
     }
 

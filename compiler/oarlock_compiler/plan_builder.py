@@ -12,9 +12,11 @@ from oarlock_compiler.generation import Generation
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.passes.plan.plan_memory import appends_in_place
 from oarlock_compiler.targets.base import Binary, launches_of
+from oarlock_compiler.traffic import collective_step
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Dimension
 from oarlock_dialects.sizes import Size
@@ -35,6 +37,7 @@ def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[
         tuple(tables.checks),
         tuple(plan.State(name, tables.weights[name]) for name in tables.states),
         tuple(entries),
+        tuple((axis.name, axis.size) for axis in program.mesh()),
     )
 
 
@@ -54,7 +57,7 @@ class _Tables:
 class _EntryBuilder:
     def __init__(self, program: Program, function: ir.Operation, tables: _Tables) -> None:
         self._function, self._tables = function, tables
-        self._generation = Generation.of(program)
+        self._generation, self._mesh = Generation.of(program), program.mesh()
         self._appended = appends_in_place(function)
         self._inputs = list(operations.body(self._function).arguments)
         self._input_attributes = input_attributes(self._function)
@@ -69,7 +72,12 @@ class _EntryBuilder:
             self._buffers[value] = self._buffer("input", number, value)
         steps: list[plan.Step] = []
         updates, caches = [], []
+        # The step that each result on its way comes from.
+        travelling: dict[ir.Value, int] = {}
         for op in operations.ops_in(operations.body(self._function)):
+            for started in sorted({travelling[v] for v in op.operands if v in travelling}):
+                steps.append(plan.Wait(started))
+                travelling = {v: step for v, step in travelling.items() if step != started}
             if op.name == "oar.update":
                 updates.append(tuple(op.operands))
             elif op.name == "oar.append":
@@ -81,7 +89,13 @@ class _EntryBuilder:
             elif op.name != "func.return":
                 for number, result in enumerate(op.results):
                     self._buffers[result] = self._place(op, number, outputs)
-                steps += self._launches(op) if op.name == "oar.launch" else []
+                if op.name == "oar.launch":
+                    steps += self._launches(op)
+                elif op.name in COLLECTIVES:
+                    if "overlapped" in op.attributes:
+                        travelling |= dict.fromkeys(op.results, len(steps))
+                    buffers = [self._buffers[value] for value in (*op.operands, *op.results)]
+                    steps.append(collective_step(op, self._mesh, buffers))
 
         # An output that is an input, a weight or another output is copied, before any is updated.
         for number, value in enumerate(outputs):
@@ -125,6 +139,9 @@ class _EntryBuilder:
             for number, dimension in enumerate(self._dimensions):
                 if dimension.name == item:
                     return plan.DimValue(number)
+            for number, axis in enumerate(self._mesh):
+                if axis.coordinate == item:
+                    return plan.Coordinate(number)
             raise CompileError(
                 f"no required input gives the dimension {item}: one needs a size such as "
                 f"{item} or 2*{item} + 1"
@@ -162,9 +179,10 @@ class _EntryBuilder:
             )
         if value in self._appended:
             return self._last_rows(self._appended[value])
-        if op.name == "oar.launch" and value in outputs:
+        is_computed = op.name == "oar.launch" or op.name in COLLECTIVES
+        if is_computed and value in outputs:
             return self._buffer("output", outputs.index(value), value)
-        if op.name != "oar.launch" or "offsets" not in op.attributes:
+        if not is_computed or "offsets" not in op.attributes:
             raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
         return self._buffer("arena", 0, value, attribute(op, "offsets")[number])
 

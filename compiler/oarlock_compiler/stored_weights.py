@@ -22,9 +22,11 @@ from oarlock_compiler.passes.kernels.derive_bind import extract_function
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array
-from oarlock_dialects.interpreter import Interpreter, stored_value
+from oarlock_dialects.interpreter import stored_value
+from oarlock_dialects.mesh import Axes
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, output_names, returned
+from oarlock_dialects.ranks import Shards, run_on_mesh
 
 _Sources = dict[str, tuple[int, ...]]
 
@@ -47,22 +49,25 @@ def prepare_weights(program: Program) -> list[Weight | AbsentWeight]:
     prepared = _run_prepare(program, prepare, absent) if prepare else {}
     sources = _sources(prepare) if prepare else {}
 
-    available = Program(program.module, {**program.weights, **prepared})
+    mesh = program.mesh()
     weights: list[Weight | AbsentWeight] = []
     for name, op in needed.items():
         shape = tuple(op.result.type.shape)
         if name in absent:
             weights.append(AbsentWeight(name, math.prod(shape) * tensors.dtype(op.result).itemsize))
-            continue
-        data = stored_value(available, op)
-        own = data if name in prepared else np.array(data, order="C")
-        weights.append(Weight(name, own, sources.get(name, {name: shape})))
+        elif name in prepared:
+            axes, data = prepared[name]
+            weights.append(Weight(name, data, sources[name], tuple(map(mesh.index, axes))))
+        else:
+            data = np.array(stored_value(program, op), order="C")
+            weights.append(Weight(name, data, {name: shape}))
     return weights
 
 
 def _run_prepare(
     program: Program, prepare: ir.Operation, left_out: Collection[str]
-) -> dict[str, Array]:
+) -> dict[str, tuple[Axes, Array]]:
+    """One that differs along some mesh axes has a first axis that counts its shards."""
     results = zip(output_names(prepare), returned(prepare), strict=True)
     wanted = {name: value for name, value in results if name not in left_out}
     function = prepare
@@ -71,14 +76,19 @@ def _run_prepare(
             scratch = ir.Module.create()
             with ir.InsertionPoint(scratch.body):
                 function = extract_function(PREPARE, wanted)
-    computed = Interpreter(program).run(function, [], {})
+    computed = run_on_mesh(program, function, [], {})
     given = set(map(id, program.weights.values()))
 
-    def dense_and_own(data: Array) -> Array:
+    def dense_and_own(shards: Shards) -> Array:
+        if shards.axes:
+            return np.ascontiguousarray(np.stack(shards.parts))
+        (data,) = shards.parts
         is_fresh = data.flags.owndata and id(data) not in given
         return data if is_fresh and data.flags.c_contiguous else np.array(data, order="C")
 
-    return dict(zip(wanted, map(dense_and_own, computed), strict=True))
+    # One at a time, so that the shards are not all held twice.
+    computed.reverse()
+    return {name: (computed[-1].axes, dense_and_own(computed.pop())) for name in wanted}
 
 
 def _sources(prepare: ir.Operation) -> dict[str, _Sources]:

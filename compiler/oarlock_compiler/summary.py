@@ -13,8 +13,11 @@ from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph.quantize import LAYERS
 from oarlock_compiler.passes.remarks import remarks_of
+from oarlock_compiler.passes.sharding.propagate import SHARDINGS
+from oarlock_compiler.traffic import list_collectives
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.locations import Source
+from oarlock_dialects.mesh import is_coordinate
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
 
@@ -81,7 +84,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "dimensions": {
             name: {"minimum": dim.minimum, "maximum": dim.maximum, "example": dim.example}
             for name, dim in ranges.dimensions.items()
-            if not (generates and is_for_step_only(name))
+            if not (generates and is_for_step_only(name)) and not is_coordinate(name)
         },
         "ops": dict(program.get("oar.ops") or count_ops(program)),
         "kernels": len(set(launches)) if has_kernels else None,
@@ -91,7 +94,10 @@ def summarize(program: Program) -> dict[str, Any]:
         "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
         "max_length": generation.max_length if generation and generates else None,
-        "collectives": [],
+        "mesh": {axis.name: axis.size for axis in program.mesh()} or None,
+        "shardings": [{"origin": None} | entry for entry in program.get(SHARDINGS, ())],
+        "collectives": list_collectives(program, delivery=False),
+        "deliveries": list_collectives(program, delivery=True),
         "remarks": remarks_of(program),
     }
 

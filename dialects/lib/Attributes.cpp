@@ -84,15 +84,18 @@ ParseResult parseSum(AsmParser &parser, Size &size, int depth) {
 
 } // namespace
 
+ParseResult oar::parseSize(AsmParser &parser, Size &size) {
+  SMLoc location = parser.getCurrentLocation();
+  if (parseSum(parser, size, 0))
+    return failure();
+  if (!size.isValid())
+    return parser.emitError(location, "the size overflows 64 bits or divides by zero");
+  return success();
+}
+
 ParseResult oar::parseSizeList(AsmParser &parser, AsmParser::Delimiter delimiter, Shape &sizes) {
-  return parser.parseCommaSeparatedList(delimiter, [&]() -> ParseResult {
-    SMLoc location = parser.getCurrentLocation();
-    if (parseSum(parser, sizes.emplace_back(), 0))
-      return failure();
-    if (!sizes.back().isValid())
-      return parser.emitError(location, "the size overflows 64 bits or divides by zero");
-    return success();
-  });
+  return parser.parseCommaSeparatedList(delimiter,
+                                        [&] { return parseSize(parser, sizes.emplace_back()); });
 }
 
 std::string oar::joinSizes(const Shape &sizes) {

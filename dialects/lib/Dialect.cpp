@@ -29,6 +29,25 @@ static void printWord(OpAsmPrinter &printer, Operation *, StringAttr attribute) 
   printer << attribute.getValue();
 }
 
+static ParseResult parseAxes(OpAsmParser &parser, ArrayAttr &attribute) {
+  SmallVector<Attribute> names;
+  ParseResult result = parser.parseCommaSeparatedList(AsmParser::Delimiter::Braces, [&] {
+    StringAttr name;
+    ParseResult parsed = parseWord(parser, name);
+    names.push_back(name);
+    return parsed;
+  });
+  if (succeeded(result))
+    attribute = parser.getBuilder().getArrayAttr(names);
+  return result;
+}
+
+static void printAxes(OpAsmPrinter &printer, Operation *, ArrayAttr attribute) {
+  printer << "{";
+  llvm::interleaveComma(attribute.getAsValueRange<StringAttr>(), printer);
+  printer << "}";
+}
+
 static Type boolLike(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor ? tensor.clone(IntegerType::get(type.getContext(), 1)) : type;

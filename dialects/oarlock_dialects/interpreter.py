@@ -26,7 +26,7 @@ class Interpreter:
 
     def __call__(self, *inputs: Array) -> list[Array]:
         main = self.program.main()
-        return self.run(main, inputs, _bind_dimensions(main, inputs))
+        return self.run(main, inputs, bind_dimensions(main, inputs))
 
     def run(
         self, function: ir.Operation, inputs: Sequence[Array], dimensions: Mapping[str, int]
@@ -35,7 +35,7 @@ class Interpreter:
         given = dict(zip(block.arguments, inputs, strict=True))
         values = dict(given)
         updates = []
-        for op, dying in _with_last_uses(operations.ops_in(block)):
+        for op, dying in with_last_uses(operations.ops_in(block)):
             operands = [values[operand] for operand in op.operands]
             if op.name == "func.return":
                 break
@@ -45,7 +45,7 @@ class Interpreter:
                 kernel = self.program.functions()[attribute(op, "kernel")]
                 values.update(zip(op.results, self.run(kernel, operands, dimensions), strict=True))
             else:
-                values[op.result] = self._evaluate(op, operands, dimensions)
+                values[op.result] = self.evaluate(op, operands, dimensions)
             for value in dying:
                 del values[value]
         results = [values[value] for value in returned(function)]
@@ -57,7 +57,7 @@ class Interpreter:
                 given[target][...] = new
         return results
 
-    def _evaluate(
+    def evaluate(
         self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
     ) -> Array:
         if op.name == "oar.state" and attribute(op, "name") in self.state:
@@ -117,13 +117,13 @@ def stored_value(program: Program, op: ir.Operation) -> Array:
     return data
 
 
-def _with_last_uses(ops: Sequence[ir.Operation]) -> Iterator[tuple[ir.Operation, list[ir.Value]]]:
+def with_last_uses(ops: Sequence[ir.Operation]) -> Iterator[tuple[ir.Operation, list[ir.Value]]]:
     last = {operand: position for position, op in enumerate(ops) for operand in op.operands}
     for position, op in enumerate(ops):
         yield op, [operand for operand in set(op.operands) if last[operand] == position]
 
 
-def _bind_dimensions(function: ir.Operation, inputs: Sequence[Array]) -> dict[str, int]:
+def bind_dimensions(function: ir.Operation, inputs: Sequence[Array]) -> dict[str, int]:
     bound: dict[str, int] = {}
     for argument, data in zip(operations.body(function).arguments, inputs, strict=True):
         for size, extent in zip(tensors.shape(argument), data.shape, strict=True):

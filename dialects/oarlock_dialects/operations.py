@@ -111,7 +111,9 @@ def rebuild(
 ) -> ir.Value:
     """The same op on other operands, and perhaps with another result type or other attributes."""
     result = tensors.tensor_type(tuple(shape), tensors.dtype(op.result) if dtype is None else dtype)
-    return create(op.name, operands, [result], **{**attributes_of(op), **changed}).result
+    # What passes have noted of the op, such as its sharding, need not hold for the new one.
+    own = {name: value for name, value in attributes_of(op).items() if "." not in name}
+    return create(op.name, operands, [result], **(own | changed)).result
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:

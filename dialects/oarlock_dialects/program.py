@@ -14,6 +14,7 @@ from oarlock_dialects import operations, ops, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.mesh import Axes, Axis
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ranges import Dimension, Ranges
 from oarlock_dialects.sizes import Size, Symbolic
@@ -68,7 +69,12 @@ class Program:
         fields = ("name", "minimum", "maximum", "example")
         declared = (op for op in operations.ops_in(self.module.body) if op.name == "oar.dim")
         dimensions = (Dimension(*(attribute(op, name) for name in fields)) for op in declared)
-        return Ranges(dimensions, self.get(_SLACKS, ()))
+        coordinates = (Dimension(axis.coordinate, 0, axis.size - 1, 0) for axis in self.mesh())
+        return Ranges((*dimensions, *coordinates), self.get(_SLACKS, ()))
+
+    def mesh(self) -> Axes:
+        declared = (op for op in operations.ops_in(self.module.body) if op.name == "oar.axis")
+        return tuple(Axis(attribute(op, "name"), attribute(op, "size")) for op in declared)
 
     def functions(self) -> dict[str, ir.Operation]:
         top = operations.ops_in(self.module.body)

@@ -42,6 +42,11 @@ class Ranges:
     def example(self, size: Size) -> int:
         return sizes.evaluate(size, {name: dim.example for name, dim in self.dimensions.items()})
 
+    def typical(self, size: Size) -> int:
+        """As `example`, but an example of 1 does not hide a dimension."""
+        dimensions = self.dimensions.values()
+        return sizes.evaluate(size, {d.name: max(d.example, min(d.maximum, 8)) for d in dimensions})
+
     def interval(self, size: Size) -> tuple[int, int]:
         """Bounds, both included, on a size without loop variables."""
         return _interval(

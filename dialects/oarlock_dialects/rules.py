@@ -11,6 +11,7 @@ from mlir import ir
 
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.ranges import Ranges
+from oarlock_dialects.signatures import Signature, alike
 from oarlock_dialects.sizes import Size
 
 # A position in a tensor, in terms of the loops of a kernel.
@@ -32,12 +33,14 @@ class Kind(enum.Enum):
     GATHER = enum.auto()
     REDUCTION = enum.auto()
     CONTRACTION = enum.auto()
-    # Elements depend on each other, so each target has a kernel of its own for the op.
+    # Elements depend on each other, or the data orders the work: each target has its own kernel.
     SEQUENTIAL = enum.auto()
     # Each target has a kernel of its own, in which the ops behind the mask and the bias run.
     ATTENTION = enum.auto()
     # Always the result of a kernel.
     BARRIER = enum.auto()
+    # Says how its operand is sharded, and is gone once the program is partitioned.
+    CONSTRAINT = enum.auto()
     # Replaced by its decomposition before kernels are formed.
     FUSED = enum.auto()
 
@@ -83,6 +86,10 @@ class Rules:
     ) = None
     # The result from other ops.
     decompose: Callable[[ir.Operation], ir.Value] | None = None
+    # How its dimensions correspond. An op that is stored, generated or elementwise needs none.
+    signature: Callable[[ir.Operation], Signature] | None = None
+    # Whether the op of several sums is the sum of the op of their terms.
+    is_additive: bool = False
     # How the op can fail a call: "index", "divisor" or "finite".
     check: Callable[[ir.Operation], str | None] = lambda op: None
 
@@ -103,6 +110,10 @@ def reads_of(op: ir.Operation, index: Index, loops: Loops) -> Sequence[Read]:
     reads = RULES[op.name].reads
     assert reads is not None, f"{op.name} has no rule for its reads"
     return reads(op, index, loops)
+
+
+def signature_of(op: ir.Operation) -> Signature:
+    return (RULES[op.name].signature or alike)(op)
 
 
 def scalar_of(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from oarlock import masks as masks
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
+    from oarlock.constraints import shard as shard
     from oarlock.dimensions import Dim as Dim
     from oarlock.functions import *  # noqa: F403
     from oarlock.quantizers import dequantize as dequantize
@@ -29,6 +30,7 @@ _FUNCTIONS = (
 # A name is imported at its first use, so that running an artifact never waits for MLIR.
 _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
+    "oarlock.constraints": ("shard",),
     "oarlock.dimensions": ("Dim",),
     "oarlock.functions": _FUNCTIONS,
     "oarlock.quantizers": ("dequantize", "quantize"),

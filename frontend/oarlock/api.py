@@ -19,6 +19,7 @@ from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_compiler.recipes import Recipe, check_precision
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -54,6 +55,8 @@ def compile(
     weights: str | os.PathLike[str] | Literal[False] | None = None,
     target: str = "cpu",
     precision: str | Recipe | None = None,
+    mesh: Mapping[str, int] | None = None,
+    sharding: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     *,
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_error: float | None = None,
@@ -78,6 +81,10 @@ def compile(
             `nvfp4`, `int8`, `fp8-weights`, `int8-weights` or `nvfp4-weights`; or an
             `oarlock.Recipe`. `None` keeps a module's own dtypes, and computes a Hub model or
             folder in f32, or in `fp8` if its checkpoint is in that.
+        mesh: Named axes of devices and their sizes, such as `{"dp": 2, "tp": 2}`.
+        sharding: For `fnmatch` patterns over the names of inputs and weights, an entry for each
+            dimension: `None`, a mesh axis or a tuple of axes. Or strategies, such as
+            `"data,tensor"`; or `"auto"`; or the path of a `plan.json`.
         calibrate: A text file, a `.npz` file or a dict of arrays by input name. Each layer's error
             on it, and the model's, are then under `calibration` in the artifact's summary.
         max_error: Keep the most sensitive layers wide until the model's relative RMS error on
@@ -93,6 +100,7 @@ def compile(
     with public_errors():
         recipe = check_choices(target, precision)
         calibration = Calibration.checked(calibrate, max_error, recipe, weights)
+        request = ShardingRequest.checked(mesh, sharding)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         examples = Examples.checked(args, kwargs, dynamic_shapes)
@@ -100,7 +108,7 @@ def compile(
         source = import_model(model, examples, trust, checked_weights(weights))
         if max_length is not None:
             limit_length(source.program, max_length)
-        return compile_source(source, target, recipe, calibration=calibration)
+        return compile_source(source, target, recipe, calibration=calibration, request=request)
 
 
 def check_choices(target: object, precision: object, builds_code: bool = True) -> Recipe | None:
@@ -129,10 +137,13 @@ def compile_source(
     progress: Callable[[str, int, int], None] | None = None,
     dump_dir: Path | None = None,
     calibration: Calibration | None = None,
+    request: ShardingRequest | None = None,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
 
     def build(program: Program, recipe: Recipe | None) -> Contents:
+        if request is not None:
+            request.record(program)
         return pipeline.compile_program(
             program, target, precision=recipe, progress=progress, dump_dir=dump_dir
         )

@@ -77,3 +77,14 @@ def call_flashmask_attention(
     ranges = None if ranges is None else torch.as_tensor(ranges, device=query.device)
     results: list[Tensor] = flashmask_attention(query, key, value, ranges, *settings)
     return results
+
+
+@torch.library.custom_op("oarlock::shard", mutates_args=())
+def shard(x: Tensor, sharding: str) -> Tensor:
+    """The sharding is in JSON."""
+    return x.clone()
+
+
+@shard.register_fake
+def _shard_like(x: Tensor, sharding: str) -> Tensor:
+    return torch.empty_like(x)

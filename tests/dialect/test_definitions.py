@@ -7,6 +7,7 @@ import pytest
 
 import oarlock_dialects.ops  # noqa: F401
 from oarlock_compiler.passes.base import PASSES
+from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.rules import RULES, Kind
 
 ROOT = Path(__file__).parents[2]
@@ -21,20 +22,23 @@ NOT_IN_THE_GRAPH = {
     "evaluate",
     "check",
     "extern",
+    "axis",
+    *(name.removeprefix("oar.") for name in COLLECTIVES),
 }
 NEEDED_RULES = {
     Kind.STORED: [],
     Kind.GENERATED: ["reference"],
     Kind.ELEMENTWISE: ["reference", "reads", "scalar", "permuted"],
-    Kind.VIEW: ["reference", "reads"],
-    Kind.PIECEWISE: ["reference", "reads"],
-    Kind.GATHER: ["reference"],
-    Kind.REDUCTION: ["reference", "reads"],
-    Kind.CONTRACTION: ["reference", "reads", "scalar", "decompose"],
-    Kind.SEQUENTIAL: ["reference"],
+    Kind.VIEW: ["reference", "reads", "signature"],
+    Kind.PIECEWISE: ["reference", "reads", "signature"],
+    Kind.GATHER: ["reference", "signature"],
+    Kind.REDUCTION: ["reference", "reads", "signature"],
+    Kind.CONTRACTION: ["reference", "reads", "scalar", "decompose", "signature"],
+    Kind.SEQUENTIAL: ["reference", "signature"],
     Kind.ATTENTION: ["reference"],
     Kind.BARRIER: ["reference", "reads", "scalar"],
-    Kind.FUSED: ["decompose"],
+    Kind.CONSTRAINT: ["reference", "signature"],
+    Kind.FUSED: ["decompose", "signature"],
 }
 
 

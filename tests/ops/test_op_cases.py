@@ -27,4 +27,4 @@ def test_case_matches_eager(name, backend):
 def test_every_op_of_the_dialect_has_a_case():
     programs = (build().program for build in CASES.values())
     used = {op.name for program in programs for op in operations.nested_ops(program.main())}
-    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING
+    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING | {"oar.shard"}

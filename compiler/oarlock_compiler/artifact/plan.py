@@ -94,11 +94,11 @@ class Copy:
 
 
 class RowCounts(NamedTuple):
-    """Makes an all-to-all ragged. Both buffers hold an int64 for each member of the group."""
+    """Makes an all-to-all ragged. Both buffers are int64, with as many counts for each member."""
 
-    # How many rows at the start of each block travel.
+    # A member's add up to the number of rows that travel, from the start of its block.
     sent: Buffer
-    # Receives how many have come from each member. The rest of a block is undefined.
+    # Receives each member's counts for this one. The rest of a block is undefined.
     received: Buffer
     row_bytes: Expression
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from mlir import ir
 
 from oarlock_dialects import operations, tensors
+from oarlock_dialects.mesh import is_coordinate
+from oarlock_dialects.ranks import mentioned_dimensions
 from oarlock_dialects.rules import Kind, kind_of
 
 # A result is worth storing if it is small, or no more than twice the weights that it comes from.
@@ -16,7 +18,11 @@ def find_constants(function: ir.Operation) -> set[ir.Value]:
     weight_counts: dict[ir.Value, int] = {}
     for op in operations.ops_in(operations.body(function)):
         kind = kind_of(op)
-        if kind is None or op.name in ("oar.state", "oar.size") or _mentions_dimensions(op):
+        if (
+            kind is None
+            or op.name == "oar.state"
+            or not all(map(is_coordinate, mentioned_dimensions(op)))
+        ):
             continue
         count = tensors.element_count(op.result)
         if not isinstance(count, int) or not all(v in weight_counts for v in op.operands):
@@ -26,8 +32,3 @@ def find_constants(function: ir.Operation) -> set[ir.Value]:
         if is_free or count <= max(_SMALL, 2 * behind):
             weight_counts[op.result] = behind
     return set(weight_counts)
-
-
-def _mentions_dimensions(op: ir.Operation) -> bool:
-    offsets = (*operations.attribute(op, "starts", ()), *operations.attribute(op, "low", ()))
-    return not all(isinstance(size, int) for size in offsets)

@@ -30,6 +30,7 @@ using Shape = std::vector<Size>;
 bool hasNamedSizes(mlir::Type type);
 Shape shapeOf(mlir::Type type);
 
+mlir::ParseResult parseSize(mlir::AsmParser &parser, Size &size);
 mlir::ParseResult parseSizeList(mlir::AsmParser &parser, mlir::AsmParser::Delimiter delimiter,
                                 Shape &sizes);
 std::string joinSizes(const Shape &sizes);

@@ -20,6 +20,8 @@ def OarDialect : Dialect {
     operands are broadcast and cast by ops of their own. Arithmetic on floats narrower than `f32`
     is done in `f32` and rounded once for each op.
   }];
+  let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
   let useDefaultAttributePrinterParser = 1;
   let extraClassDeclaration = "void registerAttributes();";
 }

@@ -7,7 +7,9 @@ append at the current insertion point and location, and raise `CompileError` if 
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.attending import attention
 from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
+from oarlock_dialects.ops.collectives import shard
 from oarlock_dialects.ops.contractions import conv, matmul
+from oarlock_dialects.ops.experts import routed_matmul
 from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
@@ -53,10 +55,12 @@ __all__ = [
     "reshape",
     "rms_norm",
     "rotary",
+    "routed_matmul",
     "scaled_matmul",
     "scan",
     "scatter",
     "select",
+    "shard",
     "size",
     "slice",
     "softmax",

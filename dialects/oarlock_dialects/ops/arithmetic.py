@@ -80,6 +80,7 @@ def _arithmetic(
             scalar,
             simplify=simplify,
             permuted=permuted_elementwise,
+            is_additive=name in ("add", "sub", "neg"),
             check=check,
         ),
     )

@@ -10,7 +10,7 @@ from mlir import ir
 
 from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import F32, Array, DType
-from oarlock_dialects.operations import attribute, build, rebuild
+from oarlock_dialects.operations import attribute, attributes_of, build, producer, rebuild
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.contractions import matmul
 from oarlock_dialects.ops.piecewise import concat
@@ -18,6 +18,7 @@ from oarlock_dialects.ops.reductions import reduce
 from oarlock_dialects.ops.sources import full_like, iota
 from oarlock_dialects.ops.views import broadcast, reshape, slice, transpose
 from oarlock_dialects.rules import Kind, Rules, define
+from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature, unsplit
 from oarlock_dialects.sizes import Shape, Size
 from oarlock_dialects.tensors import dtype, rank, shape
 
@@ -94,6 +95,20 @@ def attention(
         causal=causal,
         empty_is_nan=empty_is_nan,
         partial=partial,
+    )
+
+
+def attention_like(
+    op: ir.Operation, given: Mapping[str, ir.Value], causal: bool, partial: bool
+) -> ir.Value:
+    """With another's settings, on operands by their names."""
+    query, value = given["query"], given["value"]
+    return _build(
+        "attention",
+        [given.get(name) for name in _OPERANDS[op.name]],
+        [*shape(query)[:-1], shape(value)[-1] + 2 * partial],
+        dtypes.widened(dtype(query)) if partial else dtype(op.result),
+        **attributes_of(op) | {"causal": causal, "partial": partial},
     )
 
 
@@ -206,7 +221,25 @@ def _decompose(op: ir.Operation) -> ir.Value:
     return cast(normalize(weighted, total, attribute(op, "empty_is_nan", False)), dtype(op.result))
 
 
-define("attention", Rules(Kind.FUSED, decompose=_decompose))
+def _signature(op: ir.Operation) -> Signature:
+    *batch, queries, depth = factors_for(op.operands[0], [rank(op.operands[0]) - 1])
+    keys, width = Factor(scores_shape(op)[-1], Role.KEYS), Factor(shape(op.operands[2])[-1])
+    columns = width
+    if attribute(op, "partial"):
+        width, columns = unsplit(width.size), unsplit(width.size + 2)
+    factors = [[*batch, queries, depth], [*batch, keys, depth], [*batch, keys, width]]
+    terms = [[*batch, queries, keys]] * (len(op.operands) - 3)
+    found = signature(*factors, *terms, [*batch, queries, columns])
+    is_masked = attribute(op, "causal") or any(map(_varies_with_queries, list(op.operands)[3:]))
+    return Signature(found.tensors, (queries, keys), bool(is_masked))
+
+
+def _varies_with_queries(term: ir.Value) -> bool:
+    repeated = producer(term, "oar.broadcast", "oar.full")
+    return repeated is None or rank(term) - 2 in attribute(repeated, "axes", ())
+
+
+define("attention", Rules(Kind.FUSED, decompose=_decompose, signature=_signature))
 
 
 def _flash_reference(

@@ -15,6 +15,7 @@ from oarlock_dialects.ops.arithmetic import elementwise, permuted_elementwise, s
 from oarlock_dialects.ops.sources import full_like, result_shape
 from oarlock_dialects.ops.views import materialize, reshape, slice
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import Signature, factors_for, signature, unsplit
 from oarlock_dialects.tensors import dtype, shape
 
 
@@ -75,4 +76,9 @@ def _unpack_reads(op: ir.Operation, index: Index, loops: Loops) -> list[Read]:
     return [Read((*index[:-1], loops.ranges.apply("floordiv", index[-1], 2)))]
 
 
-define("unpack", Rules(Kind.VIEW, _unpack_reference, _unpack_reads))
+def _unpack_signature(op: ir.Operation) -> Signature:
+    pairs = factors_for(op.operands[0])
+    return signature(pairs, [*pairs[:-1], (pairs[-1], unsplit(2))])
+
+
+define("unpack", Rules(Kind.VIEW, _unpack_reference, _unpack_reads, signature=_unpack_signature))

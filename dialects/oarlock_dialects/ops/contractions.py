@@ -25,6 +25,16 @@ from oarlock_dialects.ops.views import (
     windows,
 )
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import (
+    Dimension,
+    Factor,
+    Role,
+    Signature,
+    factors_for,
+    signature,
+    unsplit,
+    windowed,
+)
 from oarlock_dialects.sizes import Size, format_shape
 from oarlock_dialects.tensors import dtype, shape
 
@@ -81,6 +91,14 @@ def _decompose_matmul(op: ir.Operation) -> ir.Value:
     return _sum_of_products(op, left, broadcast(right, domain, [*batch, depth, depth + 1]), [depth])
 
 
+def matmul_factors(op: ir.Operation) -> tuple[list[Factor], list[Factor], list[Factor]]:
+    """Of the left operand, the right one and the result."""
+    *batch, rows, columns = factors_for(op.result)
+    terms = Factor(shape(op.operands[0])[-1], Role.REDUCED)
+    right = [*batch[: tensors.rank(op.operands[1]) - 2], terms, columns]
+    return [*batch, rows, terms], right, [*batch, rows, columns]
+
+
 define(
     "matmul",
     Rules(
@@ -90,6 +108,7 @@ define(
         _multiply_add,
         simplify=_simplify_matmul,
         decompose=_decompose_matmul,
+        signature=lambda op: signature(*matmul_factors(op)),
     ),
 )
 
@@ -192,6 +211,25 @@ def _decompose_conv(op: ir.Operation) -> ir.Value:
     return reshape(result, shape(op.result))
 
 
+def _conv_signature(op: ir.Operation) -> Signature:
+    (*window, depth, features), count = shape(op.operands[1]), attribute(op, "groups")
+    batch, groups = Factor(shape(op.result)[0]), (Factor(count),) * (count > 1)
+    channels, outputs = Factor(depth, Role.REDUCED), Factor(features // count)
+    image: list[Factor | Dimension] = []
+    result: list[Factor] = []
+    for axis, taps in enumerate(window):
+        stride, dilation, low = (attribute(op, n)[axis] for n in ("strides", "dilations", "low"))
+        lengths = (shape(op.operands[0])[axis + 1], shape(op.result)[axis + 1])
+        read, written = windowed(*lengths, -low, stride, (taps - 1) * dilation + 1)
+        image.append(read)
+        result.append(written)
+    return signature(
+        [batch, *image, (*groups, channels)],
+        [*map(unsplit, window), channels, (*groups, outputs)],
+        [batch, *result, (*groups, outputs)],
+    )
+
+
 define(
     "conv",
     Rules(
@@ -201,5 +239,6 @@ define(
         _multiply_add,
         simplify=_simplify_conv,
         decompose=_decompose_conv,
+        signature=_conv_signature,
     ),
 )

@@ -13,6 +13,7 @@ from oarlock_dialects.ops.reductions import reduce
 from oarlock_dialects.ops.sources import full, full_like, iota, size
 from oarlock_dialects.ops.views import broadcast, reshape, slice
 from oarlock_dialects.rules import Kind, Rules, define
+from oarlock_dialects.signatures import Role, Signature, alike
 from oarlock_dialects.tensors import dtype, rank, shape
 
 
@@ -23,7 +24,13 @@ def _define(name: str, decomposition: Callable[..., ir.Value]) -> None:
         operands = [cast(operand, dtypes.widened(dtype(operand))) for operand in op.operands]
         return cast(decomposition(op, *operands), dtype(op.result))
 
-    define(name, Rules(Kind.FUSED, decompose=decompose))
+    define(name, Rules(Kind.FUSED, decompose=decompose, signature=_signature))
+
+
+def _signature(op: ir.Operation) -> Signature:
+    if op.name == "oar.rotary":
+        return alike(op, [rank(op.result) - 1])
+    return alike(op, attribute(op, "axes", [attribute(op, "axis")]), Role.DECOMPOSED)
 
 
 def _spread(reduced: ir.Value, like: ir.Value, axes: Sequence[int]) -> ir.Value:

@@ -14,6 +14,7 @@ from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.reductions import UFUNCS
 from oarlock_dialects.ops.sources import positions_along, result_shape
 from oarlock_dialects.rules import InvalidValueError, Kind, Rules, define
+from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
 
@@ -55,7 +56,30 @@ def _gather_reference(
     return np.broadcast_to(operands[0][_positions(op, operands[0], operands[1:], domain)], domain)
 
 
-define("gather", Rules(Kind.GATHER, _gather_reference, check=lambda op: "index"))
+def _factors(
+    op: ir.Operation, positions: ir.Value, indexed_role: Role
+) -> tuple[list[Factor], list[Factor]]:
+    """Of the tensor that is indexed, and of the positions."""
+    axes = attribute(op, "axes")
+    domain = factors_for(positions, [axis for axis in axes if axes.count(axis) > 1])
+    combiner = "max" if dtype(op.result) == dtypes.BOOL else "sum"
+    indexed = [
+        Factor(size, indexed_role, combiner) if axis == -1 else domain[axis]
+        for size, axis in zip(shape(op.operands[0]), axes, strict=True)
+    ]
+    return indexed, domain
+
+
+def _gather_signature(op: ir.Operation) -> Signature:
+    """Each device gives the elements that it holds, and zeros for the others."""
+    source, result = _factors(op, op.result, Role.REDUCED)
+    return signature(source, *[result] * len(op.operands))
+
+
+define(
+    "gather",
+    Rules(Kind.GATHER, _gather_reference, signature=_gather_signature, check=lambda op: "index"),
+)
 
 
 def scatter(
@@ -86,12 +110,19 @@ def _scatter_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[s
     return result
 
 
+def _scatter_signature(op: ir.Operation) -> Signature:
+    base, updates = _factors(op, op.operands[1], Role.WHOLE)
+    updates = [f if f in base else Factor(f.size, Role.WHOLE) for f in updates]
+    return signature(base, *[updates] * (len(op.operands) - 1), base)
+
+
 define(
     "scatter",
     Rules(
         Kind.SEQUENTIAL,
         _scatter_reference,
         simplify=lambda op: op.operands[0] if tensors.element_count(op.operands[1]) == 0 else None,
+        signature=_scatter_signature,
         check=lambda op: "index",
     ),
 )

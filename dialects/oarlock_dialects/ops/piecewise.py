@@ -13,6 +13,15 @@ from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.sources import fill_value, full_like, result_shape
 from oarlock_dialects.ops.views import in_source_order, inverse, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import (
+    Dimension,
+    Factor,
+    Signature,
+    factors_for,
+    signature,
+    unsplit,
+    windowed,
+)
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
 
@@ -78,10 +87,27 @@ def _permuted_pad(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[
     return transpose(pad(values[0], low, high, fill_value(op), interior), order)
 
 
+def _pad_signature(op: ir.Operation) -> Signature:
+    result = factors_for(op.result)
+    source: list[Factor | Dimension] = list(result)
+    for axis, lengths in enumerate(zip(shape(op.operands[0]), shape(op.result), strict=True)):
+        if attribute(op, "interior")[axis]:
+            source[axis], result[axis] = map(unsplit, lengths)
+        elif lengths[0] != lengths[1]:
+            offset = -attribute(op, "low")[axis]
+            source[axis], result[axis] = windowed(*lengths, offset, fill=fill_value(op))
+    return signature(source, result)
+
+
 define(
     "pad",
     Rules(
-        Kind.PIECEWISE, _pad_reference, _pad_reads, simplify=_simplify_pad, permuted=_permuted_pad
+        Kind.PIECEWISE,
+        _pad_reference,
+        _pad_reads,
+        simplify=_simplify_pad,
+        permuted=_permuted_pad,
+        signature=_pad_signature,
     ),
 )
 
@@ -112,6 +138,17 @@ def _simplify_concat(op: ir.Operation) -> ir.Value | None:
     return concat(kept, axis) if 0 < len(kept) < len(op.operands) else None
 
 
+def _concat_signature(op: ir.Operation) -> Signature:
+    axis, shared = attribute(op, "axis"), factors_for(op.result)
+    lengths = [shape(value)[axis] for value in (*op.operands, op.result)]
+    joined: list[Factor | Dimension] = list(map(unsplit, lengths))
+    if len(set(lengths[:-1])) == 1 and lengths[0] != 0:
+        # Equal parts are split alike.
+        part = Factor(lengths[0])
+        joined = [*[part] * len(op.operands), (unsplit(len(op.operands)), part)]
+    return signature(*([*shared[:axis], each, *shared[axis + 1 :]] for each in joined))
+
+
 define(
     "concat",
     Rules(
@@ -119,6 +156,7 @@ define(
         lambda op, operands, _: np.concatenate(operands, attribute(op, "axis")),
         _concat_reads,
         simplify=_simplify_concat,
+        signature=_concat_signature,
         permuted=lambda op, values, order: transpose(
             concat(values, order[attribute(op, "axis")]), order
         ),

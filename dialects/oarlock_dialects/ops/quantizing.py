@@ -20,6 +20,16 @@ from oarlock_dialects.ops.reductions import reduce
 from oarlock_dialects.ops.sources import full_like
 from oarlock_dialects.ops.views import broadcast, reshape, transpose
 from oarlock_dialects.rules import Kind, Rules, define
+from oarlock_dialects.signatures import (
+    Blocks,
+    Dimension,
+    Factor,
+    Role,
+    Signature,
+    factors_for,
+    signature,
+    unsplit,
+)
 from oarlock_dialects.tensors import dtype, element_count, rank, shape
 
 _EXPONENT_BITS = 0x7F800000
@@ -188,7 +198,35 @@ def _decompose_scales(op: ir.Operation) -> ir.Value:
     return _scales(attribute(op, "rule"), attribute(op, "largest"), *op.operands)
 
 
-define("amax", Rules(Kind.FUSED, decompose=_amax))
-define("scales", Rules(Kind.FUSED, decompose=_decompose_scales))
-define("quantize", Rules(Kind.FUSED, decompose=_quantize))
-define("dequantize", Rules(Kind.FUSED, decompose=_dequantize))
+def for_each_block(factors: Sequence[Factor], block: Block) -> list[Factor | Dimension]:
+    """The dimensions of a tensor's scales."""
+    return [
+        unsplit(1) if extent == WHOLE else factor if extent == 1 else Blocks(factor, extent)
+        for factor, extent in zip(factors, block, strict=True)
+    ]
+
+
+def _amax_signature(op: ir.Operation) -> Signature:
+    block = attribute(op, "block")
+    source = [
+        Factor(size, Role.REDUCED, "max") if extent == WHOLE else Factor(size)
+        for size, extent in zip(shape(op.operands[0]), block, strict=True)
+    ]
+    return signature(source, for_each_block(source, block))
+
+
+def _scales_signature(op: ir.Operation) -> Signature:
+    each = factors_for(op.result)
+    return signature(each, *[[]] * (len(op.operands) - 1), each)
+
+
+def _codes_signature(op: ir.Operation) -> Signature:
+    codes = factors_for(op.result)
+    scales = for_each_block(codes, attribute(op, "block"))
+    return signature(codes, scales, *[[]] * (len(op.operands) - 2), codes)
+
+
+define("amax", Rules(Kind.FUSED, decompose=_amax, signature=_amax_signature))
+define("scales", Rules(Kind.FUSED, decompose=_decompose_scales, signature=_scales_signature))
+define("quantize", Rules(Kind.FUSED, decompose=_quantize, signature=_codes_signature))
+define("dequantize", Rules(Kind.FUSED, decompose=_dequantize, signature=_codes_signature))

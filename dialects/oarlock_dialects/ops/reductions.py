@@ -13,6 +13,7 @@ from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.sources import full_like
 from oarlock_dialects.ops.views import inverse, reshape, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import Factor, Role, Signature, alike, signature
 from oarlock_dialects.tensors import dtype, shape
 
 UFUNCS: Mapping[str, np.ufunc] = {
@@ -84,6 +85,15 @@ def _permuted_reduce(
     return transpose(reduce(attribute(op, "kind"), values[0], axes), inverse(inverse(kept)))
 
 
+def _reduce_signature(op: ir.Operation) -> Signature:
+    axes, kind = attribute(op, "axes"), attribute(op, "kind")
+    source = [
+        Factor(size, Role.REDUCED, kind) if axis in axes else Factor(size)
+        for axis, size in enumerate(shape(op.operands[0]))
+    ]
+    return signature(source, [factor for factor in source if factor.role == Role.PARALLEL])
+
+
 define(
     "reduce",
     Rules(
@@ -92,6 +102,7 @@ define(
         _reduce_reads,
         simplify=_simplify_reduce,
         permuted=_permuted_reduce,
+        signature=_reduce_signature,
     ),
 )
 
@@ -106,7 +117,11 @@ def _scan_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[str,
     return dtypes.convert(result, dtype(op.result))
 
 
-define("scan", Rules(Kind.SEQUENTIAL, _scan_reference))
+def _whole_along_axis(op: ir.Operation) -> Signature:
+    return alike(op, [attribute(op, "axis")])
+
+
+define("scan", Rules(Kind.SEQUENTIAL, _scan_reference, signature=_whole_along_axis))
 
 
 def argsort(value: ir.Value, axis: int, descending: bool = False) -> ir.Value:
@@ -121,4 +136,4 @@ def _argsort_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[s
     return np.asarray(values.shape[axis] - 1 - np.flip(backward, axis))
 
 
-define("argsort", Rules(Kind.SEQUENTIAL, _argsort_reference))
+define("argsort", Rules(Kind.SEQUENTIAL, _argsort_reference, signature=_whole_along_axis))

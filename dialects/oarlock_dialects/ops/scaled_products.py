@@ -13,11 +13,12 @@ from oarlock_dialects.dtypes import F32, I32, Array
 from oarlock_dialects.formats import WHOLE, Block
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.arithmetic import cast
-from oarlock_dialects.ops.contractions import matmul
-from oarlock_dialects.ops.quantizing import Scaled, dequantize
+from oarlock_dialects.ops.contractions import matmul, matmul_factors
+from oarlock_dialects.ops.quantizing import Scaled, dequantize, for_each_block
 from oarlock_dialects.ops.reductions import combine
 from oarlock_dialects.ops.sources import full_like
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import Signature, signature
 from oarlock_dialects.tensors import dtype, element_count, shape
 
 _BLOCKS = ("lhs_block", "rhs_block")
@@ -113,6 +114,12 @@ def _decompose(op: ir.Operation) -> ir.Value:
     return matmul(left.wide(), right.wide())
 
 
+def _signature(op: ir.Operation) -> Signature:
+    *factors, result = matmul_factors(op)
+    scales = (for_each_block(factors[side], block) for side, _, block in _scaled_sides(op))
+    return signature(*factors, *scales, result)
+
+
 define(
     "scaled_matmul",
     Rules(
@@ -122,5 +129,6 @@ define(
         _multiply_add,
         simplify=lambda op: full_like(op.result, 0) if element_count(op.operands[1]) == 0 else None,
         decompose=_decompose,
+        signature=_signature,
     ),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,6 +15,16 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, build, producer
 from oarlock_dialects.ops.sources import result_shape
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
+from oarlock_dialects.signatures import (
+    Dimension,
+    Factor,
+    Signature,
+    alike,
+    factors_for,
+    signature,
+    unsplit,
+    windowed,
+)
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
 
@@ -98,6 +109,30 @@ def _permuted_reshape(
     return transpose(reshape(values[0], [shape(op.result)[axis] for axis in axes]), inverse(axes))
 
 
+def _reshape_signature(op: ir.Operation) -> Signature:
+    """Both sides give up their major factors together, for as long as they have any in common."""
+    left = [list(shape(value)) for value in (op.operands[0], op.result)]
+    found: list[list[list[Factor]]] = [[[] for _ in side] for side in left]
+    for group in axis_groups(op) if tensors.element_count(op.result) != 0 else ():
+        while all(axes := [[a for a in run if left[n][a] != 1] for n, run in enumerate(group)]):
+            a, b = (left[side][axes[side][0]] for side in (0, 1))
+            if a % b == 0 or b % a == 0:
+                factor = Factor(b if a % b == 0 else a)
+            elif isinstance(a, int) and isinstance(b, int) and math.gcd(a, b) > 1:
+                factor = Factor(math.gcd(a, b))
+            else:
+                break
+            for side in (0, 1):
+                found[side][axes[side][0]].append(factor)
+                left[side][axes[side][0]] //= factor.size
+    return signature(
+        *(
+            [(*f, unsplit(n)) if n != 1 or not f else tuple(f) for f, n in zip(*side, strict=True)]
+            for side in zip(found, left, strict=True)
+        )
+    )
+
+
 define(
     "reshape",
     Rules(
@@ -106,6 +141,7 @@ define(
         _reshape_reads,
         simplify=_simplify_reshape,
         permuted=_permuted_reshape,
+        signature=_reshape_signature,
     ),
 )
 
@@ -134,6 +170,11 @@ def _simplify_transpose(op: ir.Operation) -> ir.Value | None:
     return None
 
 
+def _transpose_signature(op: ir.Operation) -> Signature:
+    source = factors_for(op.operands[0])
+    return signature(source, [source[axis] for axis in attribute(op, "permutation")])
+
+
 define(
     "transpose",
     Rules(
@@ -141,6 +182,7 @@ define(
         lambda op, operands, _: operands[0].transpose(attribute(op, "permutation")),
         lambda op, index, _: [Read(tuple(in_source_order(index, attribute(op, "permutation"))))],
         simplify=_simplify_transpose,
+        signature=_transpose_signature,
     ),
 )
 
@@ -172,6 +214,11 @@ def _simplify_broadcast(op: ir.Operation) -> ir.Value | None:
     return None
 
 
+def _broadcast_signature(op: ir.Operation) -> Signature:
+    result = factors_for(op.result)
+    return signature([result[axis] for axis in attribute(op, "axes")], result)
+
+
 define(
     "broadcast",
     Rules(
@@ -179,6 +226,7 @@ define(
         _broadcast_reference,
         lambda op, index, _: [Read(tuple(index[axis] for axis in attribute(op, "axes")))],
         simplify=_simplify_broadcast,
+        signature=_broadcast_signature,
     ),
 )
 
@@ -223,6 +271,25 @@ def _permuted_slice(op: ir.Operation, values: Sequence[ir.Value], order: Sequenc
     return transpose(slice(values[0], starts, counts, steps), order)
 
 
+def _slice_signature(op: ir.Operation) -> Signature:
+    pairs: list[tuple[Factor | Dimension, Factor]] = []
+    geometry = (attribute(op, "starts"), attribute(op, "steps"))
+    for length, count, start, step in zip(
+        shape(op.operands[0]), shape(op.result), *geometry, strict=True
+    ):
+        if step == 1 and count != 0 and length % count == 0 and start % count == 0:
+            # One of several equal parts, as of a fused QKV: each part is split alike.
+            factor = Factor(count) if count != 1 or length == 1 else unsplit(1)
+            pairs.append(
+                (factor if length == count else (unsplit(length // count), factor), factor)
+            )
+        elif step > 0:
+            pairs.append(windowed(length, count, start, step))
+        else:
+            pairs.append((unsplit(length), unsplit(count)))
+    return signature([source for source, _ in pairs], [result for _, result in pairs])
+
+
 define(
     "slice",
     Rules(
@@ -231,6 +298,7 @@ define(
         _slice_reads,
         simplify=_simplify_slice,
         permuted=_permuted_slice,
+        signature=_slice_signature,
     ),
 )
 
@@ -286,6 +354,16 @@ def _permuted_windows(
     return transpose(windows(values[0], *zip(*sorted(moved), strict=True)), [*order, *taps])
 
 
+def _windows_signature(op: ir.Operation) -> Signature:
+    rank = tensors.rank(op.operands[0])
+    result = factors_for(op.result, range(rank, tensors.rank(op.result)))
+    source: list[Factor | Dimension] = list(result[:rank])
+    for axis, window, stride, dilation in _window_axes(op):
+        lengths = (shape(op.operands[0])[axis], shape(op.result)[axis])
+        source[axis], result[axis] = windowed(*lengths, 0, stride, (window - 1) * dilation + 1)
+    return signature(source, result)
+
+
 define(
     "windows",
     Rules(
@@ -293,6 +371,7 @@ define(
         lambda op, operands, _: sliding_windows(operands[0], _window_axes(op)),
         _windows_reads,
         permuted=_permuted_windows,
+        signature=_windows_signature,
     ),
 )
 
@@ -308,5 +387,6 @@ define(
         lambda op, operands, _: operands[0].copy(),
         lambda op, index, _: [Read(index)],
         lambda op, values: values[0],
+        signature=alike,
     ),
 )

@@ -115,6 +115,14 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="keep the most sensitive layers wide until that error, a relative RMS, is at most E",
     )
     parser.add_argument(
+        "--mesh", metavar="AXES", type=_mesh, help="named axes of devices, such as dp=2,tp=2"
+    )
+    parser.add_argument(
+        "--sharding",
+        metavar="S",
+        help="auto, a plan.json, or a strategy for each axis, such as data,tensor+vocabulary",
+    )
+    parser.add_argument(
         "--max-length",
         metavar="N",
         type=_positive,
@@ -156,6 +164,12 @@ def _add_load_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", metavar="N", type=_positive, help="how many to use (default: one a core)"
+    )
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=_positive,
+        help="the longest that a rank of a sharded artifact waits for the others (default: 60)",
     )
 
 
@@ -256,6 +270,17 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _mesh(text: str) -> dict[str, int]:
+    mesh: dict[str, int] = {}
+    for entry in text.split(","):
+        name, sign, size = (part.strip() for part in entry.partition("="))
+        if not sign or name in mesh:
+            problem = f"has the axis {name} twice" if sign else "is not like dp=2,tp=2"
+            raise argparse.ArgumentTypeError(f"{text!r} {problem}")
+        mesh[name] = _positive(size)
+    return mesh
 
 
 def _override(text: str) -> tuple[str, str]:

@@ -11,6 +11,7 @@ from oarlock.calibration.calibrate import Calibration
 from oarlock.cli.destinations import check_output_file, create_folder
 from oarlock.cli.formatting import format_bytes
 from oarlock.cli.layers import calibration_lines, recipe_lines
+from oarlock.cli.meshes import collective_lines, mesh_line
 from oarlock.cli.progress import ProgressBar
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
@@ -18,6 +19,7 @@ from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_compiler.recipes import Recipe
 
 
@@ -27,14 +29,15 @@ def execute(options: argparse.Namespace) -> None:
         calibration = Calibration.checked(
             options.calibrate, options.max_error, recipe, options.weights
         )
+        request = ShardingRequest.checked(options.mesh, options.sharding)
         if options.output:
             check_output_file(options.output, options.model)
         if options.dump_dir:
             create_folder(options.dump_dir)
         if options.emit:
-            _emit(options, recipe)
+            _emit(options, recipe, request)
         else:
-            _compile(options, recipe, calibration)
+            _compile(options, recipe, calibration, request)
 
 
 def _recipe(options: argparse.Namespace) -> Recipe | None:
@@ -58,10 +61,15 @@ def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
     return source
 
 
-def _emit(options: argparse.Namespace, recipe: Recipe | None) -> None:
+def _emit(
+    options: argparse.Namespace, recipe: Recipe | None, request: ShardingRequest | None
+) -> None:
     with ProgressBar() as bar:
+        program = _import(options, bar).program
+        if request is not None:
+            request.record(program)
         text = pipeline.emit(
-            _import(options, bar).program,
+            program,
             options.target,
             options.emit,
             precision=recipe,
@@ -76,13 +84,22 @@ def _emit(options: argparse.Namespace, recipe: Recipe | None) -> None:
 
 
 def _compile(
-    options: argparse.Namespace, recipe: Recipe | None, calibration: Calibration | None
+    options: argparse.Namespace,
+    recipe: Recipe | None,
+    calibration: Calibration | None,
+    request: ShardingRequest | None,
 ) -> None:
     start = time.monotonic()
     with ProgressBar() as bar:
         source = _import(options, bar)
         artifact = compile_source(
-            source, options.target, recipe, bar.compiler_pass, options.dump_dir, calibration
+            source,
+            options.target,
+            recipe,
+            bar.compiler_pass,
+            options.dump_dir,
+            calibration,
+            request,
         )
         bar.compiler_pass("writing", 1, 1)
         artifact.save(options.output)
@@ -93,5 +110,7 @@ def _compile(
     if summary["layers"] is not None:
         found = ", ".join(recipe_lines(summary["layers"]))
         print(f"Layers: {found or 'none to quantize, as no matmul has a constant matrix'}")
+    if summary["mesh"]:
+        print(f"Mesh: {mesh_line(summary)}; {'; '.join(collective_lines(summary['collectives']))}")
     if calibration:
         print("\n".join(calibration_lines(summary["calibration"])))

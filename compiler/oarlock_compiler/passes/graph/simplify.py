@@ -23,7 +23,12 @@ class Simplify(Pass):
     name = "simplify"
 
     def run(self, program: Program) -> None:
-        rewrite(program, *SIMPLIFICATIONS)
+        on_one_device = [] if program.mesh() else [_drop_constraint]
+        rewrite(program, *SIMPLIFICATIONS, *on_one_device)
+
+
+def _drop_constraint(op: ir.Operation) -> ir.Value | None:
+    return op.operands[0] if kind_of(op) == Kind.CONSTRAINT else None
 
 
 def _fold_empty(op: ir.Operation) -> ir.Value | None:

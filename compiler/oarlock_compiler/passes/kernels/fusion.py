@@ -147,22 +147,15 @@ class _Fusion:
 
     def _is_computed_once(self, op: ir.Operation, group: Group, places: set[_Access]) -> bool:
         """At most once for each element, in each pass that the kernel makes over its data."""
-        count = self._typical(tensors.element_count(op.result))
+        count = self._ranges.typical(tensors.element_count(op.result))
         evaluations: dict[tuple[str, ...], int] = defaultdict(int)
         for place in places:
-            steps = self._typical(sizes.product(group.loops.extents(place.scope)))
+            steps = self._ranges.typical(sizes.product(group.loops.extents(place.scope)))
             is_padded = group.quantizes and place.guards and steps < 2 * count
             evaluations[place.scope] += min(steps, count) if is_padded else steps
         # An op that can fail is computed whole, so that no bad value goes unreported.
         fewest = count if RULES[op.name].check(op) else 0
         return all(fewest <= evaluated <= count for evaluated in evaluations.values())
-
-    def _typical(self, size: Size) -> int:
-        # An example of 1 would hide a broadcast along that dimension.
-        values = {
-            d.name: max(d.example, min(d.maximum, 8)) for d in self._ranges.dimensions.values()
-        }
-        return sizes.evaluate(size, values)
 
     def _join(self, op: ir.Operation, group: Group, places: set[_Access]) -> None:
         group.ops.append(op)

@@ -7,6 +7,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Atom, Size
@@ -18,7 +19,7 @@ _BUFFER_ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class PlanMemory(Pass):
-    """Gives each result of a launch an offset in one arena, unless it is an output or in a cache.
+    """Places the results of launches and collectives in one arena, but for outputs and caches.
 
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
@@ -72,15 +73,18 @@ def appends_in_place(function: ir.Operation) -> dict[ir.Value, ir.Operation]:
 def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
     body = operations.ops_in(operations.body(function))
     outputs = {*returned(function), *appends_in_place(function)}
+    times = {op: time for time, op in enumerate(body)}
     last_use: dict[ir.Value, int] = {}
     for time, op in enumerate(body):
         # Updates take effect when the call ends.
         until = len(body) if op.name == "oar.update" else time
+        if "overlapped" in op.attributes:
+            until = min(times[user] for result in op.results for user in operations.users(result))
         last_use.update({value: max(until, last_use.get(value, 0)) for value in op.operands})
     blocks: list[_Block] = []
     alive: list[_Block] = []
     for time, op in enumerate(body):
-        if op.name != "oar.launch":
+        if op.name != "oar.launch" and op.name not in COLLECTIVES:
             continue
         alive = [other for other in alive if last_use.get(other.value, 0) >= time]
         for block in (_Block(result, ranges) for result in op.results if result not in outputs):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -23,6 +24,7 @@ from oarlock.functional import (
 )
 from oarlock.functional.arithmetic import add, eq, masked_fill
 from oarlock.functional.convolution import PerAxis
+from oarlock.functional.placement import constrain
 from oarlock.functional.promotion import Scalar, widen
 from oarlock.functional.transcendental import rsqrt
 from oarlock.torch_import.lowerings.elementwise import dropout
@@ -311,6 +313,11 @@ def _flash_attention(
     scale: Scalar | None,
 ) -> list[ir.Value | None]:
     return [_attention(query, key, value, attn_mask, probability, causal, scale, True), None]
+
+
+@lowers("oarlock::shard")
+def _shard(x: ir.Value, sharding: str) -> ir.Value:
+    return constrain(x, json.loads(sharding))
 
 
 @lowers("oarlock::flashmask_attention")

@@ -1,0 +1,1 @@
+"""From a few annotations to the program that each device of a mesh runs."""

@@ -1,0 +1,77 @@
+"""Runs a partitioned function on every device of its mesh, op by op, in NumPy."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from mlir import ir
+
+from oarlock_dialects import operations, sizes
+from oarlock_dialects.dtypes import Array
+from oarlock_dialects.interpreter import Interpreter, bind_dimensions, with_last_uses
+from oarlock_dialects.mesh import Axes, devices, position
+from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.collectives import COLLECTIVES
+from oarlock_dialects.program import Program, returned
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A value on each device. Those that differ only on other axes hold the same."""
+
+    axes: Axes
+    parts: Sequence[Array]
+
+    def on(self, device: Mapping[str, int]) -> Array:
+        return self.parts[sizes.evaluate(position(self.axes), device)]
+
+
+def simulate(program: Program, *inputs: Array) -> list[Shards]:
+    """The plain call. Every device is given the whole inputs."""
+    main = program.main()
+    given = [Shards((), [data]) for data in inputs]
+    return run_on_mesh(program, main, given, bind_dimensions(main, inputs))
+
+
+def run_on_mesh(
+    program: Program,
+    function: ir.Operation,
+    inputs: Sequence[Shards],
+    dimensions: Mapping[str, int],
+) -> list[Shards]:
+    """Work that no coordinate bears on is done once. Updates are left out."""
+    mesh, interpreter, block = program.mesh(), Interpreter(program), operations.body(function)
+    values = dict(zip(block.arguments, inputs, strict=True))
+    for op, dying in with_last_uses(operations.ops_in(block)):
+        if not op.results:
+            continue
+        operands = [values[operand] for operand in op.operands]
+        group = axes_named(op, mesh) if op.name in COLLECTIVES else ()
+        bearing = {*group, *(axis for operand in operands for axis in operand.axes)}
+        mentioned = mentioned_dimensions(op) if mesh else frozenset()
+        axes = tuple(axis for axis in mesh if axis in bearing or axis.coordinate in mentioned)
+        parts = []
+        for device in devices(axes):
+            if op.name in COLLECTIVES:
+                sent = [operands[0].on(device | member) for member in devices(group)]
+                place = sizes.evaluate(position(group), device)
+                parts.append(np.asarray(COLLECTIVES[op.name](op, sent, place)))
+            else:
+                local = [operand.on(device) for operand in operands]
+                parts.append(interpreter.evaluate(op, local, {**dimensions, **device}))
+        values[op.result] = Shards(axes, parts)
+        for value in dying:
+            del values[value]
+    return [values[value] for value in returned(function)]
+
+
+def axes_named(collective: ir.Operation, mesh: Axes) -> Axes:
+    return tuple(a for name in attribute(collective, "axes") for a in mesh if a.name == name)
+
+
+def mentioned_dimensions(op: ir.Operation) -> frozenset[str]:
+    """In its attributes, and not in its types."""
+    offsets = (*attribute(op, "starts", ()), *attribute(op, "low", ()))
+    return sizes.names_in(attribute(op, "value") if op.name == "oar.size" else offsets)
