@@ -95,7 +95,7 @@ class _EntryBuilder:
                     if "overlapped" in op.attributes:
                         travelling |= dict.fromkeys(op.results, len(steps))
                     buffers = [self._buffers[value] for value in (*op.operands, *op.results)]
-                    steps.append(collective_step(op, self._mesh, buffers))
+                    steps.append(collective_step(op, self._mesh, buffers, self._expression))
 
         # An output that is an input, a weight or another output is copied, before any is updated.
         for number, value in enumerate(outputs):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from mlir import ir
 
 from oarlock_compiler.artifact import plan
-from oarlock_dialects import operations, tensors
+from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.ops.collectives import COLLECTIVES, pairs_of
+from oarlock_dialects.ops.collectives import COLLECTIVES, RAGGED, pairs_of
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranks import axes_named
+from oarlock_dialects.sizes import Size
+
+_Express = Callable[[Size], plan.Expression]
 
 
 def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
@@ -21,9 +24,9 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
     example, body = program.ranges().example, operations.ops_in(operations.body(program.main()))
     return [
         {
-            "kind": op.name.removeprefix("oar."),
+            "kind": _kind(op),
             "axes": list(attribute(op, "axes")),
-            "bytes": max(example(tensors.byte_count(v)) for v in (op.operands[0], op.results[0])),
+            "bytes": _bytes(op, example),
             "where": operations.where(op),
         }
         for op in body
@@ -31,13 +34,34 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
     ]
 
 
+def _kind(op: ir.Operation) -> str:
+    return op.name.removeprefix("oar.").removeprefix("ragged_")
+
+
+def _bytes(op: ir.Operation, example: Callable[[Size], int]) -> int:
+    """The blocks of a ragged all-to-all hold, on average over the devices, one block's rows."""
+    most = max(example(tensors.byte_count(v)) for v in (op.operands[0], op.results[0]))
+    return most // example(tensors.shape(op.operands[0])[0]) if op.name == RAGGED else most
+
+
+def _row_counts(
+    op: ir.Operation, buffers: Sequence[plan.Buffer], express: _Express
+) -> plan.RowCounts | None:
+    if op.name != RAGGED:
+        return None
+    shape, dtype = tensors.describe_type(op.operands[0].type)
+    return plan.RowCounts(
+        buffers[1], buffers[3], express(sizes.product(shape[2:]) * dtype.itemsize)
+    )
+
+
 def collective_step(
-    op: ir.Operation, mesh: Axes, buffers: Sequence[plan.Buffer]
+    op: ir.Operation, mesh: Axes, buffers: Sequence[plan.Buffer], express: _Express
 ) -> plan.Collective:
     """`buffers` are those of its operands, and then of its results."""
     axes = axes_named(op, mesh)
     return plan.Collective(
-        cast(Any, op.name.removeprefix("oar.")),
+        cast(Any, _kind(op)),
         tuple(map(mesh.index, axes)),
         tensors.dtype(op.operands[0]).name,
         buffers[0],
@@ -45,5 +69,6 @@ def collective_step(
         operations.where(op),
         attribute(op, "kind", "sum"),
         tuple(pairs_of(op, device_count(axes))) if op.name == "oar.permute" else (),
+        _row_counts(op, buffers, express),
         overlapped=attribute(op, "overlapped", False),
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from mlir import ir
 
 from oarlock_dialects import operations, sizes
@@ -13,7 +12,7 @@ from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter, bind_dimensions, with_last_uses
 from oarlock_dialects.mesh import Axes, devices, position
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.ops.collectives import COLLECTIVES
+from oarlock_dialects.ops.collectives import COLLECTIVES, receive
 from oarlock_dialects.program import Program, returned
 
 
@@ -55,13 +54,14 @@ def run_on_mesh(
         parts = []
         for device in devices(axes):
             if op.name in COLLECTIVES:
-                sent = [operands[0].on(device | member) for member in devices(group)]
+                sent = [[x.on(device | member) for member in devices(group)] for x in operands]
                 place = sizes.evaluate(position(group), device)
-                parts.append(np.asarray(COLLECTIVES[op.name](op, sent, place)))
+                parts.append(receive(op, sent, place))
             else:
                 local = [operand.on(device) for operand in operands]
-                parts.append(interpreter.evaluate(op, local, {**dimensions, **device}))
-        values[op.result] = Shards(axes, parts)
+                parts.append([interpreter.evaluate(op, local, {**dimensions, **device})])
+        for number, result in enumerate(op.results):
+            values[result] = Shards(axes, [part[number] for part in parts])
         for value in dying:
             del values[value]
     return [values[value] for value in returned(function)]

@@ -90,6 +90,8 @@ class Rules:
     signature: Callable[[ir.Operation], Signature] | None = None
     # Whether the op of several sums is the sum of the op of their terms.
     is_additive: bool = False
+    # Whether that holds of any one operand, with the others whole.
+    is_linear: Callable[[ir.Operation], bool] = lambda op: False
     # How the op can fail a call: "index", "divisor" or "finite".
     check: Callable[[ir.Operation], str | None] = lambda op: None
 

@@ -72,6 +72,8 @@ class Signature:
     ring: tuple[Factor, Factor] | None = None
     # Whether late queries may have more work than early ones.
     is_triangle: bool = False
+    # Rows, and the experts that they choose from. The axes of the experts may split the rows too.
+    dispatch: tuple[Factor, Factor] | None = None
 
     @functools.cached_property
     def factors(self) -> tuple[Factor, ...]:

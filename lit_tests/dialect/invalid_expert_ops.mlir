@@ -39,3 +39,21 @@ func.func @ends(%x: tensor<6x8xf32>, %w: tensor<4x8x3xf32>, %o: tensor<6xi64>) {
       : (tensor<6x8xf32>, tensor<4x8x3xf32>, tensor<6xi64>, tensor<6xi64>) -> tensor<6x3xf32>
   return
 }
+
+// -----
+
+oar.axis ep size 2
+func.func @no_rows(%x: tensor<2xf32>, %counts: tensor<2x1xi64>) {
+  // expected-error @+1 {{needs blocks of rows, but got [2]}}
+  %0, %1 = oar.ragged_all_to_all %x counts %counts over {ep} : tensor<2xf32>, tensor<2x1xi64>
+  return
+}
+
+// -----
+
+oar.axis ep size 2
+func.func @counts(%x: tensor<2x5xf32>, %counts: tensor<3x1xi64>) {
+  // expected-error @+1 {{needs a row of counts for each device, but got [3, 1]}}
+  %0, %1 = oar.ragged_all_to_all %x counts %counts over {ep} : tensor<2x5xf32>, tensor<3x1xi64>
+  return
+}

@@ -11,11 +11,12 @@ import oarlock
 ONE_LAYER = {**DECODER, "num_hidden_layers": 1}
 MIXTRAL = Tiny("MixtralForCausalLM", {**ONE_LAYER, "num_local_experts": 4})
 EXPERTS = {**ONE_LAYER, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+# Mixtral's folder is among the tiny models.
 FAMILIES = [
     # It adds an expert that every token takes.
     Tiny("Qwen2MoeForCausalLM", {**EXPERTS, "shared_expert_intermediate_size": 40}),
-    pytest.param(Tiny("Qwen3MoeForCausalLM", EXPERTS), marks=pytest.mark.all_models),
-    pytest.param(Tiny("OlmoeForCausalLM", EXPERTS), marks=pytest.mark.all_models),
+    Tiny("Qwen3MoeForCausalLM", EXPERTS),
+    Tiny("OlmoeForCausalLM", EXPERTS),
 ]
 TOKENS = torch.from_numpy(np.random.default_rng(0).integers(0, 101, (2, 9)))
 
@@ -30,18 +31,21 @@ def assert_same_logits(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=TOLERANCE * np.abs(expected).max())
 
 
+@pytest.mark.all_models
 @pytest.mark.parametrize("tiny", FAMILIES, ids=lambda tiny: tiny.architecture)
 def test_a_folder_runs_and_generates(tiny, tmp_path):
     save_tiny(tiny, tmp_path)
     check_model(tmp_path, SIZES, None, tmp_path)
 
 
-def test_a_recipe_says_that_experts_stay_wide(tmp_path):
-    save_tiny(MIXTRAL, tmp_path)
-    summary = oarlock.compile(tmp_path, precision="int8-weights").summary()
-    assert summary["ops"]["oar.routed_matmul"] == 2
+def test_a_recipe_says_that_experts_stay_wide():
+    stack, examples = np.ones((3, 8, 8), np.float32), (np.ones((2, 1, 8), np.float32), np.arange(2))
+    summary = oarlock.compile(
+        lambda x, chosen: x @ oarlock.asarray(stack)[chosen], examples, precision="int8-weights"
+    ).summary()
+    assert summary["ops"]["oar.routed_matmul"] == 1
     remarks = [remark["message"] for remark in summary["remarks"]]
-    assert remarks == ["stays wide, with 1 more like it: no recipe covers a stack of experts"]
+    assert remarks == ["stays wide: no recipe covers a stack of experts"]
 
 
 class Logits(torch.nn.Module):
@@ -55,7 +59,11 @@ class Logits(torch.nn.Module):
 
 @pytest.mark.parametrize(
     ("implementation", "is_exported"),
-    [(None, False), (None, True), pytest.param("eager", False, marks=pytest.mark.all_models)],
+    [
+        (None, False),
+        pytest.param(None, True, marks=pytest.mark.all_models),
+        pytest.param("eager", False, marks=pytest.mark.all_models),
+    ],
     ids=["default", "exported by the user", "eager"],
 )
 def test_a_users_module(implementation, is_exported, tmp_path):

@@ -1,6 +1,5 @@
 """Tiny models under each strategy: their collectives, and their results on real ranks."""
 
-import dataclasses
 import functools
 from collections import Counter
 
@@ -8,15 +7,12 @@ import numpy as np
 import pytest
 import torch
 from mpi_jobs import shared_job, use_model
+from sharded_models import assert_ranks_match, assert_simulation_matches, build, graph_of, tokens
 from tiny_models import DECODER, SMALLEST_BERT, Tiny, save_tiny
 
-from oarlock.api import compile_source
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
-from oarlock_compiler import pipeline, summary
-from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_dialects.interpreter import Interpreter
-from oarlock_dialects.ranks import simulate
+from oarlock_compiler import summary
 
 MODELS = {
     "llama": Tiny("LlamaForCausalLM", DECODER),
@@ -67,40 +63,6 @@ def imported(tmp_path_factory):
         return save_tiny(MODELS[name], folder), import_model(folder, Examples(), Trust()), folder
 
     return load
-
-
-def tokens(batch, length):
-    """The first row is padded on the left."""
-    mask = np.ones((batch, length), np.int64)
-    mask[0, : length // 3] = 0
-    return {"input_ids": RANDOM.integers(3, 101, (batch, length)), "attention_mask": mask}
-
-
-def graph_of(source, mesh=None, sharding=None, precision=None):
-    program = source.program.copy()
-    if mesh:
-        ShardingRequest.checked(mesh, sharding).record(program)
-    pipeline.emit(program, "cpu", "graph", precision=precision)
-    return program
-
-
-def build(source, mesh, sharding, path, target="cpu", precision=None):
-    copy = dataclasses.replace(source, program=source.program.copy())
-    request = ShardingRequest.checked(mesh, sharding)
-    artifact = compile_source(copy, target, precision, request=request)
-    artifact.save(path)
-    return artifact.summary()
-
-
-def assert_simulation_matches(source, mesh, sharding, calls, precision=None):
-    whole, split = (graph_of(source, *how, precision) for how in ((None, None), (mesh, sharding)))
-    for inputs in calls:
-        for shards, expected in zip(
-            simulate(split, *inputs), Interpreter(whole)(*inputs), strict=True
-        ):
-            for actual in shards.parts:
-                np.testing.assert_allclose(actual, expected, atol=1e-5)
-    return summary.summarize(split)
 
 
 def totals(collectives):
@@ -165,18 +127,7 @@ def test_an_image_takes_one_exchange_for_each_window(imported):
 def check_on_ranks(imported, name, plan, folder, target="cpu"):
     (model, source, _), (mesh, sharding, _) = imported(name), PLANS[plan]
     build(source, mesh, sharding, path := folder / "model.oar", target)
-    job = shared_job(np.prod(list(mesh.values())))
-    for size in ((3, 11), (1, 1), (2, 70)):
-        inputs = tokens(*size)
-        with torch.no_grad():
-            expected = model(**{k: torch.from_numpy(v) for k, v in inputs.items()}).logits.numpy()
-        seen = inputs["attention_mask"].astype(bool)
-        np.testing.assert_allclose(
-            job.run(path, **inputs)["logits"][seen], expected[seen], atol=1e-4
-        )
-    prompt = RANDOM.integers(3, 101, (3, 5))
-    expected = model.generate(torch.from_numpy(prompt), max_new_tokens=6, do_sample=False)
-    np.testing.assert_array_equal(job.generate(path, prompt, max_new_tokens=6), expected)
+    assert_ranks_match(model, mesh, path)
 
 
 IN_CI = [("llama", "data-tensor"), ("llama", "ring")]

@@ -81,6 +81,7 @@ def _arithmetic(
             simplify=simplify,
             permuted=permuted_elementwise,
             is_additive=name in ("add", "sub", "neg"),
+            is_linear=lambda op: name == "mul",
             check=check,
         ),
     )

@@ -9,12 +9,15 @@ from mlir import ir
 
 from oarlock_dialects import dtypes, signatures
 from oarlock_dialects.dtypes import Array
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count
-from oarlock_dialects.operations import attribute, build
+from oarlock_dialects.operations import attribute, build, create, where
 from oarlock_dialects.ops.reductions import UFUNCS
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
+
+RAGGED = "oar.ragged_all_to_all"
 
 
 def shard(value: ir.Value, sharding: ir.Attribute) -> ir.Value:
@@ -48,6 +51,15 @@ def all_to_all(rows: ir.Value, axes: Axes) -> ir.Value:
     return _exchange("all_to_all", rows, axes, shape(rows))
 
 
+def ragged_all_to_all(blocks: ir.Value, counts: ir.Value, axes: Axes) -> tuple[ir.Value, ir.Value]:
+    """The blocks and the counts that arrive."""
+    names = [axis.name for axis in axes]
+    arrived, received = create(
+        RAGGED, [blocks, counts], [blocks.type, counts.type], axes=names
+    ).results
+    return arrived, received
+
+
 def permute(value: ir.Value, axes: Axes, shift: int, cyclic: bool = False) -> ir.Value:
     return _exchange("permute", value, axes, shape(value), shift=shift, cyclic=cyclic)
 
@@ -69,10 +81,25 @@ def _permuted(op: ir.Operation, sent: Sequence[Array], device: int) -> Array:
 
 
 # What one device receives, from the op, what each device of its group sends, and its own number.
-COLLECTIVES: Mapping[str, Callable[[ir.Operation, Sequence[Array], int], Array]] = {
+_DENSE: Mapping[str, Callable[[ir.Operation, Sequence[Array], int], Array]] = {
     "oar.all_reduce": lambda op, sent, _: _combined(op, sent),
     "oar.all_gather": lambda op, sent, _: np.stack(sent),
     "oar.reduce_scatter": lambda op, sent, device: _combined(op, [x[device] for x in sent]),
     "oar.all_to_all": lambda op, sent, device: np.stack([x[device] for x in sent]),
     "oar.permute": _permuted,
 }
+COLLECTIVES = frozenset({*_DENSE, RAGGED})
+
+
+def receive(op: ir.Operation, sent: Sequence[Sequence[Array]], device: int) -> list[Array]:
+    """One device's results. `sent` has each operand on every device of its group."""
+    if op.name != RAGGED:
+        return [np.asarray(_DENSE[op.name](op, sent[0], device))]
+    blocks, counts = (np.stack([each[device] for each in operand]) for operand in sent)
+    if (counts < 0).any() or (counts.sum(1) > blocks.shape[1]).any():
+        raise CompileError(f"a block holds 0 to {blocks.shape[1]} rows, in {where(op)}")
+    # What is undefined must not pass for data.
+    blocks[np.arange(blocks.shape[1]) >= counts.sum(1)[:, None]] = dtypes.value_range(blocks.dtype)[
+        1
+    ]
+    return [blocks, counts]

@@ -46,7 +46,7 @@ def _zeros_if_empty(op: ir.Operation) -> ir.Value | None:
     return full_like(op.result, 0) if tensors.element_count(op.operands[1]) == 0 else None
 
 
-def sort_by_choice(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value]:
+def _sort_by_choice(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value]:
     """The `order` and the `ends` of a grouped matmul."""
     last = size(experts, shape(choices))
     is_negative = compare("lt", choices, full_like(choices, 0))
@@ -58,16 +58,17 @@ def sort_by_choice(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value
 
 def _decompose_routed(op: ir.Operation) -> ir.Value:
     rows, matrices, choices = op.operands
-    operands = [rows, matrices, *sort_by_choice(choices, shape(matrices)[0])]
+    operands = [rows, matrices, *_sort_by_choice(choices, shape(matrices)[0])]
     tf32 = attribute(op, "tf32")
     return build("grouped_matmul", operands, shape(op.result), dtype(op.result), tf32=tf32)
 
 
 def _routed_signature(op: ir.Operation) -> Signature:
-    """A device gives zeros for the rows whose matrices it lacks."""
+    """A device gives zeros for the rows whose matrices it lacks, unless the rows travel."""
     rows, columns = factors_for(op.result)
     experts, terms, _ = factors_for(op.operands[1], [0, 1], Role.REDUCED)
-    return signature([rows, terms], [experts, terms, columns], [rows], [rows, columns])
+    found = signature([rows, terms], [experts, terms, columns], [rows], [rows, columns])
+    return Signature(found.tensors, dispatch=(rows, experts))
 
 
 define(

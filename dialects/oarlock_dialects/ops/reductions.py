@@ -102,6 +102,7 @@ define(
         _reduce_reads,
         simplify=_simplify_reduce,
         permuted=_permuted_reduce,
+        is_linear=lambda op: attribute(op, "kind") == "sum",
         signature=_reduce_signature,
     ),
 )

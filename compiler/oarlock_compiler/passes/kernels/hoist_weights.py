@@ -49,12 +49,12 @@ def _find_work(function: ir.Operation) -> tuple[list[ir.Operation], set[ir.Value
     read: set[ir.Value] = set()
     hoisted: set[ir.Value] = set()
     for op in reversed(body):
-        result = op.result if op.results else None
+        result = op.result if len(op.results) == 1 else None
         if result in read and result in constants and kind_of(op) not in _LEFT_IN_PLACE:
             hoisted |= set() if kind_of(op) == Kind.STORED else {result}
         elif result is None or result in read:
             read.update(op.operands)
-    return [op for op in body if op.results and op.result in constants], hoisted
+    return [op for op in body if not constants.isdisjoint(op.results)], hoisted
 
 
 class _Prepare:

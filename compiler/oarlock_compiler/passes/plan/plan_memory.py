@@ -80,7 +80,9 @@ def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
         until = len(body) if op.name == "oar.update" else time
         if "overlapped" in op.attributes:
             until = min(times[user] for result in op.results for user in operations.users(result))
-        last_use.update({value: max(until, last_use.get(value, 0)) for value in op.operands})
+        # A collective writes even a result that nothing reads.
+        touched = (*op.operands, *op.results)
+        last_use.update({value: max(until, last_use.get(value, 0)) for value in touched})
     blocks: list[_Block] = []
     alive: list[_Block] = []
     for time, op in enumerate(body):

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 from mlir import ir
 
+from oarlock_compiler.passes.rewriting import clean_up
+from oarlock_compiler.passes.sharding import shares
 from oarlock_compiler.passes.sharding.local_ops import Split, same_op
-from oarlock_compiler.passes.sharding.routes import Dispatch, InPlace
+from oarlock_compiler.passes.sharding.routes import Dispatch, InPlace, Route
 from oarlock_dialects import layouts, operations, ops, tensors
 from oarlock_dialects.mesh import Axes
 from oarlock_dialects.operations import attribute, producer, rebuild
 from oarlock_dialects.ops.experts import has_factors
+from oarlock_dialects.program import Program
 from oarlock_dialects.ranks import mentioned_dimensions
 from oarlock_dialects.rules import RULES, Kind, kind_of, signature_of
 from oarlock_dialects.signatures import Role, factors_in
+from oarlock_dialects.sizes import Size
 
 # On a marked product: the axes that split its matrices, their number on all devices together, and
 # whether those axes split the rows too.
@@ -35,12 +39,24 @@ def local_routed_matmul(split: Split) -> ir.Value:
         "experts": tensors.sizes_attribute(tensors.shape(split.op.operands[1])[:1]),
         "travels": experts[0] in rows,
     }
-    operands = [split.operand(0), split.operand(1), choices]
+    # Only the terms need their padding filled, which can be done wherever a row is.
+    held = split.sharding(0)
+    left = split.supplier.local(split.op.operands[0], held)
+    operands = [shares.fill_padding(left, held.with_layout(0, ()), 0), split.operand(1), choices]
     return rebuild(split.op, operands, split.shape, **{_MARK: mark})
 
 
-def route_rows(function: ir.Operation, mesh: Axes) -> None:
-    """Equal values must have been merged."""
+def route_rows(program: Program) -> None:
+    bodies = (operations.ops_in(operations.body(f)) for f in program.entry_points())
+    if any(_MARK in op.attributes for body in bodies for op in body):
+        # Equal choices become one value.
+        clean_up(program)
+        for function in program.entry_points():
+            _route_rows(function, program.mesh())
+        clean_up(program)
+
+
+def _route_rows(function: ir.Operation, mesh: Axes) -> None:
     body = operations.ops_in(operations.body(function))
     visits: dict[tuple[ir.Value, ir.Attribute], _Visit] = {}
     uniform: dict[Axes, set[ir.Value]] = {}
@@ -72,57 +88,79 @@ def _find_uniform(body: list[ir.Operation], axes: Axes) -> set[ir.Value]:
 class _Visit:
     """The work that is done on some rows while they are with their experts."""
 
-    def __init__(self, route: Dispatch | InPlace, uniform: set[ir.Value]) -> None:
+    def __init__(self, route: Route, uniform: set[ir.Value]) -> None:
         self._route, self._uniform = route, uniform
         # For values that have a row for each choice, those rows as the experts' devices have them.
         self._there: dict[ir.Value, ir.Value] = {}
 
     def multiply(self, op: ir.Operation, rows: ir.Value, matrices: ir.Value) -> ir.Value:
         route = self._route
-        there = self._repeat(rows) or self._there.setdefault(rows, route.send(rows))
-        shape = [tensors.shape(there)[0], tensors.shape(op.result)[1]]
-        product = rebuild(op, [there, matrices, route.local_choices], shape, **{_MARK: None})
+        if not (self._there and self._can_repeat(rows)):
+            self._there[rows] = route.send(rows)
+        operands = [self._repeat(rows), matrices, route.local_choices]
+        product = rebuild(op, operands, self._shape_there(op.result), **{_MARK: None})
         result = route.bring_back(product)
-        if isinstance(route, Dispatch):
-            self._there[result] = product
-            return result
-        for user in operations.users(op.result):
-            if route.sums_over_experts(user):
-                self._there[user.result] = product
+        self._there |= dict.fromkeys(route.complete_forms(result, op.result), product)
         return result
 
-    def _repeat(self, value: ir.Value) -> ir.Value | None:
-        """Computes it again from what is there, unless that needs more rows to be sent."""
-        steps, pending = {}, [value]
-        while self._there and pending:
-            each = pending.pop()
-            if each in self._there or each in steps:
+    def _shape_there(self, value: ir.Value) -> list[Size]:
+        return [tensors.shape(self._route.local_choices)[0], *tensors.shape(value)[1:]]
+
+    def _can_repeat(self, value: ir.Value) -> bool:
+        """Whether it follows from what is there already."""
+        seen, pending = set(self._there), [value]
+        while pending:
+            op = producer(each := pending.pop())
+            if each in seen or (op and self._reads_by_choice(op)):
                 continue
-            op = producer(each)
-            by_row = op and _operands_by_row(op)
-            if op is None or by_row is None or not self._has_the_rest(op, by_row):
-                return None
-            steps[each] = (op, by_row)
+            if op is None or (by_row := _operands_by_row(op)) is None:
+                return False
+            if not self._uniform.issuperset(
+                v for n, v in enumerate(op.operands) if n not in by_row
+            ):
+                return False
+            seen.add(each)
             pending += (op.operands[number] for number in by_row)
-        return self._build(value, steps) if self._there else None
+        return True
 
-    def _has_the_rest(self, op: ir.Operation, by_row: list[int]) -> bool:
-        others = (value for number, value in enumerate(op.operands) if number not in by_row)
-        return self._uniform.issuperset(others)
-
-    def _build(
-        self, value: ir.Value, steps: dict[ir.Value, tuple[ir.Operation, list[int]]]
-    ) -> ir.Value:
+    def _repeat(self, value: ir.Value) -> ir.Value:
         if value not in self._there:
-            op, by_row = steps[value]
-            operands = [
-                self._build(operand, steps) if number in by_row else operand
-                for number, operand in enumerate(op.operands)
-            ]
-            shape = [tensors.shape(self._route.local_choices)[0], *tensors.shape(value)[1:]]
+            op, shape = value.owner.operation, self._shape_there(value)
+            operands = list(op.operands)
+            if self._reads_by_choice(op):
+                operands[1] = ops.broadcast(self._route.chosen_experts(), shape, [0])
+            for number in _operands_by_row(op) or ():
+                operands[number] = self._repeat(operands[number])
             with op.location:
                 self._there[value] = rebuild(op, operands, shape)
         return self._there[value]
+
+    def _reads_by_choice(self, op: ir.Operation) -> bool:
+        """Whether it takes each row's entry from a table with one for each expert, as of biases."""
+        if op.name != "oar.gather" or len(op.operands) != 2 or op.operands[0] not in self._uniform:
+            return False
+        table, indices = op.operands
+        spread = producer(indices, "oar.broadcast")
+        return (
+            attribute(op, "axes") == (-1, *range(1, tensors.rank(op.result)))
+            and tensors.shape(table)[0] == self._route.experts
+            and spread is not None
+            and attribute(spread, "axes") == (0,)
+            and (spread.operands[0], attribute(op, "wrap")) == _indices_behind(self._route)
+        )
+
+
+def _indices_behind(route: Route) -> tuple[ir.Value, bool | None] | None:
+    """Those that `recognize-experts` has checked to make the choices, and whether they wrap."""
+    choices = route.choices
+    masked = producer(choices, "oar.select")
+    if masked and ops.splat_value(masked.operands[2]) == -1:
+        choices = masked.operands[1]
+    check = producer(choices, "oar.gather")
+    if check is None or not producer(check.operands[0], "oar.iota"):
+        return None
+    is_whole = tensors.shape(check.operands[0]) == (route.experts,)
+    return (check.operands[1], attribute(check, "wrap")) if is_whole else None
 
 
 def _operands_by_row(op: ir.Operation) -> list[int] | None:

@@ -49,12 +49,15 @@ class Split:
     # The op is done on the terms of a reduction that is pending on these axes.
     pending: Axes = ()
     combiner: str = "sum"
+    # The one operand that is pending, if the others are not.
+    only_term: int | None = None
 
     def sharding(self, number: int) -> Sharding:
         """Of an operand, or with -1 of the result."""
         value = [*self.op.operands, self.op.result][number]
         found = sharding_from(self.signature.tensors[number], self.assignment, value)
-        return Sharding(found.dimensions, self.pending, self.combiner) if self.pending else found
+        is_pending = self.pending and (self.only_term is None or number in (self.only_term, -1))
+        return Sharding(found.dimensions, self.pending, self.combiner) if is_pending else found
 
     @property
     def shape(self) -> Shape:

@@ -11,6 +11,7 @@ from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_compiler.passes.sharding import annotating, assignments, resharding, shares
 from oarlock_compiler.passes.sharding.cut_blocks import in_smaller_blocks
 from oarlock_compiler.passes.sharding.local_attention import local_attention
+from oarlock_compiler.passes.sharding.local_experts import local_routed_matmul, route_rows
 from oarlock_compiler.passes.sharding.local_ops import LOCAL_OPS, Split, same_op
 from oarlock_compiler.passes.sharding.projection import Assignment, cut_blocks, find_signature
 from oarlock_compiler.passes.sharding.provenance import Provenance
@@ -19,6 +20,7 @@ from oarlock_dialects.dtypes import Number
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes
 from oarlock_dialects.operations import producer
+from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program, finish_function
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Kind, kind_of, signature_of
@@ -31,6 +33,7 @@ PARTITIONED = "oar.partitioned"
 _BUILDERS: Mapping[str, Callable[[Split], ir.Value]] = {
     **LOCAL_OPS,
     "oar.attention": local_attention,
+    "oar.routed_matmul": local_routed_matmul,
 }
 
 
@@ -53,6 +56,7 @@ class Partition(Pass):
             raise CompileError("the module is partitioned already")
         for function in program.entry_points():
             _Partitioner(function, program.mesh(), program.ranges()).run()
+        route_rows(program)
         program.set(PARTITIONED, True)
         rewrite(program, *SIMPLIFICATIONS)
 
@@ -155,6 +159,11 @@ class _Partitioner:
     def _split(self, op: ir.Operation, found: Signature, assignment: Assignment) -> Split:
         home = self._home(op.result)
         used = {axis for layout in assignment.values() for axis in layouts.axes_of(layout)}
+        if home.pending and home.combiner == "sum" and RULES[op.name].is_linear(op):
+            terms = [n for n, v in enumerate(op.operands) if self._home(v).pending == home.pending]
+            is_reduced = bool(assignments.pending_of(assignment, self._mesh)[0])
+            if len(terms) == 1 and not is_reduced and used.isdisjoint(home.pending):
+                return Split(op, found, assignment, self, home.pending, only_term=terms[0])
         stays_pending = RULES[op.name].is_additive and home.combiner == "sum"
         pending = home.pending if stays_pending and used.isdisjoint(home.pending) else ()
         return Split(op, found, assignment, self, pending)
@@ -169,7 +178,7 @@ class _Partitioner:
 
     def _choose(self, op: ir.Operation, found: Signature) -> Assignment:
         wishes = [self.wish(value) for value in (*op.operands, op.result)]
-        reads_weights = kind_of(op) in (Kind.CONTRACTION, Kind.GATHER)
+        reads_weights = has_factors(op) or kind_of(op) == Kind.GATHER
         weights = [n for n, v in enumerate(op.operands) if v in self._provenance.constants]
         options = assignments.candidates(found, wishes, weights if reads_weights else ())
 

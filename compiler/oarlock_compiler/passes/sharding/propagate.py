@@ -40,7 +40,7 @@ class PropagateShardings(Pass):
     layout, and extends the tensors. Steps run in both directions to a fixed point, those of ops
     that reduce nothing first. They only add axes, or move the boundaries between shares to where an
     op can use them, as between heads. Weights' annotations spread first, then inputs', and then
-    constraints.
+    constraints. Last, an axis that splits only experts splits their tokens too.
     """
 
     name = "propagate-shardings"
@@ -50,6 +50,7 @@ class PropagateShardings(Pass):
             graph = _Graph(program.entry_points(), mesh)
             for turn in (_WEIGHTS, _INPUTS, _CONSTRAINTS):
                 graph.spread(turn)
+            graph.spread(_CONSTRAINTS, graph.split_rows_like_experts())
             graph.find_pending()
             graph.record()
             program.set(SHARDINGS, _listing(program))
@@ -63,6 +64,7 @@ class _Tensor:
     # When it starts to take part.
     turn: int = _WEIGHTS
     is_given: bool = False
+    is_constant: bool = False
     # It can be had in any sharding, so what one user wants of it says nothing to the others.
     ignores_users: bool = False
     origins: dict[Axis, str] = field(default_factory=dict)
@@ -109,7 +111,8 @@ class _Graph:
             rank = tensors.rank(value)
             tensor = _Tensor([], Sharding.replicated(rank), frozenset(range(rank)))
             tensor.count = _typical(tensors.element_count(value))
-            tensor.ignores_users = provenance.is_free(value) and value not in provenance.constants
+            tensor.is_constant = value in provenance.constants
+            tensor.ignores_users = provenance.is_free(value) and not tensor.is_constant
             if annotating.is_given(value) and (
                 given := annotating.annotation_of(value, self._mesh)
             ):
@@ -122,7 +125,8 @@ class _Graph:
             self._tensors[key].values.append(value)
         return self._tensors[key]
 
-    def spread(self, turn: int) -> None:
+    def spread(self, turn: int, changed: list[_Tensor] | None = None) -> None:
+        """From the annotations of that turn, unless other tensors have `changed`."""
         queues: tuple[deque[_Step], deque[_Step]] = (deque(), deque())
         waiting: set[_Step] = set()
 
@@ -132,14 +136,30 @@ class _Graph:
                     waiting.add(step)
                     queues[step.reduces].append(step)
 
-        for tensor in self._tensors.values():
-            if tensor.is_given and tensor.turn == turn:
-                wake(tensor)
+        given = [t for t in self._tensors.values() if t.is_given and t.turn == turn]
+        for tensor in given if changed is None else changed:
+            wake(tensor)
         while waiting:
             step = (queues[0] or queues[1]).popleft()
             waiting.remove(step)
             for tensor in _take_step(step, turn):
                 wake(tensor)
+
+    def split_rows_like_experts(self) -> list[_Tensor]:
+        """Along an axis that splits only weights, every device would repeat all the other work."""
+        busy = {a for t in self._tensors.values() if not t.is_constant for a in t.sharding.axes}
+        changed = []
+        for step in (step for step in self._steps if step.signature.dispatch):
+            experts, result = step.tensors[1], step.tensors[-1]
+            idle = [a for a in axes_of(experts.sharding.dimensions[0]) if a not in busy]
+            count = tensors.shape(step.op.result)[0]
+            first, *rest = result.sharding.dimensions[0] or (layouts.whole(count),)
+            if idle and 0 in result.open:
+                runs = (*layouts.evenly(first.size, (*first.axes, *idle)), *rest)
+                result.sharding = result.sharding.with_layout(0, layouts.join(runs))
+                result.origins = experts.origins | result.origins
+                changed.append(result)
+        return changed
 
     def find_pending(self) -> None:
         for step in self._steps:
@@ -155,6 +175,9 @@ class _Graph:
             if _keeps_pending(step):
                 pending = dict.fromkeys(operands[0].sharding.pending, operands[0].sharding.combiner)
                 result.origins = operands[0].origins | result.origins
+            elif not pending and (term := _weighted_term(step)):
+                pending = dict.fromkeys(term.sharding.pending, "sum")
+                result.origins = term.origins | result.origins
             axes = tuple(a for a in self._mesh if a in pending and a not in result.sharding.axes)
             if axes:
                 result.sharding = replace(result.sharding, pending=axes, combiner=pending[axes[0]])
@@ -189,6 +212,22 @@ def _keeps_pending(step: _Step) -> bool:
         return False
     ((pending, combiner),) = kinds
     return bool(pending) and (rules.kind == Kind.VIEW or (rules.is_additive and combiner == "sum"))
+
+
+def _weighted_term(step: _Step) -> _Tensor | None:
+    """The pending operand of a weighted sum, whose result is cheaper to reduce."""
+    terms = [tensor for tensor in step.tensors[:-1] if tensor.sharding.pending]
+    last = step if step.reduces else step.tensors[-1].steps[-1]
+    if len(terms) != 1 or terms[0].sharding.combiner != "sum" or not last.reduces:
+        return None
+    is_linear = all(s.op.name in RULES and RULES[s.op.name].is_linear(s.op) for s in (step, last))
+    has_one_use = len(terms[0].steps) <= 2 and (step is last or len(step.tensors[-1].steps) == 2)
+    source = terms[0].values[0]
+    while (view := producer(source)) and kind_of(view) == Kind.VIEW:
+        source = view.operands[0]
+    is_cheaper = _typical(tensors.element_count(source)) > last.tensors[-1].count
+    is_wide = tensors.dtype(source).itemsize > 1
+    return terms[0] if is_linear and has_one_use and is_cheaper and is_wide else None
 
 
 def _project(

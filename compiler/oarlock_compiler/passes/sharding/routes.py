@@ -1,14 +1,12 @@
-"""The two ways in which rows meet experts that are spread over some devices.
-
-Each device holds `share` experts in a run, and `local_choices` counts from its first. A choice that
-is out of range there stands for a row that is not the device's, or for no row at all.
-"""
+"""The two ways in which rows meet experts that are spread over some devices."""
 
 from __future__ import annotations
 
+import abc
+
 from mlir import ir
 
-from oarlock_dialects import mesh, ops
+from oarlock_dialects import mesh, operations, ops
 from oarlock_dialects.dtypes import I64
 from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.operations import attribute
@@ -17,42 +15,72 @@ from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import shape
 
 
-class InPlace:
+class Route(abc.ABC):
+    """Each device holds a run of `share` experts."""
+
+    # For each row that is at this device's experts, counting from the first of those. It is out of
+    # range where there is no row for them. It may be read once some rows have been sent.
+    local_choices: ir.Value
+
+    def __init__(self, choices: ir.Value, axes: Axes, experts: Size, share: Size) -> None:
+        self.choices, self.experts, self._axes = choices, experts, axes
+        self._first = mesh.position(axes) * share
+        is_below = ops.compare("lt", choices, ops.size(experts, shape(choices)))
+        is_counted = ops.compare("ge", choices, ops.full_like(choices, 0))
+        self._is_valid = ops.elementwise("and", is_below, is_counted)
+
+    def chosen_experts(self) -> ir.Value:
+        """`local_choices` in the numbers of the whole stack, and always in range."""
+        numbers = _with("add", self.local_choices, self._first)
+        return _with("min", _with("max", numbers, 0), self.experts - 1)
+
+    @abc.abstractmethod
+    def send(self, rows: ir.Value) -> ir.Value: ...
+
+    @abc.abstractmethod
+    def bring_back(self, products: ir.Value) -> ir.Value: ...
+
+    @abc.abstractmethod
+    def complete_forms(self, brought: ir.Value, replaced: ir.Value) -> list[ir.Value]:
+        """The values that have every row's product, once `brought` stands for `replaced`."""
+
+
+class InPlace(Route):
     """Every device has all rows, and gives zeros for those of the others' experts."""
 
     def __init__(self, choices: ir.Value, axes: Axes, experts: Size, share: Size) -> None:
-        self._names = {axis.name for axis in axes}
-        counted = _with("sub", choices, mesh.position(axes) * share)
-        self.local_choices = ops.select(
-            _is_valid(choices, experts), counted, ops.full_like(choices, -1)
-        )
+        super().__init__(choices, axes, experts, share)
+        counted = _with("sub", choices, self._first)
+        self.local_choices = ops.select(self._is_valid, counted, ops.full_like(choices, -1))
 
     def send(self, rows: ir.Value) -> ir.Value:
         return rows
 
     def bring_back(self, products: ir.Value) -> ir.Value:
-        """As terms of a pending sum."""
         return products
 
-    def sums_over_experts(self, op: ir.Operation) -> bool:
-        return op.name == "oar.all_reduce" and set(attribute(op, "axes")) == self._names
+    def complete_forms(self, brought: ir.Value, replaced: ir.Value) -> list[ir.Value]:
+        names = {axis.name for axis in self._axes}
+        sums = (user for user in operations.users(replaced) if user.name == "oar.all_reduce")
+        return [op.result for op in sums if set(attribute(op, "axes")) == names]
 
 
-class Dispatch:
+class Dispatch(Route):
     """Each row travels to its expert's device, in a block that has room for all of them.
 
     The rows of a block are in the order of their experts, so a count for each says whose they are.
     """
 
     def __init__(self, choices: ir.Value, axes: Axes, experts: Size, share: Size) -> None:
-        self._axes, (self._count,), devices = axes, shape(choices), device_count(axes)
-        self._is_valid, slots = _is_valid(choices, experts), devices * share
+        super().__init__(choices, axes, experts, share)
+        (self._count,), devices = shape(choices), device_count(axes)
+        slots = devices * share
         keys = ops.select(self._is_valid, choices, ops.size(slots, [self._count]))
         pairs = [slots, self._count]
         is_chosen = ops.compare("eq", ops.broadcast(keys, pairs, [1]), ops.iota(pairs, 0))
         self._sent = ops.reshape(_count_true(is_chosen), [devices, share])
 
-        # In sorted order: where each device's rows start, which row has each place, and the reverse.
+        # Once sorted: where each device's rows start, which row has each place, and the reverse.
         pairs = [devices, self._count]
         first_experts = _with("mul", ops.iota(pairs, 0), share)
         starts = _count_true(ops.compare("lt", ops.broadcast(keys, pairs, [1]), first_experts))
@@ -68,16 +96,12 @@ class Dispatch:
     def send(self, rows: ir.Value) -> ir.Value:
         blocks = _take_rows(rows, self._sources)
         arrived, self._received = collectives.ragged_all_to_all(blocks, self._sent, self._axes)
-        return ops.reshape(arrived, [shape(blocks)[0] * self._count, shape(rows)[1]])
-
-    @property
-    def local_choices(self) -> ir.Value:
-        """Once some rows have been sent."""
         devices, share = shape(self._received)
         grid = [devices, self._count, share]
         ends = ops.broadcast(ops.scan("sum", self._received, 1), grid, [0, 2])
         choices = _count_true(ops.compare("le", ends, ops.iota(grid, 1)))
-        return ops.reshape(choices, [devices * self._count])
+        self.local_choices = ops.reshape(choices, [devices * self._count])
+        return ops.reshape(arrived, [devices * self._count, shape(rows)[1]])
 
     def bring_back(self, products: ir.Value) -> ir.Value:
         blocks = ops.reshape(products, [*shape(self._sources), shape(products)[1]])
@@ -86,14 +110,12 @@ class Dispatch:
         is_valid = ops.broadcast(self._is_valid, shape(rows), [0])
         return ops.select(is_valid, rows, ops.full_like(rows, 0))
 
+    def complete_forms(self, brought: ir.Value, replaced: ir.Value) -> list[ir.Value]:
+        return [brought]
+
 
 def _with(name: str, values: ir.Value, number: Size) -> ir.Value:
     return ops.elementwise(name, values, ops.size(number, shape(values)))
-
-
-def _is_valid(choices: ir.Value, experts: Size) -> ir.Value:
-    is_below = ops.compare("lt", choices, ops.size(experts, shape(choices)))
-    return ops.elementwise("and", is_below, ops.compare("ge", choices, ops.full_like(choices, 0)))
 
 
 def _count_true(conditions: ir.Value) -> ir.Value:

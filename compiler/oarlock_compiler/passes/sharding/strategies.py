@@ -15,6 +15,7 @@ from oarlock_dialects import dtypes, layouts, operations, ops, shardings, tensor
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axis
 from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.ops.experts import ROUTED, has_factors
 from oarlock_dialects.program import Program, input_attributes
 from oarlock_dialects.rules import Kind, kind_of
 from oarlock_dialects.shardings import Annotation, Sharding
@@ -144,7 +145,7 @@ def _tensor(function: ir.Operation) -> Iterator[_Place]:
     """The columns of each matrix whose products can stay split until the next matrices."""
     constants, by_rows = find_constants(function), set[ir.Value]()
     for op in _body(function):
-        is_layer = kind_of(op) == Kind.CONTRACTION and op.operands[1] in constants
+        is_layer = has_factors(op) and op.operands[1] in constants
         if is_layer and op.result not in constants and op.result not in by_rows:
             columns = _stored((op.operands[1], tensors.rank(op.operands[1]) - 1))
             consumers = _consumers((op.result, tensors.rank(op.result) - 1), constants)
@@ -166,7 +167,7 @@ def _consumers(start: _Place, constants: set[ir.Value]) -> set[ir.Value]:
             factor = _major(factors)
             if factor is None or factor.role in (Role.DECOMPOSED, Role.KEYS):
                 return set()
-            if kind_of(op) == Kind.CONTRACTION and factor.role == Role.REDUCED:
+            if has_factors(op) and factor.role == Role.REDUCED:
                 found |= {op.result} if op.operands[1] in constants else set()
             for number, each in enumerate(signature.tensors[-1]):
                 if factor in factors_in(each) and (op.result, number) not in seen:
@@ -199,6 +200,13 @@ def _vocabulary(function: ir.Operation) -> Iterator[_Place]:
     yield from filter(None, map(_stored, places))
 
 
+def _expert(function: ir.Operation) -> Iterator[_Place]:
+    """The first dimension of each stack of experts. Propagation then splits the tokens."""
+    constants = find_constants(function)
+    stacks = (op.operands[1] for op in _body(function) if op.name == ROUTED)
+    yield from filter(None, (_stored((stack, 0)) for stack in stacks if stack in constants))
+
+
 PRESETS: Mapping[str, Callable[[ir.Operation], Iterable[_Place]]] = {
     "data": _data,
     "tensor": _tensor,
@@ -206,5 +214,6 @@ PRESETS: Mapping[str, Callable[[ir.Operation], Iterable[_Place]]] = {
     "sequence": _sequence,
     "ring": _sequence,
     "ulysses": _ulysses,
+    "expert": _expert,
     "spatial": _spatial,
 }
