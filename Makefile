@@ -112,11 +112,13 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 	@$(call install,dependency-groups,test)
 	@# Apart from the rest, since PyTorch would use this Triton, and transformers this torchao.
 	@$(call install,dependency-groups,oracles,--no-deps --upgrade --target .venv/oracles)
+	@# Only NCCL's header is of use, and its library takes 200 MB.
+	@rm -rf .venv/oracles/nvidia/nccl/lib
 	@touch $@
 
 .venv/built: .venv/tools $(NATIVE_SOURCES)
 	@echo "Building Oarlock"
-	@$(PIP) --no-build-isolation --editable '.[torch,cuda]'
+	@$(PIP) --no-build-isolation --editable '.[torch,cuda,mpi]'
 	@touch $@
 
 .venv/peers: .venv/tools
@@ -127,6 +129,6 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 # From source, since a ready-made build need not use this processor's instructions.
 .venv/llama-cpp: .venv/tools
 	@echo "Building llama.cpp, which takes minutes"
-	@export CMAKE_ARGS="-DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF"; \
+	@export CMAKE_ARGS="-DLLAVA_BUILD=OFF"; \
 		$(call install,dependency-groups,llama-cpp,--no-binary llama-cpp-python)
 	@touch $@

@@ -34,13 +34,26 @@ add_library(oarlock_objects OBJECT
   src/executor.c
   src/expression.c
   src/layout.c
+  src/mesh.c
   src/model.c
+  src/narrow_floats.c
   src/plan.c
+  src/progress.c
   src/reader.c
   src/generation/cache.c
   src/generation/generate.c
   src/generation/sampling.c
   src/generation/settings.c
+  src/ranks/agreement.c
+  src/ranks/collective.c
+  src/ranks/combine.c
+  src/ranks/exchange.c
+  src/ranks/flights.c
+  src/ranks/host.c
+  src/ranks/job.c
+  src/ranks/membership.c
+  src/ranks/mpi_library.c
+  src/ranks/waiting.c
   src/weights/assembly.c
   src/weights/checkpoint.c
   src/weights/conversion.c
@@ -48,6 +61,7 @@ add_library(oarlock_objects OBJECT
   src/weights/matching.c
   src/weights/placement.c
   src/weights/recipe.c
+  devices/installation.c
   devices/cpu/cores.c
   devices/cpu/device.c
   devices/cpu/library.c
@@ -55,11 +69,13 @@ add_library(oarlock_objects OBJECT
   devices/cpu/processor.c
   devices/cpu/program.c
   devices/cuda/batch.c
+  devices/cuda/communicator.c
   devices/cuda/copier.c
   devices/cuda/device.c
   devices/cuda/gpu.c
   devices/cuda/graphs.c
   devices/cuda/program.c
+  devices/cuda/side_stream.c
   devices/cuda/staging.c
   devices/cuda/stopwatch.c
   devices/gpu/image.c

@@ -34,6 +34,8 @@ typedef enum oar_status {
    * finite and is not; or logits are NaN. */
   OAR_CHECK_FAILED = 6,
   OAR_DEVICE_ERROR = 7,
+  /* Another rank of a sharded model has died, hung or left. The process should exit. */
+  OAR_JOB_FAILED = 8,
 } oar_status;
 
 /* Receives the cause of any status but OAR_OK. Every function accepts NULL in its place. */
@@ -100,10 +102,16 @@ typedef struct oar_load_options {
   /* A safetensors file or folder, whose tensors take the place of the artifact's weights by name.
    * It is read while loading and never after. NULL keeps the artifact's own, if it has them. */
   const char *weights;
+  /* The longest that a rank of a sharded model waits for the others, in seconds. 0 means 60. */
+  double timeout;
 } oar_load_options;
 
 /* Maps the file, verifies all of it and loads its code. `options` may be NULL. The file may be
- * replaced or removed while the model lives, but not changed in place. */
+ * replaced or removed while the model lives, but not changed in place.
+ *
+ * A sharded artifact needs an MPI job of its mesh's size. Every rank must then load it, run it and
+ * generate from it in the same order and with the same inputs. Those calls fail on all ranks or on
+ * none, and within a process they take turns. */
 OAR_API oar_status oar_model_load(const char *path, const oar_load_options *options,
                                   oar_model **model, oar_error *error);
 
@@ -112,6 +120,9 @@ OAR_API void oar_model_free(oar_model *model);
 
 /* Whether calls change state that later calls in the same context see. */
 OAR_API bool oar_model_has_state(const oar_model *model);
+
+/* Which of a sharded model's processes this is, counted from 0. Of any other model, 0. */
+OAR_API int32_t oar_model_rank(const oar_model *model);
 
 /* The bytes of an optional section, or NULL if the artifact has none of this name. */
 OAR_API const void *oar_model_section(const oar_model *model, const char *name, size_t *size);
@@ -166,7 +177,8 @@ typedef struct oar_extension {
 
 #define OAR_EXTENSION_PROFILE 1
 
-/* Once the call has succeeded, `report` receives each launch that had work to do, in order. */
+/* Once the call has succeeded, `report` receives each launch that had work to do, in order.
+ * It receives each collective too, with its kind for `kernel`. */
 typedef struct oar_profile {
   oar_extension extension;
   void (*report)(void *user_data, const char *kernel, const char *label, double seconds);

@@ -13,6 +13,7 @@
 #ifndef OARLOCK_DEVICE_H
 #define OARLOCK_DEVICE_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -139,6 +140,85 @@ typedef struct oar_device_borrowing {
                                     oar_device_error *error);
 } oar_device_borrowing;
 
+#define OAR_DEVICE_EXTENSION_COLLECTIVES 3
+
+/* The devices of a group of ranks, as one of them sees it. Each plug-in defines it for itself. */
+typedef struct oar_device_communicator oar_device_communicator;
+
+typedef struct oar_device_unique_id {
+  char bytes[128];
+} oar_device_unique_id;
+
+typedef enum oar_device_collective_kind {
+  /* The two buffers have one size, and may be the same. Every member gets the same bits. */
+  OAR_DEVICE_ALL_REDUCE = 0,
+  /* The destination gets each member's source, in their order. */
+  OAR_DEVICE_ALL_GATHER = 1,
+  /* The source has a block for each member, which gets the reduction of its blocks. */
+  OAR_DEVICE_REDUCE_SCATTER = 2,
+  /* The transfers proceed together, as between ncclGroupStart and ncclGroupEnd. */
+  OAR_DEVICE_SEND_RECEIVE = 3,
+} oar_device_collective_kind;
+
+/* The peer, which may be the member itself, has a matching one of the same size. None is empty. */
+typedef struct oar_device_transfer {
+  int32_t peer;
+  bool is_send;
+  oar_device_buffer buffer;
+} oar_device_transfer;
+
+typedef struct oar_device_collective {
+  size_t struct_size;
+  oar_device_communicator *communicator;
+  oar_device_collective_kind kind;
+  /* With 0, it is in order with the other commands. With any other, a small number, it follows the
+   * earlier ones, but later ones need not follow it until `wait` names the ticket. */
+  size_t ticket;
+  /* For the first three kinds. They are not empty. */
+  oar_device_buffer source;
+  oar_device_buffer destination;
+  /* For a reduction: NumPy's name for the dtype, and "sum", "prod", "max" or "min". */
+  const char *dtype;
+  const char *combiner;
+  /* For the last kind. There may be none. */
+  const oar_device_transfer *transfers;
+  size_t transfer_count;
+} oar_device_collective;
+
+/* Collectives between devices, as in NCCL. Without them the runtime goes through the host and MPI.
+ * Every member submits the same collectives in the same order, even after a kernel's failed check.
+ * Every function is required. */
+typedef struct oar_device_collectives {
+  oar_device_extension extension;
+  /* Comes before the others, perhaps more than once. It must not wait for another rank. */
+  oar_device_status (*prepare)(oar_device *device, oar_device_error *error);
+  /* One member makes the id, and the runtime takes it to the others. */
+  oar_device_status (*get_unique_id)(oar_device *device, oar_device_unique_id *id,
+                                     oar_device_error *error);
+  /* All `size` members call it at about the same time, and it may block until they have. */
+  oar_device_status (*create_communicator)(oar_device *device, const oar_device_unique_id *id,
+                                           int32_t size, int32_t position,
+                                           oar_device_communicator **communicator,
+                                           oar_device_error *error);
+  /* Reports a failure that has happened in the background. It must not block. */
+  oar_device_status (*check_communicator)(oar_device_communicator *communicator,
+                                          oar_device_error *error);
+  /* Gives up the collectives under way, so that queues can finish. After it, the communicator is
+   * only aborted again or destroyed. */
+  void (*abort_communicator)(oar_device_communicator *communicator);
+  void (*destroy_communicator)(oar_device_communicator *communicator);
+
+  /* A reduction that it declines goes through the host. "max" and "min" must propagate NaN. */
+  bool (*can_reduce)(const char *dtype, const char *combiner);
+  /* These two are commands, and must not wait for another rank's device. */
+  oar_device_status (*submit)(oar_device_queue *queue, const oar_device_collective *collective,
+                              oar_device_error *error);
+  oar_device_status (*wait)(oar_device_queue *queue, size_t ticket, oar_device_error *error);
+  /* Whether all commands so far have finished. It must not block: the runtime polls it, under a
+   * time-out, before it transfers or synchronizes. */
+  oar_device_status (*query)(oar_device_queue *queue, bool *is_idle, oar_device_error *error);
+} oar_device_collectives;
+
 /* Any host address serves as a `memory`, so weights, inputs and outputs are used in place. */
 #define OAR_DEVICE_USES_HOST_MEMORY 1u
 /* A machine may have several of the device, and "name:N" chooses one. */
@@ -183,7 +263,8 @@ typedef struct oar_device_api {
   oar_device_status (*download)(oar_device_queue *queue, const oar_device_buffer *source,
                                 void *destination, oar_device_error *error);
 
-  /* Waits for the queue, then reports its fault and clears it. Ends every call, failed or not. */
+  /* Waits for the queue, then reports its fault and clears it. Ends every call, failed or not,
+   * and precedes each collective that goes through the host. */
   oar_device_status (*synchronize)(oar_device_queue *queue, oar_device_fault *fault,
                                    oar_device_error *error);
 } oar_device_api;

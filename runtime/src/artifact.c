@@ -21,8 +21,45 @@ typedef struct preamble {
   uint64_t body_checksum;
 } preamble;
 
-typedef enum region_kind { PLAN, CODE, SECTION, WEIGHT, ABSENT_WEIGHT } region_kind;
-static const char *const REGION_KINDS[] = {"plan", "code", "section", "weight", "absent weight"};
+typedef enum entry_kind {
+  PLAN,
+  CODE,
+  SECTION,
+  WEIGHT,
+  SHARD,
+  /* These have no bytes of their own. */
+  ABSENT_WEIGHT,
+  SHARDED_WEIGHT,
+  MESH_AXIS,
+} entry_kind;
+static const char *const ENTRY_KINDS[] = {"plan",  "code",          "section",        "weight",
+                                          "shard", "absent weight", "sharded weight", "mesh axis"};
+
+/* One line of the directory. */
+struct oar_entry {
+  entry_kind kind;
+  oar_region region;
+  /* The zeros that precede the region. */
+  size_t padding;
+  uint64_t checksum;
+  /* A sharded weight's axes, and how many of its shards have been listed. */
+  oar_axes axes;
+  int32_t shard_count;
+  /* A shard's weight, and its position on that weight's axes. */
+  size_t weight;
+  const oar_axes *split;
+  int32_t position;
+};
+
+typedef struct directory {
+  oar_reader *reader;
+  oar_artifact *artifact;
+  /* Offsets in the file: of the directory, and of the end of the last region. */
+  size_t start;
+  size_t end;
+  /* By weight. */
+  oar_entry **weights;
+} directory;
 
 static oar_status map_descriptor(int descriptor, oar_artifact *artifact, oar_error *error) {
   struct stat file;
@@ -87,50 +124,87 @@ static oar_status find_directory(const oar_artifact *artifact, size_t *start, pr
 }
 
 /* Regions follow each other with only zeros between them, so no byte of the file goes unchecked. */
-static oar_region read_region(oar_reader *reader, const oar_artifact *artifact, region_kind kind,
-                              size_t directory_start, size_t *end) {
-  oar_region region = {.name = oar_read_string(reader)};
-  size_t start = directory_start + oar_read_index(reader, artifact->file_size - directory_start + 1,
-                                                  "a region starts outside the file");
-  region.size =
-      oar_read_index(reader, artifact->file_size - start + 1, "a region ends outside the file");
-  region.data = artifact->file + start;
-  uint64_t checksum = (uint64_t)oar_read_integer(reader);
-  oar_require(reader, start >= *end && start % REGION_ALIGNMENT == 0, "a region is misplaced");
-  for (size_t i = *end; i < start && reader->status == OAR_OK; ++i)
-    oar_require(reader, artifact->file[i] == 0, "its padding is not zero");
-  if (reader->status == OAR_OK && oar_checksum(region.data, region.size) != checksum)
-    reader->status = oar_fail(reader->error, OAR_INVALID_ARTIFACT,
-                              "the artifact is damaged: the %s%s%.200s fails its checksum",
-                              REGION_KINDS[kind], *region.name ? " " : "", region.name);
-  *end = start + region.size;
-  return region;
+static void read_extent(directory *self, oar_entry *entry) {
+  oar_reader *reader = self->reader;
+  size_t file_size = self->artifact->file_size;
+  size_t start = self->start + oar_read_index(reader, file_size - self->start + 1,
+                                              "a region starts outside the file");
+  entry->region.size =
+      oar_read_index(reader, file_size - start + 1, "a region ends outside the file");
+  entry->region.data = self->artifact->file + start;
+  entry->checksum = (uint64_t)oar_read_integer(reader);
+  oar_require(reader, start >= self->end && start % REGION_ALIGNMENT == 0, "a region is misplaced");
+  entry->padding = start - self->end;
+  self->end = start + entry->region.size;
 }
 
-static oar_region read_absent_weight(oar_reader *reader) {
-  oar_region region = {.name = oar_read_string(reader)};
-  region.size = oar_read_index(reader, INT64_MAX, "a weight has a negative size");
-  return region;
+static void read_shard(directory *self, oar_entry *shard) {
+  oar_reader *reader = self->reader;
+  shard->weight = oar_read_index(reader, self->artifact->weight_count, "a shard names no weight");
+  shard->position = (int32_t)oar_read_index(reader, OAR_MAX_RANKS, "a shard has no position");
+  read_extent(self, shard);
+  if (reader->status != OAR_OK)
+    return;
+  oar_entry *weight = self->weights[shard->weight];
+  oar_require(reader,
+              weight->kind == SHARDED_WEIGHT && weight->region.size == shard->region.size &&
+                  shard->position == weight->shard_count++,
+              "a shard does not fit its weight");
+  shard->split = &weight->axes;
 }
 
-static void read_regions(oar_reader *reader, oar_artifact *artifact, size_t directory_start,
-                         size_t directory_end) {
-  size_t count;
-  artifact->weights = oar_read_list(reader, sizeof(oar_region), &count);
-  artifact->sections = oar_reader_allocate(reader, count, sizeof(oar_region));
-  size_t end = directory_end;
-  for (size_t i = 0; i < count && reader->status == OAR_OK; ++i) {
-    region_kind kind = oar_read_choice(reader, "region", REGION_KINDS, OAR_COUNT(REGION_KINDS));
-    oar_region *region = kind == PLAN      ? &artifact->plan
-                         : kind == CODE    ? &artifact->code
-                         : kind == SECTION ? &artifact->sections[artifact->section_count++]
-                                           : &artifact->weights[artifact->weight_count++];
+static void read_entry(directory *self, oar_entry *entry) {
+  oar_reader *reader = self->reader;
+  oar_artifact *artifact = self->artifact;
+  entry_kind kind = oar_read_choice(reader, "region", ENTRY_KINDS, OAR_COUNT(ENTRY_KINDS));
+  entry->kind = kind;
+  if (kind == MESH_AXIS) {
+    oar_read_mesh_axis(reader, &artifact->mesh);
+    return;
+  }
+  entry->region.name = oar_read_string(reader);
+  if (kind == SHARD) {
+    read_shard(self, entry);
+    return;
+  }
+  if (kind == ABSENT_WEIGHT || kind == SHARDED_WEIGHT)
+    entry->region.size = oar_read_index(reader, INT64_MAX, "a weight has a negative size");
+  else
+    read_extent(self, entry);
+  if (kind == SHARDED_WEIGHT)
+    entry->axes = oar_read_axes(reader, &artifact->mesh);
+
+  if (kind == PLAN || kind == CODE) {
+    oar_region *region = kind == PLAN ? &artifact->plan : &artifact->code;
     oar_require(reader, !region->data, "it has two plans or two code regions");
-    *region = kind == ABSENT_WEIGHT ? read_absent_weight(reader)
-                                    : read_region(reader, artifact, kind, directory_start, &end);
+    *region = entry->region;
+  } else if (kind == SECTION) {
+    artifact->sections[artifact->section_count++] = entry->region;
+  } else {
+    self->weights[artifact->weight_count] = entry;
+    artifact->weights[artifact->weight_count++] = entry->region;
+  }
+}
+
+static void read_entries(directory *self) {
+  oar_reader *reader = self->reader;
+  oar_artifact *artifact = self->artifact;
+  artifact->entries = oar_read_list(reader, sizeof(oar_entry), &artifact->entry_count);
+  size_t count = artifact->entry_count;
+  artifact->weights = oar_reader_allocate(reader, count, sizeof(oar_region));
+  artifact->sections = oar_reader_allocate(reader, count, sizeof(oar_region));
+  self->weights = oar_reader_allocate(reader, count, sizeof *self->weights);
+  for (size_t i = 0; i < count && reader->status == OAR_OK; ++i)
+    read_entry(self, &artifact->entries[i]);
+  for (size_t i = 0; i < artifact->weight_count; ++i) {
+    const oar_entry *weight = self->weights[i];
+    oar_require(reader,
+                weight->kind != SHARDED_WEIGHT ||
+                    weight->shard_count == oar_group_size(&artifact->mesh, &weight->axes),
+                "a weight has the wrong number of shards");
   }
   oar_require(reader, artifact->plan.data && artifact->code.data, "it lacks a plan or code");
-  oar_require(reader, end == artifact->file_size, "bytes follow its last region");
+  oar_require(reader, self->end == artifact->file_size, "bytes follow its last region");
   oar_require(reader, reader->left == 0, "bytes follow its directory");
 }
 
@@ -156,8 +230,70 @@ oar_status oar_artifact_open(const char *path, oar_artifact *artifact, oar_error
   uint64_t header_checksum = (uint64_t)oar_read_integer(&reader);
   oar_require(&reader, oar_checksum(artifact->file, start) == header_checksum,
               "the header fails its checksum");
-  read_regions(&reader, artifact, start, start + sizeof head + head.body_size);
+  artifact->identity = head.body_checksum;
+  read_entries(&(directory){&reader, artifact, start, start + sizeof head + head.body_size, NULL});
   return reader.status;
+}
+
+static oar_status verify_entry(const oar_entry *entry, oar_error *error) {
+  const oar_region *region = &entry->region;
+  for (const unsigned char *byte = region->data - entry->padding; byte < region->data; ++byte)
+    if (*byte != 0)
+      return oar_fail(error, OAR_INVALID_ARTIFACT,
+                      "the artifact is damaged: its padding is not zero");
+  if (oar_checksum(region->data, region->size) == entry->checksum)
+    return OAR_OK;
+  if (entry->kind == SHARD)
+    return oar_fail(error, OAR_INVALID_ARTIFACT,
+                    "the artifact is damaged: shard %" PRId32
+                    " of the weight %.200s fails its checksum",
+                    entry->position, region->name);
+  return oar_fail(error, OAR_INVALID_ARTIFACT,
+                  "the artifact is damaged: the %s%s%.200s fails its checksum",
+                  ENTRY_KINDS[entry->kind], *region->name ? " " : "", region->name);
+}
+
+static bool is_used_by(const oar_artifact *artifact, const oar_entry *entry, int32_t rank) {
+  if (entry->kind != SHARD)
+    return entry->region.data != NULL;
+  return rank == OAR_EVERY_RANK ||
+         entry->position == oar_group_position(&artifact->mesh, entry->split, rank);
+}
+
+/* The addresses stay reserved, so that closing unmaps nothing of anyone else's. */
+static oar_status unmap_whole_pages(uintptr_t begin, uintptr_t end, oar_error *error) {
+  uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+  begin = (begin + page - 1) / page * page;
+  end = end / page * page;
+  if (begin < end && mmap((void *)begin, end - begin, PROT_NONE,
+                          MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED)
+    return oar_fail(error, OAR_IO_ERROR, "it cannot be mapped: %s", strerror(errno));
+  return OAR_OK;
+}
+
+static oar_status unmap_other_shards(const oar_artifact *artifact, int32_t rank, oar_error *error) {
+  uintptr_t file_end = (uintptr_t)artifact->file + artifact->file_size, used_end = file_end;
+  for (size_t i = 0; i < artifact->entry_count; ++i) {
+    const oar_entry *entry = &artifact->entries[i];
+    if (!is_used_by(artifact, entry, rank))
+      continue;
+    OAR_TRY(unmap_whole_pages(used_end, (uintptr_t)entry->region.data - entry->padding, error));
+    used_end = (uintptr_t)entry->region.data + entry->region.size;
+  }
+  return unmap_whole_pages(used_end, file_end, error);
+}
+
+oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *error) {
+  OAR_TRY(unmap_other_shards(artifact, rank, error));
+  for (size_t i = 0; i < artifact->entry_count; ++i) {
+    const oar_entry *entry = &artifact->entries[i];
+    if (!is_used_by(artifact, entry, rank))
+      continue;
+    OAR_TRY(verify_entry(entry, error));
+    if (entry->kind == SHARD)
+      artifact->weights[entry->weight].data = entry->region.data;
+  }
+  return OAR_OK;
 }
 
 void oar_artifact_close(oar_artifact *artifact) {

@@ -1,21 +1,31 @@
-/* The artifact as a container: a mapped file of regions, all verified against their checksums. */
+/* The artifact as a container: a mapped file of regions, each with a checksum. */
 
 #ifndef OAR_ARTIFACT_H
 #define OAR_ARTIFACT_H
 
-#include "reader.h"
+#include "mesh.h"
+
+/* In place of a rank: the file is being checked, and will not run. */
+enum { OAR_EVERY_RANK = -1 };
 
 typedef struct oar_region {
   const char *name;
-  /* NULL for a weight that the artifact leaves out. */
+  /* NULL for a weight that the artifact leaves out. Of a sharded one, the rank's own shard. */
   const unsigned char *data;
   size_t size;
 } oar_region;
+
+typedef struct oar_entry oar_entry;
 
 typedef struct oar_artifact {
   const unsigned char *file;
   size_t file_size;
   oar_allocation *allocations;
+  /* The directory's checksum, which covers all the others. */
+  uint64_t identity;
+  oar_entry *entries;
+  size_t entry_count;
+  oar_mesh mesh;
   oar_region plan;
   oar_region code;
   oar_region *sections;
@@ -24,8 +34,12 @@ typedef struct oar_artifact {
   size_t weight_count;
 } oar_artifact;
 
-/* `artifact` starts zeroed, and must be closed whatever the status. */
+/* Reads and verifies only the directory. `artifact` starts zeroed, and must be closed whatever the
+ * status. */
 oar_status oar_artifact_open(const char *path, oar_artifact *artifact, oar_error *error);
+
+/* Verifies all that the rank uses, and unmaps the shards of the others. */
+oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *error);
 
 void oar_artifact_close(oar_artifact *artifact);
 

@@ -43,6 +43,10 @@ static const char *step_problem(const oar_plan *plan, const oar_entry_point *ent
                       (size_t)offset + (size_t)size > space_bytes(plan, entry, values, buffer)))
       return "has a buffer outside its memory";
   }
+  if (step->kind == OAR_WAIT)
+    return NULL;
+  if (step->kind == OAR_COLLECTIVE)
+    return oar_collective_problem(step, values);
   if (step->kind == OAR_COPY)
     return values[step->buffers[0].size] == values[step->buffers[1].size]
                ? NULL
@@ -70,8 +74,8 @@ oar_status oar_check_sizes(const oar_plan *plan, const oar_entry_point *entry,
     const oar_step *step = &entry->steps[i];
     const char *problem = step_problem(plan, entry, values, step);
     if (problem)
-      return oar_fail(error, OAR_INVALID_ARTIFACT, "step %zu of the plan (%s) %s", i,
-                      step->kind == OAR_COPY ? "a copy" : step->label, problem);
+      return oar_fail(error, OAR_INVALID_ARTIFACT, "step %zu of the plan (%s) %s", i, step->label,
+                      problem);
   }
   return OAR_OK;
 }
@@ -131,17 +135,25 @@ static oar_status solve_dimension(const oar_entry_point *entry, const oar_dimens
   return OAR_OK;
 }
 
-oar_status oar_bind(const oar_plan *plan, const oar_entry_point *entry, const oar_tensor *inputs,
-                    oar_binding *binding, oar_error *error) {
+oar_status oar_bind_dimensions(const oar_plan *plan, const oar_entry_point *entry,
+                               const oar_tensor *inputs, oar_binding *binding, oar_error *error) {
   for (size_t i = 0; i < entry->dimension_count; ++i) {
     int64_t value = 0;
     OAR_TRY(solve_dimension(entry, &entry->dimensions[i], inputs, &value, error));
     binding->current &= value == binding->dimensions[i];
     binding->dimensions[i] = value;
   }
-  if (!binding->current && !oar_evaluate_expressions(entry, binding->dimensions, binding->values))
+  int32_t rank = plan->rank == OAR_EVERY_RANK ? 0 : plan->rank;
+  if (!binding->current && !oar_evaluate_expressions(entry, binding->dimensions,
+                                                     &plan->artifact.mesh, rank, binding->values))
     return oar_fail(error, OAR_INVALID_ARGUMENT,
                     "the inputs are too large: a size overflows 64 bits");
+  return OAR_OK;
+}
+
+oar_status oar_bind(const oar_plan *plan, const oar_entry_point *entry, const oar_tensor *inputs,
+                    oar_binding *binding, oar_error *error) {
+  OAR_TRY(oar_bind_dimensions(plan, entry, inputs, binding, error));
   for (size_t i = 0; i < entry->input_count; ++i)
     if (inputs[i].dtype != OAR_DTYPE_NONE || !entry->inputs[i].info.optional)
       OAR_TRY(oar_check_tensor("input", &entry->inputs[i], binding->values, &inputs[i], error));

@@ -17,6 +17,10 @@ typedef struct oar_binding {
 oar_status oar_bind(const oar_plan *plan, const oar_entry_point *entry, const oar_tensor *inputs,
                     oar_binding *binding, oar_error *error);
 
+/* The first half of that: it looks only at the axes that the dimensions are bound from. */
+oar_status oar_bind_dimensions(const oar_plan *plan, const oar_entry_point *entry,
+                               const oar_tensor *inputs, oar_binding *binding, oar_error *error);
+
 /* Checks that, with these values, no size is negative and every buffer lies inside its space. */
 oar_status oar_check_sizes(const oar_plan *plan, const oar_entry_point *entry,
                            const int64_t *values, oar_error *error);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "error.h"
+#include "ranks/flights.h"
 
 /* calloc may return NULL for nothing, which would look like a failure. */
 static void *zeroed(size_t count, size_t item_size) { return calloc(count + 1, item_size); }
@@ -55,7 +56,8 @@ static oar_status initialize(oar_context *context, oar_error *error) {
   const oar_driver *driver = &context->model->driver;
   context->states = zeroed(plan->state_count, sizeof *context->states);
   context->frames = zeroed(plan->entry_point_count, sizeof *context->frames);
-  if (!context->states || !context->frames)
+  context->flights = zeroed(plan->last_ticket + 1, sizeof *context->flights);
+  if (!context->states || !context->frames || !context->flights)
     return oar_fail_to_allocate(error);
   for (size_t i = 0; i < plan->entry_point_count; ++i)
     OAR_TRY(create_frame(&plan->entry_points[i], &context->frames[i], error));
@@ -99,8 +101,11 @@ void oar_context_free(oar_context *context) {
     destroy_frame(driver, &context->frames[i]);
   for (size_t i = 0; context->states && i < plan->state_count; ++i)
     oar_release_on_device(driver, &context->states[i]);
+  for (size_t i = 0; context->flights && i <= plan->last_ticket; ++i)
+    oar_release_flight(&context->flights[i]);
   oar_release_on_device(driver, &context->arena);
   oar_release_on_host(&context->text);
+  free(context->flights);
   free(context->frames);
   free(context->states);
   free(context);

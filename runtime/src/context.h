@@ -25,6 +25,10 @@ struct oar_context {
   oar_frame *frames;
   /* What generation keeps on the host. */
   oar_block text;
+  /* By ticket. */
+  struct oar_flight *flights;
+  /* The queue holds a collective of the device's own, which may not have finished. */
+  bool awaits_other_devices;
 };
 
 #endif

@@ -74,8 +74,33 @@ static const void *find_extension(const oar_device_api *api, uint32_t type, size
   return NULL;
 }
 
+static bool has_all_collectives(const oar_device_collectives *table) {
+  return table->prepare && table->get_unique_id && table->create_communicator &&
+         table->check_communicator && table->abort_communicator && table->destroy_communicator &&
+         table->can_reduce && table->submit && table->wait && table->query;
+}
+
+static oar_status open_index(oar_driver *driver, int32_t threads, int32_t index, oar_error *error) {
+  oar_device_options options = {.struct_size = sizeof options, .threads = threads, .index = index};
+  oar_device_error cause;
+  OAR_TRY(oar_device_outcome(driver->api->open(&options, &driver->device, &cause), &cause, error));
+  driver->index = index;
+  driver->is_open = true;
+  return OAR_OK;
+}
+
+/* A launcher may show each rank only its own device. */
+static oar_status open_preferred(oar_driver *driver, int32_t threads, int32_t preferred,
+                                 oar_error *error) {
+  oar_status status = open_index(driver, threads, preferred, error);
+  if (status != OAR_UNSUPPORTED || preferred == 0)
+    return status;
+  bool has_several = open_index(driver, threads, 1, NULL) == OAR_OK;
+  return has_several ? status : open_index(driver, threads, 0, error);
+}
+
 oar_status oar_driver_open(const char *choice, const char *needed, int32_t threads,
-                           oar_driver *driver, oar_error *error) {
+                           int32_t preferred, oar_driver *driver, oar_error *error) {
   /* Only the application names a library, never the artifact. */
   if (choice && strchr(choice, '/'))
     OAR_TRY(load_plugin(choice, driver, error));
@@ -91,13 +116,16 @@ oar_status oar_driver_open(const char *choice, const char *needed, int32_t threa
   driver->borrowing =
       find_extension(api, OAR_DEVICE_EXTENSION_BORROWING, sizeof *driver->borrowing);
   driver->uses_host_memory = api->flags & OAR_DEVICE_USES_HOST_MEMORY;
+  driver->collectives =
+      find_extension(api, OAR_DEVICE_EXTENSION_COLLECTIVES, sizeof *driver->collectives);
+  if (driver->collectives && !has_all_collectives(driver->collectives))
+    return oar_fail(error, OAR_DEVICE_ERROR,
+                    "the device '%s' has an incomplete table of collectives", api->name);
 
-  oar_device_options options = {
-      .struct_size = sizeof options, .threads = threads, .index = driver->index};
-  oar_device_error cause;
-  OAR_TRY(oar_device_outcome(api->open(&options, &driver->device, &cause), &cause, error));
-  driver->is_open = true;
-  return OAR_OK;
+  bool is_chosen = choice && !driver->library && strchr(choice, ':');
+  if (is_chosen || !(api->flags & OAR_DEVICE_IS_NUMBERED))
+    return open_index(driver, threads, driver->index, error);
+  return open_preferred(driver, threads, preferred, error);
 }
 
 void oar_driver_close(oar_driver *driver) {

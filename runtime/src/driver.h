@@ -14,6 +14,8 @@ typedef struct oar_driver {
   const oar_device_timing *timing;
   /* NULL when the device takes no tensors that are already on it. */
   const oar_device_borrowing *borrowing;
+  /* NULL when collectives go through the host. */
+  const oar_device_collectives *collectives;
   bool uses_host_memory;
   /* Which of its kind the device is. */
   int32_t index;
@@ -22,9 +24,10 @@ typedef struct oar_driver {
 } oar_driver;
 
 /* Opens the device that `choice` names, which must be the one called `needed`. `driver` starts
- * zeroed, and must be closed whatever the status. */
+ * zeroed, and must be closed whatever the status. If `choice` has no number, it is the device
+ * `preferred`, or else the only one. */
 oar_status oar_driver_open(const char *choice, const char *needed, int32_t threads,
-                           oar_driver *driver, oar_error *error);
+                           int32_t preferred, oar_driver *driver, oar_error *error);
 
 void oar_driver_close(oar_driver *driver);
 

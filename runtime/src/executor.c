@@ -2,8 +2,11 @@
 
 #include <inttypes.h>
 
-#include "context.h"
+#include "checksum.h"
+#include "cpu/clock.h"
 #include "error.h"
+#include "ranks/agreement.h"
+#include "ranks/flights.h"
 
 static oar_frame *find_frame(const oar_context *context, const oar_entry_point *entry) {
   for (size_t i = 0; i < context->model->plan.entry_point_count; ++i)
@@ -79,7 +82,18 @@ static void *space_memory(const oar_context *context, const oar_frame *frame,
 }
 
 static bool has_work(const oar_step *step, const int64_t *values) {
-  return values[step->kind == OAR_LAUNCH ? step->work : step->buffers[0].size] > 0;
+  return step->kind != OAR_WAIT &&
+         values[step->kind == OAR_LAUNCH ? step->work : step->buffers[0].size] > 0;
+}
+
+static void find_buffers(const oar_context *context, const oar_frame *frame, const oar_step *step) {
+  const int64_t *values = frame->binding.values;
+  for (size_t i = 0; i < step->buffer_count; ++i) {
+    const oar_buffer *buffer = &step->buffers[i];
+    size_t size = (size_t)values[buffer->size];
+    frame->buffers[i] = (oar_device_buffer){space_memory(context, frame, buffer),
+                                            size > 0 ? (size_t)values[buffer->offset] : 0, size};
+  }
 }
 
 /* `seconds` is NULL unless the step is to be timed. */
@@ -88,12 +102,7 @@ static oar_device_status submit_step(const oar_context *context, const oar_frame
                                      oar_device_error *cause) {
   const oar_driver *driver = &context->model->driver;
   const int64_t *values = frame->binding.values;
-  for (size_t i = 0; i < step->buffer_count; ++i) {
-    const oar_buffer *buffer = &step->buffers[i];
-    size_t size = (size_t)values[buffer->size];
-    frame->buffers[i] = (oar_device_buffer){space_memory(context, frame, buffer),
-                                            size > 0 ? (size_t)values[buffer->offset] : 0, size};
-  }
+  find_buffers(context, frame, step);
   if (step->kind == OAR_COPY)
     return driver->api->copy(context->queue, &frame->buffers[0], &frame->buffers[1], cause);
 
@@ -113,49 +122,134 @@ static oar_device_status submit_step(const oar_context *context, const oar_frame
                  : driver->api->launch(context->queue, &launch, cause);
 }
 
-static oar_status submit_call(oar_context *context, oar_frame *frame, bool timed,
-                              oar_error *error) {
-  const oar_driver *driver = &context->model->driver;
-  OAR_TRY(oar_arguments_send(&frame->arguments, driver, context->queue, error));
+/* Starts a collective, finishes one, or both. Its time is how long that holds up the host. */
+static oar_status communicate(oar_context *context, oar_frame *frame, size_t index, bool timed,
+                              oar_progress *progress, oar_error *error) {
+  const oar_step *steps = frame->entry->steps, *step = &steps[index];
+  size_t subject = step->kind == OAR_WAIT ? step->awaited : index;
+  if (timed) {
+    OAR_TRY(oar_settle_device(context, error));
+    oar_synchronize(context, progress);
+  }
+  int64_t start = timed ? oar_cpu_nanoseconds() : 0;
+  if (step->kind == OAR_COLLECTIVE) {
+    frame->seconds[index] = 0;
+    find_buffers(context, frame, step);
+    OAR_TRY(oar_start_collective(context, frame, step, progress, error));
+  }
+  if (!step->is_overlapped)
+    OAR_TRY(oar_finish_collective(context, frame, &steps[subject], progress, error));
+  if (timed) {
+    OAR_TRY(oar_settle_device(context, error));
+    frame->seconds[subject] += (double)(oar_cpu_nanoseconds() - start) * 1e-9;
+  }
+  return OAR_OK;
+}
+
+/* It fails only if the job breaks. Any other failure goes to `progress`. */
+static oar_status submit_steps(oar_context *context, oar_frame *frame, bool timed,
+                               oar_progress *progress, oar_error *error) {
+  const oar_model *model = context->model;
   for (size_t i = 0; i < frame->entry->step_count; ++i) {
     const oar_step *step = &frame->entry->steps[i];
-    oar_device_error cause;
-    if (has_work(step, frame->binding.values))
-      OAR_TRY(oar_device_outcome(
-          submit_step(context, frame, step, timed ? &frame->seconds[i] : NULL, &cause), &cause,
-          error));
+    progress->step += progress->status == OAR_OK;
+    if (step->kind == OAR_COLLECTIVE || step->kind == OAR_WAIT) {
+      OAR_TRY(communicate(context, frame, i, timed, progress, error));
+    } else if (progress->status == OAR_OK && has_work(step, frame->binding.values)) {
+      oar_device_error cause;
+      double *seconds = timed ? &frame->seconds[i] : NULL;
+      oar_note_outcome(progress, submit_step(context, frame, step, seconds, &cause), &cause);
+      if (model->plan.last_ticket > 0)
+        OAR_TRY(oar_nudge_flights(context, error));
+    }
   }
-  return oar_arguments_fetch(&frame->arguments, driver, context->queue, error);
+  progress->step += progress->status == OAR_OK;
+  OAR_TRY(oar_settle_device(context, error));
+  if (progress->status == OAR_OK)
+    progress->status =
+        oar_arguments_fetch(&frame->arguments, &model->driver, context->queue, &progress->cause);
+  return OAR_OK;
 }
 
 static void report_profile(const oar_plan *plan, const oar_frame *frame,
                            const oar_profile *profile) {
   for (size_t i = 0; i < frame->entry->step_count; ++i) {
     const oar_step *step = &frame->entry->steps[i];
-    if (step->kind == OAR_LAUNCH && has_work(step, frame->binding.values))
-      profile->report(profile->user_data, plan->kernels[step->kernel], step->label,
-                      frame->seconds[i]);
+    if (step->kind != OAR_COPY && has_work(step, frame->binding.values))
+      profile->report(profile->user_data,
+                      step->collective ? oar_collective_name(step->collective->kind)
+                                       : plan->kernels[step->kernel],
+                      step->label, frame->seconds[i]);
   }
 }
 
-oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error) {
-  oar_frame *frame = NULL;
-  OAR_TRY(bind_call(context, call, &frame, error));
-  const oar_model *model = context->model;
-  const int64_t *values = frame->binding.values;
-  const oar_profile *profile = NULL;
-  OAR_TRY(read_extensions(&model->driver, call, &profile, error));
-  OAR_TRY(oar_arguments_accept(&frame->arguments, &model->driver, call, values, error));
-  OAR_TRY(oar_reserve_on_device(&model->driver, &context->arena,
-                                (size_t)values[frame->entry->arena_bytes], error));
+/* All that can fail for want of memory or for a wrong argument, and so before any rank goes on. */
+static oar_status prepare(oar_context *context, const oar_call *call, oar_frame **frame,
+                          const oar_profile **profile, oar_error *error) {
+  const oar_driver *driver = &context->model->driver;
+  OAR_TRY(bind_call(context, call, frame, error));
+  const int64_t *values = (*frame)->binding.values;
+  OAR_TRY(read_extensions(driver, call, profile, error));
+  OAR_TRY(oar_arguments_accept(&(*frame)->arguments, driver, call, values, error));
+  OAR_TRY(oar_reserve_on_device(driver, &context->arena,
+                                (size_t)values[(*frame)->entry->arena_bytes], error));
+  OAR_TRY(oar_reserve_flights(context, *frame, error));
+  return oar_arguments_send(&(*frame)->arguments, driver, context->queue, error);
+}
 
-  oar_device_fault fault = {0};
-  oar_status submitted = submit_call(context, frame, profile != NULL, error);
-  OAR_TRY(oar_finish_queue(&model->driver, context->queue, submitted, &fault, error));
-  if (fault.code != 0)
-    return oar_explain_fault(&model->plan, fault, error);
+static uint64_t fingerprint(const oar_plan *plan, const oar_frame *frame) {
+  const oar_entry_point *entry = frame->entry;
+  const uint64_t parts[] = {
+      plan->artifact.identity, (uint64_t)(entry - plan->entry_points),
+      oar_checksum(frame->binding.dimensions, entry->dimension_count * sizeof(int64_t))};
+  return oar_checksum(parts, sizeof parts);
+}
+
+static void agree(oar_job *job, oar_topic topic, uint64_t print, oar_progress *progress) {
+  oar_vote vote = {
+      .topic = topic, .status = progress->status, .step = progress->step, .fingerprint = print};
+  progress->status = oar_agree(job, &vote, &progress->cause);
+}
+
+static void run(oar_context *context, const oar_call *call, oar_progress *progress) {
+  const oar_model *model = context->model;
+  oar_job *job = model->ranks.job;
+  oar_frame *frame = NULL;
+  const oar_profile *profile = NULL;
+  progress->status = prepare(context, call, &frame, &profile, &progress->cause);
+  if (job)
+    agree(job, OAR_STARTING_A_CALL,
+          progress->status == OAR_OK ? fingerprint(&model->plan, frame) : 0, progress);
+
+  bool has_started = progress->status == OAR_OK;
+  oar_error cause;
+  if (has_started && submit_steps(context, frame, profile != NULL, progress, &cause) != OAR_OK) {
+    oar_abort_flights(context);
+    progress->status = OAR_JOB_FAILED;
+    progress->cause = cause;
+  }
+  oar_synchronize(context, progress);
+  if (job && has_started)
+    agree(job, OAR_ENDING_A_CALL, 0, progress);
+  if (progress->status != OAR_OK)
+    return;
   oar_arguments_write_back(&frame->arguments);
   if (profile)
     report_profile(&model->plan, frame, profile);
-  return OAR_OK;
+}
+
+oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error) {
+  if (!context || !call)
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "the context or the call is NULL");
+  const oar_membership *ranks = &context->model->ranks;
+  if (ranks->job)
+    OAR_TRY(oar_job_enter(ranks->job, ranks->timeout, error));
+  oar_progress progress;
+  progress.step = 0;
+  run(context, call, &progress);
+  if (ranks->job)
+    oar_job_exit(ranks->job);
+  if (progress.status != OAR_OK && error)
+    *error = progress.cause;
+  return progress.status;
 }

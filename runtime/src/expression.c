@@ -11,14 +11,17 @@ static bool floor_divide(int64_t left, int64_t right, int64_t *result) {
   return true;
 }
 
-static bool evaluate(const oar_expression *row, const int64_t *dimensions, const int64_t *values,
-                     int64_t *result) {
+static bool evaluate(const oar_expression *row, const int64_t *dimensions, const oar_mesh *mesh,
+                     int32_t rank, const int64_t *values, int64_t *result) {
   switch (row->kind) {
   case OAR_CONSTANT:
     *result = row->left;
     return true;
   case OAR_DIMENSION:
     *result = dimensions[row->left];
+    return true;
+  case OAR_COORDINATE:
+    *result = oar_coordinate(mesh, rank, (size_t)row->left);
     return true;
   case OAR_ADD:
     return !__builtin_add_overflow(values[row->left], values[row->right], result);
@@ -37,9 +40,9 @@ static bool evaluate(const oar_expression *row, const int64_t *dimensions, const
 }
 
 bool oar_evaluate_expressions(const oar_entry_point *entry, const int64_t *dimensions,
-                              int64_t *values) {
+                              const oar_mesh *mesh, int32_t rank, int64_t *values) {
   for (size_t i = 0; i < entry->expression_count; ++i)
-    if (!evaluate(&entry->expressions[i], dimensions, values, &values[i]))
+    if (!evaluate(&entry->expressions[i], dimensions, mesh, rank, values, &values[i]))
       return false;
   return true;
 }

@@ -7,9 +7,9 @@
 
 /* Stores the value of every row. Returns false if one overflows. */
 bool oar_evaluate_expressions(const oar_entry_point *entry, const int64_t *dimensions,
-                              int64_t *values);
+                              const oar_mesh *mesh, int32_t rank, int64_t *values);
 
-/* Spells a row as Python would, cut short if it does not fit. */
+/* Spells a row that does not depend on the rank as Python would, cut short if it does not fit. */
 void oar_print_expression(const oar_entry_point *entry, oar_expression_id id, char *text,
                           size_t capacity);
 

@@ -7,7 +7,7 @@
 #include "error.h"
 #include "weights/placement.h"
 
-enum { MAX_THREADS = 1024, FIRST_OPTIONS_SIZE = offsetof(oar_load_options, weights) };
+enum { MAX_THREADS = 1024 };
 
 static oar_status load_program(oar_model *model, oar_error *error) {
   const oar_plan *plan = &model->plan;
@@ -28,39 +28,68 @@ static oar_status load_program(oar_model *model, oar_error *error) {
   return OAR_OK;
 }
 
-static oar_status load(const char *path, const oar_load_options *options, oar_model *model,
-                       oar_checkpoint *checkpoint, oar_error *error) {
-  const char *weights = options->struct_size == FIRST_OPTIONS_SIZE ? NULL : options->weights;
-  OAR_TRY(oar_plan_open(path, &model->plan, error));
-  OAR_TRY(oar_open_weights(&model->plan, weights, checkpoint, error));
-  OAR_TRY(oar_driver_open(options->device, model->plan.device, options->threads, &model->driver,
-                          error));
+static oar_status load_own_part(const oar_load_options *options, oar_model *model,
+                                oar_checkpoint *checkpoint, oar_error *error) {
+  const oar_job *job = model->ranks.job;
+  int32_t threads = options->threads == 0 && job ? job->threads : options->threads;
+  OAR_TRY(oar_plan_read(&model->plan, job ? job->all.position : 0, error));
+  OAR_TRY(oar_open_weights(&model->plan, options->weights, checkpoint, error));
+  OAR_TRY(oar_driver_open(options->device, model->plan.device, threads,
+                          job ? job->host_position : 0, &model->driver, error));
   OAR_TRY(load_program(model, error));
-  return oar_place_weights(model, weights ? checkpoint : NULL, error);
+  return oar_place_weights(model, options->weights ? checkpoint : NULL, error);
 }
 
-oar_status oar_model_load(const char *path, const oar_load_options *options, oar_model **model,
+static oar_status load(const char *path, const oar_load_options *options, oar_model *model,
+                       oar_checkpoint *checkpoint, oar_error *error) {
+  oar_membership *ranks = &model->ranks;
+  double timeout = options->timeout > 0 ? options->timeout : OAR_DEFAULT_TIMEOUT;
+  OAR_TRY(oar_artifact_open(path, &model->plan.artifact, error));
+  OAR_TRY(oar_join_for_mesh(&model->plan.artifact.mesh, timeout, ranks, error));
+  if (!ranks->job)
+    return load_own_part(options, model, checkpoint, error);
+  OAR_TRY(oar_job_enter(ranks->job, timeout, error));
+  oar_status status = load_own_part(options, model, checkpoint, error);
+  status = oar_form_circles(&model->plan, &model->driver, status, ranks, error);
+  oar_job_exit(ranks->job);
+  return status;
+}
+
+/* The fields that an older caller lacks stay zero. */
+static oar_status read_options(const oar_load_options *given, oar_load_options *options,
+                               oar_error *error) {
+  size_t size = given->struct_size;
+  if (size != sizeof *given && size != offsetof(oar_load_options, weights) &&
+      size != offsetof(oar_load_options, timeout))
+    return oar_fail(error, OAR_INVALID_ARGUMENT,
+                    "oar_load_options.struct_size is %zu, but this runtime knows only %zu", size,
+                    sizeof *given);
+  memcpy(options, given, size);
+  if (options->threads < 0 || options->threads > MAX_THREADS)
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "threads must be from 1 to %d, not %" PRId32,
+                    MAX_THREADS, options->threads);
+  if (!(options->timeout >= 0))
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "timeout must be above 0 seconds, not %g",
+                    options->timeout);
+  return OAR_OK;
+}
+
+oar_status oar_model_load(const char *path, const oar_load_options *given, oar_model **model,
                           oar_error *error) {
-  static const oar_load_options DEFAULTS = {.struct_size = sizeof DEFAULTS};
   if (model)
     *model = NULL;
   if (!path || !model)
     return oar_fail(error, OAR_INVALID_ARGUMENT, "the path or the place for the model is NULL");
-  options = options ? options : &DEFAULTS;
-  if (options->struct_size != sizeof *options && options->struct_size != FIRST_OPTIONS_SIZE)
-    return oar_fail(error, OAR_INVALID_ARGUMENT,
-                    "oar_load_options.struct_size is %zu, but this runtime knows only %zu",
-                    options->struct_size, sizeof *options);
-  if (options->threads < 0 || options->threads > MAX_THREADS)
-    return oar_fail(error, OAR_INVALID_ARGUMENT, "threads must be from 1 to %d, not %" PRId32,
-                    MAX_THREADS, options->threads);
+  oar_load_options options = {0};
+  if (given)
+    OAR_TRY(read_options(given, &options, error));
 
   oar_model *loaded = calloc(1, sizeof *loaded);
   if (!loaded)
     return oar_fail_to_allocate(error);
   oar_error cause;
   oar_checkpoint checkpoint = {0};
-  oar_status status = load(path, options, loaded, &checkpoint, &cause);
+  oar_status status = load(path, &options, loaded, &checkpoint, &cause);
   oar_checkpoint_close(&checkpoint);
   if (status != OAR_OK) {
     oar_model_free(loaded);
@@ -76,6 +105,7 @@ void oar_model_free(oar_model *model) {
   for (size_t i = 0; model->weights && i < model->plan.artifact.weight_count; ++i)
     oar_release_on_device(&model->driver, &model->weights[i]);
   free(model->weights);
+  oar_release_circles(&model->driver, &model->ranks);
   if (model->program)
     model->driver.api->unload_program(model->driver.device, model->program);
   oar_driver_close(&model->driver);
@@ -84,6 +114,8 @@ void oar_model_free(oar_model *model) {
 }
 
 bool oar_model_has_state(const oar_model *model) { return model->plan.state_count > 0; }
+
+int32_t oar_model_rank(const oar_model *model) { return model->plan.rank; }
 
 const void *oar_model_section(const oar_model *model, const char *name, size_t *size) {
   const oar_artifact *artifact = &model->plan.artifact;

@@ -3,6 +3,7 @@
 
 #include "driver.h"
 #include "plan.h"
+#include "ranks/membership.h"
 
 struct oar_model {
   oar_plan plan;
@@ -10,6 +11,7 @@ struct oar_model {
   oar_device_program *program;
   /* With no capacity where the device reads the file's mapping in place. */
   oar_block *weights;
+  oar_membership ranks;
 };
 
 #endif

@@ -8,10 +8,10 @@
 #include "error.h"
 #include "expression.h"
 
-static const char *const OPERATORS[] = {"constant", "dimension", "add", "mul",
-                                        "floordiv", "min",       "max"};
+static const char *const OPERATORS[] = {"constant", "dimension", "coordinate", "add",
+                                        "mul",      "floordiv",  "min",        "max"};
 static const char *const SPACES[] = {"input", "output", "weight", "state", "arena"};
-static const char *const STEP_KINDS[] = {"launch", "copy"};
+static const char *const STEP_KINDS[] = {"launch", "copy", "collective", "wait"};
 static const char *const CHECK_KINDS[] = {"index", "divisor", "finite"};
 
 static const char **read_strings(oar_reader *reader, size_t *count) {
@@ -27,6 +27,14 @@ static bool read_flag(oar_reader *reader) {
 
 static oar_expression_id read_expression_id(oar_reader *reader, const oar_entry_point *entry) {
   return oar_read_index(reader, entry->expression_count, "a size names no expression");
+}
+
+/* What the caller or another rank sees must be the same on every rank. */
+static oar_expression_id read_common_size(oar_reader *reader, const oar_entry_point *entry) {
+  oar_expression_id id = read_expression_id(reader, entry);
+  oar_require(reader, reader->status != OAR_OK || !entry->expressions[id].depends_on_rank,
+              "the size of a tensor or a collective depends on the rank");
+  return id;
 }
 
 static void read_dimension(oar_reader *reader, oar_dimension *dimension) {
@@ -51,16 +59,24 @@ static bool has_source(const oar_dimension *dimension, const oar_entry_point *en
   return !input->optional && dimension->axis < (size_t)input->rank;
 }
 
-static void read_expression(oar_reader *reader, const oar_entry_point *entry, size_t row) {
+static void read_expression(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                            size_t row) {
   oar_expression *expression = &entry->expressions[row];
   expression->kind = oar_read_choice(reader, "operator", OPERATORS, OAR_COUNT(OPERATORS));
   expression->left = oar_read_integer(reader);
   expression->right = oar_read_integer(reader);
   size_t left = (size_t)expression->left, right = (size_t)expression->right;
-  if (expression->kind == OAR_DIMENSION)
+  if (expression->kind == OAR_DIMENSION) {
     oar_require(reader, left < entry->dimension_count, "an expression names no dimension");
-  else if (expression->kind != OAR_CONSTANT)
+  } else if (expression->kind == OAR_COORDINATE) {
+    oar_require(reader, left < plan->artifact.mesh.axis_count, "an expression names no mesh axis");
+    expression->depends_on_rank = true;
+  } else if (expression->kind != OAR_CONSTANT) {
     oar_require(reader, left < row && right < row, "an expression comes before its operands");
+    expression->depends_on_rank =
+        reader->status == OAR_OK &&
+        (entry->expressions[left].depends_on_rank || entry->expressions[right].depends_on_rank);
+  }
 }
 
 static void read_tensor(oar_reader *reader, const oar_entry_point *entry, oar_tensor_spec *tensor) {
@@ -74,7 +90,7 @@ static void read_tensor(oar_reader *reader, const oar_entry_point *entry, oar_te
   info->rank =
       (int32_t)oar_read_index(reader, OAR_MAX_RANK + 1, "an input or output has too many axes");
   for (int32_t axis = 0; axis < info->rank; ++axis)
-    tensor->shape[axis] = read_expression_id(reader, entry);
+    tensor->shape[axis] = read_common_size(reader, entry);
   info->written = read_flag(reader);
   info->optional = read_flag(reader);
   tensor->default_element = oar_read_integer(reader);
@@ -89,7 +105,7 @@ static oar_tensor_spec *read_tensors(oar_reader *reader, const oar_entry_point *
 }
 
 static oar_buffer read_buffer(oar_reader *reader, const oar_plan *plan,
-                              const oar_entry_point *entry) {
+                              const oar_entry_point *entry, const oar_step *step) {
   const size_t tensor_counts[OAR_SPACE_COUNT] = {[OAR_INPUT] = entry->input_count,
                                                  [OAR_OUTPUT] = entry->output_count,
                                                  [OAR_WEIGHT] = plan->artifact.weight_count,
@@ -99,7 +115,8 @@ static oar_buffer read_buffer(oar_reader *reader, const oar_plan *plan,
   buffer.space = oar_read_choice(reader, "memory space", SPACES, OAR_COUNT(SPACES));
   buffer.index = oar_read_index(reader, tensor_counts[buffer.space], "a buffer names no tensor");
   buffer.offset = read_expression_id(reader, entry);
-  buffer.size = read_expression_id(reader, entry);
+  buffer.size =
+      step->collective ? read_common_size(reader, entry) : read_expression_id(reader, entry);
   return buffer;
 }
 
@@ -108,7 +125,7 @@ static void read_launch(oar_reader *reader, const oar_plan *plan, const oar_entr
   step->kernel = oar_read_index(reader, plan->kernel_count, "a launch names no kernel");
   step->buffers = oar_read_list(reader, sizeof *step->buffers, &step->buffer_count);
   for (size_t i = 0; i < step->buffer_count; ++i)
-    step->buffers[i] = read_buffer(reader, plan, entry);
+    step->buffers[i] = read_buffer(reader, plan, entry, step);
   step->scalars = oar_read_list(reader, sizeof *step->scalars, &step->scalar_count);
   for (size_t i = 0; i < step->scalar_count; ++i)
     step->scalars[i] = read_expression_id(reader, entry);
@@ -118,31 +135,67 @@ static void read_launch(oar_reader *reader, const oar_plan *plan, const oar_entr
   step->label = oar_read_string(reader);
 }
 
-static void read_copy(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
-                      oar_step *step) {
-  oar_buffer source = read_buffer(reader, plan, entry);
-  oar_buffer destination = read_buffer(reader, plan, entry);
-  step->buffers = oar_reader_allocate(reader, 2, sizeof *step->buffers);
+/* Adds a source and a destination to the step's buffers. */
+static void read_route(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                       oar_step *step) {
+  oar_buffer source = read_buffer(reader, plan, entry, step);
+  oar_buffer destination = read_buffer(reader, plan, entry, step);
   if (reader->status != OAR_OK)
     return;
   step->buffers[step->buffer_count++] = source;
   step->buffers[step->buffer_count++] = destination;
   bool writable = destination.space == OAR_INPUT ? entry->inputs[destination.index].info.written
                                                  : destination.space != OAR_WEIGHT;
-  oar_require(reader, writable, "a copy writes to read-only memory");
+  oar_require(reader, writable,
+              step->collective ? "a collective writes to read-only memory"
+                               : "a copy writes to read-only memory");
 }
 
-static void read_step(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+static void read_copy(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                      oar_step *step) {
+  step->buffers = oar_reader_allocate(reader, 2, sizeof *step->buffers);
+  read_route(reader, plan, entry, step);
+  step->label = "a copy";
+}
+
+static void read_collective(oar_reader *reader, oar_plan *plan, const oar_entry_point *entry,
+                            oar_step *step) {
+  step->collective = oar_read_collective(reader, plan);
+  step->buffers = oar_reader_allocate(reader, OAR_COLLECTIVE_BUFFERS, sizeof *step->buffers);
+  read_route(reader, plan, entry, step);
+  if (read_flag(reader)) {
+    step->collective->is_ragged = true;
+    oar_require(reader, step->collective->kind == OAR_ALL_TO_ALL,
+                "only an all-to-all may have counts");
+    read_route(reader, plan, entry, step);
+    step->collective->row_bytes = read_common_size(reader, entry);
+  }
+  step->label = oar_read_string(reader);
+}
+
+static void read_placement(oar_reader *reader, const oar_entry_point *entry, oar_step *step) {
+  if (oar_read_integer(reader) != 0)
+    oar_refuse(reader, "ability", "several devices");
+  int64_t queue = oar_read_integer(reader);
+  step->is_overlapped = queue == 1 && step->kind == OAR_COLLECTIVE;
+  if (queue != step->is_overlapped)
+    oar_refuse(reader, "ability", "several queues");
+  if (oar_read_integer(reader) != (step->kind == OAR_WAIT))
+    oar_refuse(reader, "ability", "events");
+  if (step->kind == OAR_WAIT)
+    step->awaited = oar_read_index(reader, entry->step_count, "a wait names no step");
+}
+
+static void read_step(oar_reader *reader, oar_plan *plan, const oar_entry_point *entry,
                       oar_step *step) {
   step->kind = oar_read_choice(reader, "kind of step", STEP_KINDS, OAR_COUNT(STEP_KINDS));
-  static const char *const PLACEMENT[] = {"several devices", "several queues", "events"};
-  for (size_t i = 0; i < OAR_COUNT(PLACEMENT); ++i)
-    if (oar_read_integer(reader) != 0)
-      oar_refuse(reader, "ability", PLACEMENT[i]);
+  read_placement(reader, entry, step);
   if (step->kind == OAR_LAUNCH)
     read_launch(reader, plan, entry, step);
-  else
+  else if (step->kind == OAR_COPY)
     read_copy(reader, plan, entry, step);
+  else if (step->kind == OAR_COLLECTIVE)
+    read_collective(reader, plan, entry, step);
 }
 
 static void describe_shape(oar_reader *reader, const oar_entry_point *entry,
@@ -168,24 +221,29 @@ static void try_example(oar_reader *reader, const oar_plan *plan, oar_entry_poin
     return;
   for (size_t i = 0; i < entry->dimension_count; ++i)
     dimensions[i] = entry->dimensions[i].example;
-  oar_require(reader, oar_evaluate_expressions(entry, dimensions, values),
-              "a size overflows for the example inputs");
-  if (reader->status == OAR_OK)
-    reader->status = oar_check_sizes(plan, entry, values, reader->error);
+  const oar_mesh *mesh = &plan->artifact.mesh;
+  int32_t first = plan->rank == OAR_EVERY_RANK ? 0 : plan->rank;
+  int32_t end = plan->rank == OAR_EVERY_RANK ? oar_rank_count(mesh) : first + 1;
+  for (int32_t rank = first; rank < end && reader->status == OAR_OK; ++rank) {
+    oar_require(reader, oar_evaluate_expressions(entry, dimensions, mesh, rank, values),
+                "a size overflows for the example inputs");
+    if (reader->status == OAR_OK)
+      reader->status = oar_check_sizes(plan, entry, values, reader->error);
+  }
   for (size_t i = 0; i < entry->input_count; ++i)
     describe_shape(reader, entry, values, &entry->inputs[i]);
   for (size_t i = 0; i < entry->output_count; ++i)
     describe_shape(reader, entry, values, &entry->outputs[i]);
 }
 
-static void read_entry_point(oar_reader *reader, const oar_plan *plan, oar_entry_point *entry) {
+static void read_entry_point(oar_reader *reader, oar_plan *plan, oar_entry_point *entry) {
   entry->name = oar_read_string(reader);
   entry->dimensions = oar_read_list(reader, sizeof *entry->dimensions, &entry->dimension_count);
   for (size_t i = 0; i < entry->dimension_count; ++i)
     read_dimension(reader, &entry->dimensions[i]);
   entry->expressions = oar_read_list(reader, sizeof *entry->expressions, &entry->expression_count);
   for (size_t i = 0; i < entry->expression_count; ++i)
-    read_expression(reader, entry, i);
+    read_expression(reader, plan, entry, i);
   entry->inputs = read_tensors(reader, entry, &entry->input_count);
   entry->outputs = read_tensors(reader, entry, &entry->output_count);
   for (size_t i = 0; i < entry->dimension_count; ++i)
@@ -195,6 +253,7 @@ static void read_entry_point(oar_reader *reader, const oar_plan *plan, oar_entry
   entry->steps = oar_read_list(reader, sizeof *entry->steps, &entry->step_count);
   for (size_t i = 0; i < entry->step_count; ++i)
     read_step(reader, plan, entry, &entry->steps[i]);
+  oar_match_waits(reader, plan, entry);
   try_example(reader, plan, entry);
 }
 
@@ -224,6 +283,12 @@ static void read_plan(oar_reader *reader, oar_plan *plan) {
 
 oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
   OAR_TRY(oar_artifact_open(path, &plan->artifact, error));
+  return oar_plan_read(plan, OAR_EVERY_RANK, error);
+}
+
+oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
+  plan->rank = rank;
+  OAR_TRY(oar_artifact_verify(&plan->artifact, rank, error));
   oar_reader reader = {.next = plan->artifact.plan.data,
                        .left = plan->artifact.plan.size,
                        .allocations = &plan->artifact.allocations,
@@ -231,7 +296,7 @@ oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
   OAR_TRY(oar_read_generation_settings(plan, error));
-  return oar_read_recipe(&plan->artifact, plan->kernel_count, &plan->recipe, error);
+  return oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error);
 }
 
 oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error) {

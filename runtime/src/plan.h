@@ -6,6 +6,7 @@
 #include "artifact.h"
 #include "generation/settings.h"
 #include "oarlock_device.h"
+#include "ranks/collective.h"
 #include "weights/recipe.h"
 
 /* A row of the entry point's expression table. */
@@ -14,6 +15,7 @@ typedef size_t oar_expression_id;
 typedef enum oar_operator {
   OAR_CONSTANT,
   OAR_DIMENSION,
+  OAR_COORDINATE,
   OAR_ADD,
   OAR_MUL,
   OAR_FLOORDIV,
@@ -21,11 +23,13 @@ typedef enum oar_operator {
   OAR_MAX,
 } oar_operator;
 
-/* `left` is a constant's value or a dimension's index; otherwise both name earlier rows. */
+/* `left` is a constant's value, or the index of a dimension or a mesh axis; otherwise both name
+ * earlier rows. */
 typedef struct oar_expression {
   oar_operator kind;
   int64_t left;
   int64_t right;
+  bool depends_on_rank;
 } oar_expression;
 
 /* Bound from an input: shape[axis] == scale * value + offset. */
@@ -63,13 +67,19 @@ typedef struct oar_buffer {
   oar_expression_id size;
 } oar_buffer;
 
-typedef enum oar_step_kind { OAR_LAUNCH, OAR_COPY } oar_step_kind;
+typedef enum oar_step_kind { OAR_LAUNCH, OAR_COPY, OAR_COLLECTIVE, OAR_WAIT } oar_step_kind;
 
 typedef struct oar_step {
   oar_step_kind kind;
   /* A copy has two: its source and its destination. */
   oar_buffer *buffers;
   size_t buffer_count;
+  /* NULL in any other kind of step. */
+  oar_collective *collective;
+  bool is_overlapped;
+  /* The index of the step that a wait completes. */
+  size_t awaited;
+  const char *label;
   /* The rest is a launch's. */
   size_t kernel;
   oar_expression_id *scalars;
@@ -77,7 +87,6 @@ typedef struct oar_step {
   oar_expression_id work;
   oar_expression_id grain;
   oar_expression_id scratch_bytes;
-  const char *label;
 } oar_step;
 
 struct oar_entry_point {
@@ -109,6 +118,8 @@ typedef struct oar_state {
 
 typedef struct oar_plan {
   oar_artifact artifact;
+  /* Whose shards and coordinates these are, or OAR_EVERY_RANK. */
+  int32_t rank;
   const char *target;
   const char *device;
   const char *architecture;
@@ -122,6 +133,9 @@ typedef struct oar_plan {
   size_t state_count;
   oar_entry_point *entry_points;
   size_t entry_point_count;
+  oar_grouping *groupings;
+  size_t grouping_count;
+  size_t last_ticket;
   oar_recipe recipe;
   oar_generation_settings generation;
 } oar_plan;
@@ -129,6 +143,9 @@ typedef struct oar_plan {
 /* Opens an artifact for any device and validates it, leaving its code alone. `plan` starts zeroed,
  * and must be closed whatever the status. */
 oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error);
+
+/* The second half of oar_plan_open, once `plan->artifact` is open, and for one rank. */
+oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error);
 
 /* Fails in the words of the check that a kernel has reported. */
 oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error);

@@ -12,20 +12,31 @@ set_tests_properties(write_artifacts write_gpu_artifacts build_stand_in PROPERTI
   FIXTURES_SETUP artifacts
   ENVIRONMENT_MODIFICATION PYTHONPATH=path_list_prepend:${root}/compiler)
 add_test(NAME write_checkpoints COMMAND Python::Interpreter ${root}/tests/weights/hand_bound.py .)
-set_tests_properties(write_checkpoints PROPERTIES
+add_test(NAME write_sharded COMMAND Python::Interpreter ${root}/tests/ranks/sharded_plans.py .)
+set_tests_properties(write_checkpoints write_sharded PROPERTIES
   FIXTURES_SETUP artifacts
   ENVIRONMENT_MODIFICATION
-    "PYTHONPATH=path_list_prepend:${root}/compiler;PYTHONPATH=path_list_prepend:${root}/tests/runtime")
+    PYTHONPATH=path_list_prepend:${root}/compiler:${root}/tests/runtime:${root}/tests/devices)
 
-foreach(name api cores damage gpu_calls gpu_image layout npz plugin pool weights)
+foreach(name api cores damage gpu_calls gpu_image layout mesh npz plugin pool weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE oarlock_objects)
   add_test(NAME ${name} COMMAND test_${name})
   set_tests_properties(${name} PROPERTIES FIXTURES_REQUIRED artifacts TIMEOUT 300)
 endforeach()
 
-target_link_options(test_api PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=posix_memalign,--wrap=mmap)
+# With the extra `mpi` of the same Python.
+get_filename_component(programs ${Python_EXECUTABLE} DIRECTORY)
+add_executable(test_ranks test_ranks.c)
+target_link_libraries(test_ranks PRIVATE oarlock_objects)
+add_test(NAME ranks COMMAND ${programs}/mpiexec -n 3 $<TARGET_FILE:test_ranks>)
+set_tests_properties(ranks PROPERTIES FIXTURES_REQUIRED artifacts TIMEOUT 300
+  ENVIRONMENT OARLOCK_MPI_LIBRARY=${programs}/../lib/libmpi.so.12)
+
+foreach(name api ranks)
+  target_link_options(test_${name} PRIVATE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=posix_memalign,--wrap=mmap)
+endforeach()
 target_sources(test_npz PRIVATE ../tools/atomic_file.c ../tools/npy.c ../tools/npz.c ../tools/zip.c)
 target_include_directories(test_npz PRIVATE ../tools)
 

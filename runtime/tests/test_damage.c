@@ -42,10 +42,16 @@ static image read_image(const char *path) {
   return file;
 }
 
+/* Loading a sharded artifact would need a job. */
+static bool is_sharded;
+
 static void check_refused(const unsigned char *bytes, size_t size) {
   oar_model *model;
+  oar_plan plan = {0};
   write_file(SCRATCH, bytes, size);
-  oar_status status = oar_model_load(SCRATCH, NULL, &model, &error);
+  oar_status status = is_sharded ? oar_plan_open(SCRATCH, &plan, &error)
+                                 : oar_model_load(SCRATCH, NULL, &model, &error);
+  oar_plan_close(&plan);
   CHECK(status == OAR_INVALID_ARTIFACT ||
         (status == OAR_UNSUPPORTED && strstr(error.message, "format version")));
 }
@@ -122,9 +128,10 @@ static void test_damage_behind_checksums(image *file, size_t start, size_t size)
 }
 
 int main(void) {
-  const char *paths[] = {"affine.oar", "accumulator.oar"};
-  for (size_t i = 0; i < 2; ++i) {
+  const char *paths[] = {"affine.oar", "accumulator.oar", "every_kind.oar"};
+  for (size_t i = 0; i < OAR_COUNT(paths); ++i) {
     image file = read_image(paths[i]);
+    is_sharded = i == 2;
     test_truncations_and_flips(&file);
     test_damage_behind_checksums(&file, file.body, file.body_size);
     test_damage_behind_checksums(&file, file.plan, file.plan_size);

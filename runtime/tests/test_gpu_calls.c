@@ -28,7 +28,7 @@ static void test_tensors_on_the_gpu(oar_context *context) {
   oar_driver gpu = {0};
   oar_device_queue *queue;
   oar_device_error cause;
-  CHECK_OK(oar_driver_open("cuda", "cuda", 0, &gpu, &error));
+  CHECK_OK(oar_driver_open("cuda", "cuda", 0, 0, &gpu, &error));
   CHECK(gpu.api->create_queue(gpu.device, &queue, &cause) == OAR_DEVICE_OK);
 
   /* The output is aligned or not, and apart from the input or over it. */

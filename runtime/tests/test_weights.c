@@ -100,7 +100,7 @@ static void test_damaged_recipe(oar_plan *plan) {
     for (size_t j = 0; j < OAR_COUNT(others); ++j) {
       words[i] = others[j];
       oar_recipe recipe = {0};
-      if (oar_read_recipe(&plan->artifact, plan->kernel_count, &recipe, &error) != OAR_OK)
+      if (oar_read_recipe(&plan->artifact, plan->kernel_count, 0, &recipe, &error) != OAR_OK)
         ++refused;
       else
         refused += !reads(&recipe.parameters, "shards");

@@ -7,13 +7,14 @@
 
 #include "error.h"
 #include "npz.h"
+#include "ranks/job.h"
 #include "summary.h"
 
-enum { EXIT_REFUSED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_REPEAT = 100 * 1000 * 1000 };
+enum { EXIT_REFUSED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_COUNT = 100 * 1000 * 1000 };
 
 static const char USAGE[] =
     "usage: oar-run model.oar [--inputs in.npz] [--outputs out.npz] [--weights PATH]\n"
-    "                         [--threads N] [--repeat N]\n";
+    "                         [--threads N] [--repeat N] [--timeout N]\n";
 
 static const char HELP[] =
     "\n"
@@ -24,7 +25,10 @@ static const char HELP[] =
     "  --weights PATH  a safetensors file or folder to use for the artifact's weights\n"
     "  --threads N     the most threads to use (default: one for each available core)\n"
     "  --repeat N      make the call N times, and print how long one takes\n"
-    "  -h, --help      print this and exit\n";
+    "  --timeout N     the most seconds that a rank waits for the others (default: 60)\n"
+    "  -h, --help      print this and exit\n"
+    "\n"
+    "Start a sharded artifact with mpiexec. Only rank 0 prints and writes.\n";
 
 typedef struct request {
   const char *model;
@@ -34,6 +38,7 @@ typedef struct request {
   int threads;
   /* 0 means one call, not timed. */
   int repeat;
+  int timeout;
 } request;
 
 /* All that a run owns. */
@@ -64,13 +69,10 @@ static int parse_count(const char *option, const char *text, int most) {
 
 static request parse_arguments(int count, char **arguments) {
   static const struct option OPTIONS[] = {
-      {"inputs", required_argument, NULL, 'i'},
-      {"outputs", required_argument, NULL, 'o'},
-      {"threads", required_argument, NULL, 't'},
-      {"repeat", required_argument, NULL, 'r'},
-      {"weights", required_argument, NULL, 'w'},
-      {"help", no_argument, NULL, 'h'},
-      {0},
+      {"inputs", required_argument, NULL, 'i'},  {"outputs", required_argument, NULL, 'o'},
+      {"threads", required_argument, NULL, 't'}, {"repeat", required_argument, NULL, 'r'},
+      {"weights", required_argument, NULL, 'w'}, {"timeout", required_argument, NULL, 'T'},
+      {"help", no_argument, NULL, 'h'},          {0},
   };
   request parsed = {0};
   for (int option; (option = getopt_long(count, arguments, "h", OPTIONS, NULL)) != -1;)
@@ -88,7 +90,10 @@ static request parse_arguments(int count, char **arguments) {
       parsed.threads = parse_count("--threads", optarg, MAX_THREADS);
       break;
     case 'r':
-      parsed.repeat = parse_count("--repeat", optarg, MAX_REPEAT);
+      parsed.repeat = parse_count("--repeat", optarg, MAX_COUNT);
+      break;
+    case 'T':
+      parsed.timeout = parse_count("--timeout", optarg, MAX_COUNT);
       break;
     case 'h':
       printf("%s%s", USAGE, HELP);
@@ -159,20 +164,25 @@ static oar_status time_calls(int repeat, resources *owned, const oar_call *call,
   }
   double first = times[0];
   qsort(times, (size_t)repeat, sizeof *times, compare_doubles);
-  printf("%d calls: median %.4g ms, best %.4g ms, first %.4g ms\n", repeat, times[repeat / 2],
-         times[0], first);
+  if (oar_model_rank(owned->model) == 0)
+    printf("%d calls: median %.4g ms, best %.4g ms, first %.4g ms\n", repeat, times[repeat / 2],
+           times[0], first);
   return OAR_OK;
 }
 
 static oar_status run(const request *wanted, resources *owned, oar_error *error) {
-  oar_load_options options = {
-      .struct_size = sizeof options, .threads = wanted->threads, .weights = wanted->weights};
+  oar_load_options options = {.struct_size = sizeof options,
+                              .threads = wanted->threads,
+                              .weights = wanted->weights,
+                              .timeout = wanted->timeout};
   oar_call call;
   OAR_TRY(oar_model_load(wanted->model, &options, &owned->model, error));
   OAR_TRY(oar_context_create(owned->model, &owned->context, error));
   OAR_TRY(prepare_call(wanted, owned, &call, error));
   OAR_TRY(wanted->repeat ? time_calls(wanted->repeat, owned, &call, error)
                          : oar_run(owned->context, &call, error));
+  if (oar_model_rank(owned->model) != 0)
+    return OAR_OK;
   if (wanted->outputs)
     OAR_TRY(npz_write_outputs(wanted->outputs, call.entry_point, call.outputs, error));
   for (size_t i = 0; i < call.output_count && !wanted->outputs; ++i)
@@ -199,7 +209,7 @@ int main(int count, char **arguments) {
   oar_error error;
   oar_status status = run(&wanted, &owned, &error);
   release(&owned);
-  if (status != OAR_OK)
+  if (status != OAR_OK && !oar_leave_to_first_rank(error.message))
     fprintf(stderr, "oar-run: %s\n", error.message);
   return status == OAR_OK ? EXIT_SUCCESS : EXIT_REFUSED;
 }

@@ -33,7 +33,10 @@ from oarlock_compiler.artifact.plan import (
 )
 from oarlock_compiler.artifact.writer import write_artifact
 
-KERNELS = ("add", "scale", "gather", "check_divisors", "store_scalars", "identify", "read_ends")
+KERNELS = (
+    "add", "scale", "gather", "check_divisors", "store_scalars", "identify", "read_ends",
+    "gather_rows",
+)  # fmt: skip
 BIAS = np.array([10, 20, 30], np.float32)
 TABLE = np.array([0.5, 1.5, 2.5, 3.5, 4.5], np.float32)
 N = DimValue(0)

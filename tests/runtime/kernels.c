@@ -50,6 +50,15 @@ KERNEL(gather) {
       out[i] = table[ids[i]];
 }
 
+/* out[i] = table[ids[i]], in rows of scalars[0] */
+KERNEL(gather_rows) {
+  const float *table = buffers[0];
+  const int64_t *ids = buffers[1];
+  float *out = buffers[2];
+  for (int64_t i = begin * scalars[0]; i < end * scalars[0]; ++i)
+    out[i] = table[ids[i / scalars[0]] * scalars[0] + i % scalars[0]];
+}
+
 /* Reports the error scalars[0] if an element is zero. */
 KERNEL(check_divisors) {
   const int64_t *divisors = buffers[0];

@@ -48,6 +48,7 @@ typedef struct CUDA_KERNEL_NODE_PARAMS {
   X(CUDA_ERROR_STUB_LIBRARY, 34)                                                                   \
   X(CUDA_ERROR_NO_DEVICE, 100)                                                                     \
   X(CUDA_ERROR_NOT_FOUND, 500)                                                                     \
+  X(CUDA_ERROR_NOT_READY, 600)                                                                     \
   X(CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X, 5)                                                         \
   X(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 16)                                                  \
   X(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)                                              \
@@ -106,6 +107,7 @@ enum { OAR_CUDA_CONSTANTS(OAR_CUDA_DEFINE_CONSTANT) };
   X(cuMemsetD8Async, "", (CUdeviceptr, unsigned char, size_t, CUstream)) \
   X(cuStreamCreate, "", (CUstream *, unsigned)) \
   X(cuStreamDestroy, "_v2", (CUstream)) \
+  X(cuStreamQuery, "", (CUstream)) \
   X(cuStreamSynchronize, "", (CUstream)) \
   X(cuStreamWaitEvent, "", (CUstream, CUevent, unsigned)) \
   X(cuEventCreate, "", (CUevent *, unsigned)) \

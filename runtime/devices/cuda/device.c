@@ -1,12 +1,14 @@
 /* An NVIDIA GPU as a device. A queue is a stream. It only notes launches and copies, and runs them
- * as one graph when a transfer or `synchronize` follows. */
+ * as one graph when a transfer, a collective or `synchronize` follows. */
 
 #include "device.h"
 
+#include "communicator.h"
 #include "copier.h"
 #include "graphs.h"
 #include "list.h"
 #include "program.h"
+#include "side_stream.h"
 #include "staging.h"
 #include "stopwatch.h"
 
@@ -23,6 +25,7 @@ struct oar_device_queue {
   oar_cuda_staging staging;
   oar_cuda_copier copier;
   oar_cuda_stopwatch stopwatch;
+  oar_cuda_side_stream side;
 
   block scratch;
   /* Where a copy whose sides overlap stops on its way. */
@@ -42,14 +45,6 @@ struct oar_device_queue {
   oar_cuda_node node;
 };
 
-/* Returns the status of `call`, which is made with the GPU's context current. */
-#define RETURN_FROM_VISIT(gpu, call, error)                                                        \
-  do {                                                                                             \
-    oar_cuda_visit visit;                                                                          \
-    OAR_DEVICE_TRY(oar_cuda_enter(gpu, &visit, error));                                            \
-    return oar_cuda_leave(gpu, &visit, call);                                                      \
-  } while (0)
-
 static void release_outgrown(oar_device_queue *queue) {
   while (queue->outgrown_count > 0)
     oar_cuda_deallocate(queue->gpu, queue->outgrown[--queue->outgrown_count]);
@@ -59,6 +54,7 @@ static void release_on_gpu(oar_device_queue *queue) {
   oar_device *gpu = queue->gpu;
   if (queue->stream)
     gpu->cuStreamSynchronize(queue->stream);
+  oar_cuda_destroy_side_stream(gpu, &queue->side);
   oar_cuda_destroy_graphs(gpu, &queue->graphs);
   oar_cuda_destroy_staging(gpu, &queue->staging);
   oar_cuda_destroy_copier(gpu, &queue->copier);
@@ -208,7 +204,7 @@ static oar_device_status time_launch(oar_device_queue *queue, const oar_device_l
 
 static oar_device_status timed_launch(oar_device_queue *queue, const oar_device_launch *timed,
                                       double *seconds, oar_device_error *error) {
-  RETURN_FROM_VISIT(queue->gpu, time_launch(queue, timed, seconds, error), error);
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, time_launch(queue, timed, seconds, error), error);
 }
 
 static oar_device_status send(oar_device_queue *queue, const void *source,
@@ -220,7 +216,7 @@ static oar_device_status send(oar_device_queue *queue, const void *source,
 
 static oar_device_status upload(oar_device_queue *queue, const void *source,
                                 const oar_device_buffer *destination, oar_device_error *error) {
-  RETURN_FROM_VISIT(queue->gpu, send(queue, source, destination, error), error);
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, send(queue, source, destination, error), error);
 }
 
 static oar_device_status fetch(oar_device_queue *queue, const oar_device_buffer *source,
@@ -232,7 +228,7 @@ static oar_device_status fetch(oar_device_queue *queue, const oar_device_buffer 
 
 static oar_device_status download(oar_device_queue *queue, const oar_device_buffer *source,
                                   void *destination, oar_device_error *error) {
-  RETURN_FROM_VISIT(queue->gpu, fetch(queue, source, destination, error), error);
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, fetch(queue, source, destination, error), error);
 }
 
 static oar_device_status finish(oar_device_queue *queue, oar_device_fault *fault,
@@ -300,11 +296,66 @@ static oar_device_status admit(oar_device_queue *queue, uintptr_t address, size_
 
 static oar_device_status borrow(oar_device_queue *queue, const void *address, size_t size,
                                 oar_device_error *error) {
-  RETURN_FROM_VISIT(queue->gpu, admit(queue, (uintptr_t)address, size, error), error);
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, admit(queue, (uintptr_t)address, size, error), error);
 }
 
+static oar_device_status communicate(oar_device_queue *queue,
+                                     const oar_device_collective *collective,
+                                     oar_device_error *error) {
+  OAR_DEVICE_TRY(flush(queue, error));
+  if (collective->ticket == 0)
+    return oar_nccl_enqueue(collective, queue->stream, error);
+  return oar_cuda_overlap(queue->gpu, &queue->side, queue->stream, collective, error);
+}
+
+static oar_device_status submit(oar_device_queue *queue, const oar_device_collective *collective,
+                                oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, communicate(queue, collective, error), error);
+}
+
+static oar_device_status rejoin(oar_device_queue *queue, size_t ticket, oar_device_error *error) {
+  OAR_DEVICE_TRY(flush(queue, error));
+  return OAR_CUDA_CALL(queue->gpu, error, cuStreamWaitEvent, queue->stream,
+                       queue->side.events[ticket], 0);
+}
+
+static oar_device_status wait_for(oar_device_queue *queue, size_t ticket, oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, rejoin(queue, ticket, error), error);
+}
+
+static oar_device_status look(oar_device_queue *queue, bool *is_idle, oar_device_error *error) {
+  OAR_DEVICE_TRY(flush(queue, error));
+  CUresult result = queue->gpu->cuStreamQuery(queue->stream);
+  if (result == CUDA_SUCCESS && queue->side.stream)
+    result = queue->gpu->cuStreamQuery(queue->side.stream);
+  *is_idle = result == CUDA_SUCCESS;
+  return result == CUDA_ERROR_NOT_READY
+             ? OAR_DEVICE_OK
+             : oar_cuda_outcome(queue->gpu, result, "cuStreamQuery", error);
+}
+
+static oar_device_status query(oar_device_queue *queue, bool *is_idle, oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, look(queue, is_idle, error), error);
+}
+
+static const oar_device_collectives COLLECTIVES = {
+    .extension = {.struct_size = sizeof COLLECTIVES, .type = OAR_DEVICE_EXTENSION_COLLECTIVES},
+    .prepare = oar_nccl_prepare,
+    .get_unique_id = oar_nccl_get_unique_id,
+    .create_communicator = oar_nccl_create,
+    .check_communicator = oar_nccl_check,
+    .abort_communicator = oar_nccl_abort,
+    .destroy_communicator = oar_nccl_destroy,
+    .can_reduce = oar_nccl_can_reduce,
+    .submit = submit,
+    .wait = wait_for,
+    .query = query,
+};
+
 static const oar_device_borrowing BORROWING = {
-    .extension = {.struct_size = sizeof BORROWING, .type = OAR_DEVICE_EXTENSION_BORROWING},
+    .extension = {.struct_size = sizeof BORROWING,
+                  .type = OAR_DEVICE_EXTENSION_BORROWING,
+                  .next = &COLLECTIVES.extension},
     .alignment = 16,
     .borrow = borrow,
     .copy_strided = copy_strided,

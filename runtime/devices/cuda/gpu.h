@@ -46,6 +46,14 @@ oar_device_status oar_cuda_enter(const oar_device *gpu, oar_cuda_visit *visit,
 oar_device_status oar_cuda_leave(const oar_device *gpu, oar_cuda_visit *visit,
                                  oar_device_status status);
 
+/* Returns the status of `call`, which is made with the GPU's context current. */
+#define OAR_CUDA_RETURN_FROM_VISIT(gpu, call, error)                                               \
+  do {                                                                                             \
+    oar_cuda_visit visit;                                                                          \
+    OAR_DEVICE_TRY(oar_cuda_enter(gpu, &visit, error));                                            \
+    return oar_cuda_leave(gpu, &visit, call);                                                      \
+  } while (0)
+
 /* These two enter by themselves. */
 oar_device_status oar_cuda_allocate(oar_device *gpu, size_t size, void **memory,
                                     oar_device_error *error);

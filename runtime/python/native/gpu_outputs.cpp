@@ -78,7 +78,7 @@ public:
 GpuOutputs::GpuOutputs(int32_t index)
     : index_(index), gpu_(std::make_shared<Gpu>()), spares_(std::make_shared<SpareBlocks>()) {
   std::string name = "cuda:" + std::to_string(index);
-  if (oar_error error; oar_driver_open(name.c_str(), "cuda", 0, &gpu_->driver, &error) != OAR_OK)
+  if (oar_error error; oar_driver_open(name.c_str(), "cuda", 0, 0, &gpu_->driver, &error) != OAR_OK)
     throw Refusal(error.message);
 }
 

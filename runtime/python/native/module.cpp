@@ -13,6 +13,7 @@
 #include "generation.h"
 #include "gpu_outputs.h"
 #include "input_view.h"
+#include "job.h"
 #include "oarlock.h"
 #include "output_allocator.h"
 #include "parameters.h"
@@ -35,12 +36,11 @@ nb::object decode(const char *text) {
   return nb::steal(decoded);
 }
 
-// `function` takes an oar_error and returns a status.
-template <typename Function> void call_without_gil(Function function) {
-  oar_error error;
-  nb::gil_scoped_release released;
-  if (function(&error) != OAR_OK)
-    throw Refusal(error.message);
+nb::object numpy_dtype(oar_dtype dtype) {
+  // ml_dtypes teaches NumPy these names. It is slow to import.
+  if (dtype == OAR_BFLOAT16 || dtype >= OAR_FLOAT8_E4M3FN)
+    nb::module_::import_("ml_dtypes");
+  return nb::module_::import_("numpy").attr("dtype")(oar_dtype_name(dtype));
 }
 
 nb::tuple describe(const oar_tensor_info &info) {
@@ -56,9 +56,9 @@ nb::tuple describe(const oar_tensor_info &info) {
 
 struct Model {
   Model(const nb::bytes &path, const std::optional<nb::bytes> &device, int32_t threads,
-        const std::optional<nb::bytes> &weights) {
+        const std::optional<nb::bytes> &weights, double timeout) {
     oar_load_options options{sizeof options, device ? device->c_str() : nullptr, threads,
-                             weights ? weights->c_str() : nullptr};
+                             weights ? weights->c_str() : nullptr, timeout};
     const char *file = path.c_str();
     oar_model *loaded;
     call_without_gil(
@@ -66,15 +66,13 @@ struct Model {
     model.reset(loaded);
     entry_point = oar_model_entry_point(loaded, nullptr);
 
-    nb::module_::import_("ml_dtypes"); // Teaches NumPy the narrow floats' names.
-    nb::object dtype = nb::module_::import_("numpy").attr("dtype");
     for (size_t i = 0; const oar_tensor_info *info = oar_input_info(entry_point, i); ++i) {
       inputs.append(describe(*info));
-      input_dtypes.push_back(dtype(oar_dtype_name(info->dtype)));
+      input_dtypes.push_back(numpy_dtype(info->dtype));
     }
     for (size_t i = 0; const oar_tensor_info *info = oar_output_info(entry_point, i); ++i) {
       outputs.append(describe(*info));
-      output_dtypes.push_back(dtype(oar_dtype_name(info->dtype)));
+      output_dtypes.push_back(numpy_dtype(info->dtype));
     }
   }
 
@@ -172,17 +170,21 @@ private:
   std::optional<GpuOutputs> gpu_outputs_;
 };
 
+nb::dict sections_of(const oar_artifact &artifact) {
+  nb::dict sections;
+  for (size_t i = 0; i < artifact.section_count; ++i) {
+    const oar_region &section = artifact.sections[i];
+    sections[decode(section.name)] = nb::bytes(section.data, section.size);
+  }
+  return sections;
+}
+
 nb::dict read_sections(const nb::bytes &path) {
   oar_plan plan{};
   std::unique_ptr<oar_plan, decltype(&oar_plan_close)> closer(&plan, oar_plan_close);
   if (oar_error error; oar_plan_open(path.c_str(), &plan, &error) != OAR_OK)
     throw Refusal("cannot read " + std::string(path.c_str()) + ": " + error.message);
-  nb::dict sections;
-  for (size_t i = 0; i < plan.artifact.section_count; ++i) {
-    const oar_region &section = plan.artifact.sections[i];
-    sections[decode(section.name)] = nb::bytes(section.data, section.size);
-  }
-  return sections;
+  return sections_of(plan.artifact);
 }
 
 void translate_refusal(const std::exception_ptr &thrown, void *error_type) {
@@ -207,15 +209,19 @@ NB_MODULE(_native, module) {
 
   nb::class_<Model>(module, "Model")
       .def(nb::init<const nb::bytes &, const std::optional<nb::bytes> &, int32_t,
-                    const std::optional<nb::bytes> &>(),
-           nb::arg("path"), nb::arg("device").none(), nb::arg("threads"), nb::arg("weights").none())
+                    const std::optional<nb::bytes> &, double>(),
+           nb::arg("path"), nb::arg("device").none(), nb::arg("threads"), nb::arg("weights").none(),
+           nb::arg("timeout"))
       .def_ro("inputs", &Model::inputs)
       .def_ro("outputs", &Model::outputs)
       .def_prop_ro("has_state",
                    [](const Model &self) { return oar_model_has_state(self.model.get()); })
       .def_prop_ro("max_length",
                    [](const Model &self) { return oar_model_max_length(self.model.get()); })
-      .def("section", &Model::section);
+      .def_prop_ro("rank", [](const Model &self) { return oar_model_rank(self.model.get()); })
+      .def_prop_ro("is_sharded", [](const Model &self) { return self.model->ranks.job != nullptr; })
+      .def("section", &Model::section)
+      .def("sections", [](const Model &self) { return sections_of(self.model->plan.artifact); });
 
   nb::class_<Context>(module, "Context")
       .def(nb::init<const Model &>(), nb::keep_alive<1, 2>())
@@ -225,6 +231,7 @@ NB_MODULE(_native, module) {
       .def("profile", &Context::profile);
 
   GpuOutputs::bind_tensor_class(module);
+  bind_job(module);
 
   module.def("read_parameters", &read_parameters);
   module.def("read_sections", &read_sections);

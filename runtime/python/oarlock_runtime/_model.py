@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import numbers
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _MAX_THREADS = 1024
+_LONGEST_TIMEOUT = 1e12
 
 
 class TensorInfo(NamedTuple):
@@ -51,6 +55,11 @@ class Model:
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         return tuple(TensorInfo(*description[:4]) for description in self._native.outputs)
+
+    @property
+    def rank(self) -> int:
+        """Which of a sharded model's processes this is, counted from 0. Of any other model, 0."""
+        return self._native.rank
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Takes NumPy arrays or DLPack tensors, and returns new NumPy arrays.
@@ -130,24 +139,62 @@ class Model:
         return {name: example for name, _, _, _, example in self._native.inputs}
 
 
+class _ShardedModel(Model):
+    """A call that one rank refuses before it reaches the runtime fails on the other ranks too."""
+
+    # The ranks' calls are matched by their order, whatever their models.
+    _turn = threading.RLock()
+
+    def __init__(self, native: _native.Model, timeout: float) -> None:
+        super().__init__(native)
+        self._job = _native.Job(timeout)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        with self._turn:
+            agreements = self._job.agreements
+            try:
+                yield
+            except Exception as error:
+                if self._job.agreements == agreements:
+                    self._job.withdraw(str(error).encode(errors="replace"))
+                raise
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        with self._together():
+            return super().__call__(*args, **kwargs)
+
+    def generate(self, *args: Any, **kwargs: Any) -> NDArray[np.int64]:
+        with self._together():
+            return super().generate(*args, **kwargs)
+
+
 def load(
     path: str | os.PathLike[str],
     device: str | None = None,
     threads: int | None = None,
     weights: str | os.PathLike[str] | None = None,
+    timeout: float = _native.DEFAULT_TIMEOUT,
 ) -> Model:
     """Loads an artifact. It holds machine code, so trust it as you would a shared library.
 
     `device` follows the artifact's target unless given. `threads` is the most that one call uses,
     by default one for each available core. `weights` is a safetensors file or folder, whose tensors
     take the place of the artifact's by name; an artifact compiled without weights needs one.
+
+    A sharded artifact needs an MPI job of its mesh's size, in which every rank loads it and makes
+    the same calls. `timeout` is the most seconds that a rank waits for the others.
     """
     if threads is not None and not (
         isinstance(threads, int | np.integer) and 1 <= threads <= _MAX_THREADS
     ):
         raise Error(f"threads must be an integer from 1 to {_MAX_THREADS}, not {threads!r}")
+    if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and timeout > 0):
+        raise Error(f"timeout must be a number of seconds above 0, not {timeout!r:.80}")
+    seconds = float(min(timeout, _LONGEST_TIMEOUT))
     encoded_device = None if device is None else encode_path(device, "device")
     encoded_weights = None if weights is None else encode_path(weights, "weights")
-    return Model(
-        _native.Model(encode_path(path, "path"), encoded_device, int(threads or 0), encoded_weights)
+    native = _native.Model(
+        encode_path(path, "path"), encoded_device, int(threads or 0), encoded_weights, seconds
     )
+    return _ShardedModel(native, seconds) if native.is_sharded else Model(native)

@@ -2,10 +2,22 @@
 
 #include "error.h"
 
-oar_tensor oar_cache_tensor(const oar_entry_point *step, size_t input, int64_t tokens,
-                            int64_t batch) {
-  const oar_tensor_info *info = &step->inputs[input].info;
-  return (oar_tensor){.dtype = info->dtype, .rank = 3, .shape = {tokens, batch, info->shape[2]}};
+oar_status oar_shape_caches(const oar_plan *plan, oar_frame *frame, int64_t tokens,
+                            oar_tensor *inputs, oar_error *error) {
+  const oar_entry_point *step = frame->entry;
+  for (size_t i = OAR_STEP_FIRST_CACHE; i < step->input_count; ++i) {
+    const oar_tensor_info *info = &step->inputs[i].info;
+    inputs[i] = (oar_tensor){.dtype = info->dtype, .rank = info->rank, .shape = {tokens}};
+  }
+  OAR_TRY(oar_bind_dimensions(plan, step, inputs, &frame->binding, error));
+  for (size_t i = OAR_STEP_FIRST_CACHE; i < step->input_count; ++i)
+    inputs[i] = oar_resolve_tensor(&step->inputs[i], frame->binding.values);
+  return OAR_OK;
+}
+
+static size_t cache_bytes(oar_tensor cache, int64_t tokens) {
+  cache.shape[0] = tokens;
+  return oar_tensor_bytes(&cache);
 }
 
 static oar_status grow(oar_context *context, oar_block *block, size_t kept, size_t size,
@@ -25,18 +37,15 @@ static oar_status grow(oar_context *context, oar_block *block, size_t kept, size
   return status;
 }
 
-oar_status oar_grow_caches(oar_context *context, oar_frame *frame, int64_t batch, int64_t past,
-                           int64_t tokens, oar_error *error) {
-  for (size_t i = OAR_STEP_FIRST_CACHE; i < frame->entry->input_count; ++i) {
-    oar_tensor kept = oar_cache_tensor(frame->entry, i, past, batch);
-    oar_tensor whole = oar_cache_tensor(frame->entry, i, tokens, batch);
-    OAR_TRY(grow(context, &frame->arguments.items[i].on_device, oar_tensor_bytes(&kept),
-                 oar_tensor_bytes(&whole), error));
-  }
+oar_status oar_grow_caches(oar_context *context, oar_frame *frame, const oar_tensor *inputs,
+                           int64_t past, int64_t tokens, oar_error *error) {
+  for (size_t i = OAR_STEP_FIRST_CACHE; i < frame->entry->input_count; ++i)
+    OAR_TRY(grow(context, &frame->arguments.items[i].on_device, cache_bytes(inputs[i], past),
+                 cache_bytes(inputs[i], tokens), error));
   /* The mask grows with each token too, and would otherwise be allocated anew for each. */
   const oar_driver *driver = &context->model->driver;
   oar_argument *mask = &frame->arguments.items[OAR_STEP_PAST_MASK];
-  size_t bytes = (size_t)(batch * tokens) * sizeof(int64_t);
+  size_t bytes = (size_t)(inputs[OAR_STEP_TOKENS].shape[0] * tokens) * sizeof(int64_t);
   OAR_TRY(oar_reserve_on_host(&mask->staging, bytes, error));
   return driver->uses_host_memory ? OAR_OK
                                   : oar_reserve_on_device(driver, &mask->on_device, bytes, error);

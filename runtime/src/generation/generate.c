@@ -4,7 +4,9 @@
 #include <math.h>
 
 #include "cache.h"
+#include "checksum.h"
 #include "error.h"
+#include "ranks/agreement.h"
 #include "sampling.h"
 
 enum {
@@ -19,6 +21,8 @@ typedef struct text {
   oar_frame *frame;
   const oar_generation_settings *settings;
   const oar_generation *request;
+  /* Rank 0's, so that all ranks draw the same tokens. */
+  uint64_t seed;
   int32_t vocabulary;
   /* Counts of tokens: at most, in the caches, and that the caches have room for. */
   int64_t limit;
@@ -147,26 +151,38 @@ static oar_tensor columns(const text *t, const int64_t *first, int64_t count,
                       .strides = strides};
 }
 
+/* Returns what the ranks agree on, or on one rank its own status. */
+static oar_status agree(const text *t, oar_vote *vote, oar_error *error) {
+  oar_job *job = t->context->model->ranks.job;
+  return job ? oar_agree(job, vote, error) : vote->status;
+}
+
+static oar_status make_room_in_caches(text *t, int64_t total, oar_error *error) {
+  if (t->past == 0)
+    OAR_TRY(oar_shape_caches(&t->context->model->plan, t->frame, total, t->inputs, error));
+  int64_t needed = total > t->request->length ? total : t->request->length;
+  t->capacity = lesser(t->limit, needed + (needed / 2 > SPARE_TOKENS ? needed / 2 : SPARE_TOKENS));
+  return oar_grow_caches(t->context, t->frame, t->inputs, t->past, t->capacity, error);
+}
+
 /* Adds `count` tokens to each row, and leaves the logits after the last. Rows of `tokens` are
  * `row_length` apart. */
 static oar_status advance(text *t, const int64_t *tokens, int64_t count, int64_t row_length,
                           oar_error *error) {
   const oar_entry_point *step = t->frame->entry;
   int64_t batch = t->request->batch, total = t->past + count;
-  if (total > t->capacity) {
-    int64_t needed = total > t->request->length ? total : t->request->length;
-    t->capacity =
-        lesser(t->limit, needed + (needed / 2 > SPARE_TOKENS ? needed / 2 : SPARE_TOKENS));
-    OAR_TRY(oar_grow_caches(t->context, t->frame, batch, t->past, t->capacity, error));
-  }
   const int64_t word = sizeof(int64_t);
   int64_t token_strides[] = {row_length * word, word}, strides[] = {t->limit * word, word};
   t->inputs[OAR_STEP_TOKENS] = columns(t, tokens, count, token_strides);
   t->inputs[OAR_STEP_MASK] = columns(t, t->mask + t->past, count, strides);
   t->inputs[OAR_STEP_POSITIONS] = columns(t, t->positions + t->past, count, strides);
   t->inputs[OAR_STEP_PAST_MASK] = columns(t, t->mask, t->past, strides);
+  if (total > t->capacity) {
+    oar_vote vote = {.topic = OAR_STARTING_A_CALL, .status = make_room_in_caches(t, total, error)};
+    OAR_TRY(agree(t, &vote, error));
+  }
   for (size_t i = OAR_STEP_FIRST_CACHE; i < step->input_count; ++i)
-    t->inputs[i] = oar_cache_tensor(step, i, total, batch);
+    t->inputs[i].shape[0] = total;
   oar_tensor logits = {
       .data = t->logits, .dtype = OAR_FLOAT32, .rank = 2, .shape = {batch, t->vocabulary}};
   oar_call call = {sizeof call, NULL, step, t->inputs, step->input_count, &logits, 1};
@@ -183,7 +199,7 @@ static oar_status choose_tokens(text *t, int64_t step, int64_t *open_rows, oar_e
       t->reported[row] = settings->pad_token >= 0 ? settings->pad_token : settings->end_tokens[0];
       continue;
     }
-    double draw = oar_draw(t->request->seed, (uint64_t)row, (uint64_t)step);
+    double draw = oar_draw(t->seed, (uint64_t)row, (uint64_t)step);
     int64_t token = oar_choose_token(t->request, t->logits + row * t->vocabulary, t->vocabulary,
                                      draw, t->candidates);
     if (token < 0)
@@ -205,9 +221,14 @@ static oar_status continue_text(text *t, oar_error *error) {
                     request->length, error));
   for (int64_t step = 0;; ++step) {
     int64_t open_rows;
-    OAR_TRY(choose_tokens(t, step, &open_rows, error));
-    if (!request->receive(request->user_data, t->reported) || open_rows == 0 ||
-        step + 1 == request->max_new_tokens)
+    oar_vote vote = {.topic = OAR_CHOOSING_TOKENS,
+                     .status = choose_tokens(t, step, &open_rows, error)};
+    if (vote.status == OAR_OK) {
+      vote.fingerprint = oar_checksum(t->reported, (size_t)request->batch * sizeof *t->reported);
+      vote.wants_to_stop = !request->receive(request->user_data, t->reported);
+    }
+    OAR_TRY(agree(t, &vote, error));
+    if (vote.wants_to_stop || open_rows == 0 || step + 1 == request->max_new_tokens)
       return OAR_OK;
     OAR_TRY(advance(t, t->latest, 1, 1, error));
   }
@@ -218,29 +239,65 @@ static void keep_caches_on_device(oar_frame *frame, bool is_resident) {
     frame->arguments.items[i].is_resident = is_resident;
 }
 
-oar_status oar_generate(oar_context *context, const oar_generation *request, oar_error *error) {
-  if (!context || !request)
-    return oar_fail(error, OAR_INVALID_ARGUMENT, "the context or the generation is NULL");
-  const oar_plan *plan = &context->model->plan;
+static oar_status start_text(text *t, oar_error *error) {
+  const oar_plan *plan = &t->context->model->plan;
+  const oar_generation *request = t->request;
   OAR_TRY(check_request(&plan->generation, request, error));
   if (!request->receive)
     return oar_fail(error, OAR_INVALID_ARGUMENT, "oar_generation.receive is NULL");
   if (request->max_new_tokens == 0)
     return OAR_OK;
-
   const oar_entry_point *step = plan->generation.step;
-  text t = {.context = context,
-            .frame = &context->frames[step - plan->entry_points],
-            .settings = &plan->generation,
-            .request = request,
-            .vocabulary = (int32_t)step->outputs[0].info.shape[1],
-            /* The last token is never read. */
-            .limit = request->length + request->max_new_tokens - 1};
-  OAR_TRY(find_room(&t, error));
-  number_tokens(&t);
+  t->frame = &t->context->frames[step - plan->entry_points];
+  t->settings = &plan->generation;
+  t->vocabulary = (int32_t)step->outputs[0].info.shape[1];
+  /* The last token is never read. */
+  t->limit = request->length + request->max_new_tokens - 1;
+  OAR_TRY(find_room(t, error));
+  number_tokens(t);
+  return OAR_OK;
+}
+
+static uint64_t fingerprint(const oar_plan *plan, const oar_generation *request) {
+  size_t bytes = (size_t)(request->batch * request->length) * sizeof(int64_t);
+  const double reals[] = {request->temperature, request->top_p};
+  const uint64_t parts[] = {plan->artifact.identity,
+                            (uint64_t)request->length,
+                            (uint64_t)request->max_new_tokens,
+                            (uint64_t)request->top_k,
+                            oar_checksum(reals, sizeof reals),
+                            oar_checksum(request->input_ids, bytes),
+                            request->attention_mask ? oar_checksum(request->attention_mask, bytes)
+                                                    : 0};
+  return oar_checksum(parts, sizeof parts);
+}
+
+static oar_status generate(oar_context *context, const oar_generation *request, oar_error *error) {
+  text t = {.context = context, .request = request};
+  oar_vote vote = {.topic = OAR_STARTING_A_TEXT, .status = start_text(&t, error)};
+  if (vote.status == OAR_OK) {
+    vote.fingerprint = fingerprint(&context->model->plan, request);
+    vote.number = request->seed;
+  }
+  OAR_TRY(agree(&t, &vote, error));
+  if (request->max_new_tokens == 0)
+    return OAR_OK;
+  t.seed = vote.number;
   keep_caches_on_device(t.frame, true);
   oar_status status = continue_text(&t, error);
   keep_caches_on_device(t.frame, false);
+  return status;
+}
+
+oar_status oar_generate(oar_context *context, const oar_generation *request, oar_error *error) {
+  if (!context || !request)
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "the context or the generation is NULL");
+  const oar_membership *ranks = &context->model->ranks;
+  if (!ranks->job)
+    return generate(context, request, error);
+  OAR_TRY(oar_job_enter(ranks->job, ranks->timeout, error));
+  oar_status status = generate(context, request, error ? error : &(oar_error){0});
+  oar_job_exit(ranks->job);
   return status;
 }
 

@@ -14,9 +14,13 @@ static bool is_step(const oar_entry_point *entry) {
   for (size_t i = 0; i < entry->input_count; ++i) {
     const oar_tensor_info *info = &entry->inputs[i].info;
     if (i < OAR_STEP_FIRST_CACHE ? info->dtype != OAR_INT64 || info->rank != 2 || info->written
-                                 : info->rank != 3 || info->shape[2] <= 0)
+                                 : info->rank == 0)
       return false;
   }
+  /* A cache's other sizes follow from the dimensions, so none may be bound from them. */
+  for (size_t i = 0; i < entry->dimension_count; ++i)
+    if (entry->dimensions[i].input >= OAR_STEP_FIRST_CACHE && entry->dimensions[i].axis > 0)
+      return false;
   const oar_tensor_info *logits = &entry->outputs[0].info;
   return logits->dtype == OAR_FLOAT32 && logits->rank == 2 && logits->shape[1] > 0 &&
          logits->shape[1] <= INT32_MAX;

@@ -124,7 +124,7 @@ static void read_slots(oar_reader *reader, const oar_artifact *artifact, oar_rec
 static void read_launch(oar_reader *reader, const oar_artifact *artifact, size_t kernel_count,
                         oar_recipe *recipe, oar_fixed_launch *launch) {
   launch->kernel = oar_read_index(reader, kernel_count, "a launch names no kernel");
-  size_t results = (size_t)read_size(reader);
+  size_t results = (size_t)oar_read_integer(reader);
   launch->slots = oar_read_list(reader, sizeof *launch->slots, &launch->slot_count);
   oar_require(reader, results > 0 && results <= launch->slot_count, "a launch has no result");
   for (size_t i = 0; i < launch->slot_count; ++i) {
@@ -150,24 +150,42 @@ static void read_launch(oar_reader *reader, const oar_artifact *artifact, size_t
   launch->scratch_bytes = (size_t)read_size(reader);
 }
 
+static void read_coordinates(oar_reader *reader, const oar_mesh *mesh, int32_t rank,
+                             oar_recipe *recipe) {
+  static const char PROBLEM[] = "a coordinate names no scalar or no mesh axis";
+  size_t count = oar_read_index(reader, reader->left / 8, "a list is too long");
+  for (size_t i = 0; i < count; ++i) {
+    size_t number = oar_read_index(reader, recipe->launch_count, PROBLEM);
+    if (reader->status != OAR_OK)
+      return;
+    oar_fixed_launch *launch = &recipe->launches[number];
+    size_t scalar = oar_read_index(reader, launch->scalar_count, PROBLEM);
+    size_t axis = oar_read_index(reader, mesh->axis_count, PROBLEM);
+    if (reader->status == OAR_OK && rank != OAR_EVERY_RANK)
+      launch->scalars[scalar] = oar_coordinate(mesh, rank, axis);
+  }
+}
+
 static void read_section(oar_reader *reader, const oar_artifact *artifact, size_t kernel_count,
-                         oar_recipe *recipe) {
+                         int32_t rank, oar_recipe *recipe) {
   oar_read_parameters(reader, &recipe->parameters);
   read_slots(reader, artifact, recipe);
   recipe->launches = oar_read_list(reader, sizeof *recipe->launches, &recipe->launch_count);
   for (size_t i = 0; i < recipe->launch_count; ++i)
     read_launch(reader, artifact, kernel_count, recipe, &recipe->launches[i]);
+  if (reader->left > 0 && artifact->mesh.axis_count > 0)
+    read_coordinates(reader, &artifact->mesh, rank, recipe);
   oar_require(reader, reader->left == 0, "bytes follow its binding");
 }
 
-oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, oar_recipe *recipe,
-                           oar_error *error) {
+oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, int32_t rank,
+                           oar_recipe *recipe, oar_error *error) {
   oar_reader reader = {.allocations = &artifact->allocations, .error = error};
   for (size_t i = 0; i < artifact->section_count && !reader.next; ++i)
     if (strcmp(artifact->sections[i].name, "binding") == 0) {
       reader.next = artifact->sections[i].data;
       reader.left = artifact->sections[i].size;
-      read_section(&reader, artifact, kernel_count, recipe);
+      read_section(&reader, artifact, kernel_count, rank, recipe);
     }
   for (size_t i = 0; i < artifact->weight_count; ++i)
     oar_require(&reader,

@@ -84,8 +84,8 @@ typedef struct oar_recipe {
 void oar_read_parameters(oar_reader *reader, oar_parameters *parameters);
 
 /* `recipe` starts zeroed. Its memory joins the artifact's allocations. */
-oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, oar_recipe *recipe,
-                           oar_error *error);
+oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, int32_t rank,
+                           oar_recipe *recipe, oar_error *error);
 
 /* -1 if the count overflows. */
 int64_t oar_element_count(const oar_shape *shape);

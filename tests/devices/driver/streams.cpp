@@ -36,8 +36,11 @@ std::shared_ptr<Stream> find_stream(CUstream handle) {
   return is_legacy ? context_of(current_gpu()).legacy_stream : find<Stream>(handle);
 }
 
+// A collective that the other processes have not reached.
+struct Stalled {};
+
 // A fault ends all work in its context, and every later call there reports it.
-void run_until(Stream &stream, uint64_t position) {
+void advance(Stream &stream, uint64_t position) {
   DeviceAccess access;
   CUresult &sticky = context_of(stream.gpu).sticky;
   while (stream.finished < position) {
@@ -49,7 +52,19 @@ void run_until(Stream &stream, uint64_t position) {
         work();
     } catch (const Failure &failure) {
       sticky = failure.result;
+    } catch (const Stalled &) {
+      stream.pending.push_front(std::move(work));
+      --stream.finished;
+      throw;
     }
+  }
+}
+
+void run_until(Stream &stream, uint64_t position) {
+  try {
+    advance(stream, position);
+  } catch (const Stalled &) {
+    violate(CUDA_ERROR_UNKNOWN, "it blocks behind a collective, which may never finish");
   }
 }
 
@@ -118,11 +133,44 @@ CUresult cuStreamSynchronize(CUstream handle) {
   });
 }
 
+CUresult cuStreamQuery(CUstream handle) {
+  API(kNeedsContext | kUnsafe, {
+    for (const auto &object : live_objects())
+      if (auto *any = dynamic_cast<Stream *>(object.get()); any && any->gpu == current_gpu())
+        try {
+          advance(*any, any->finished + any->pending.size());
+        } catch (const Stalled &) {
+        }
+    report_fault();
+    if (!find_stream(handle)->pending.empty())
+      throw Failure{CUDA_ERROR_NOT_READY};
+  });
+}
+
+// For the stand-in of NCCL. The work is attempted until it returns true.
+CUresult stand_in_enqueue(CUstream stream, bool (*attempt)(void *), void *work) {
+  API(kNeedsContext, {
+    enqueue(stream, [=] {
+      if (!attempt(work))
+        throw Stalled{};
+    });
+  });
+}
+
+// For the same. An empty range only asks for the current GPU.
+CUresult stand_in_check_memory(const void *address, size_t size, int *gpu) {
+  API(kNeedsContext, {
+    *gpu = current_gpu();
+    require(size == 0 || is_on_gpu(reinterpret_cast<uint64_t>(address), size, *gpu),
+            "a collective's buffer is not in one allocation");
+  });
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
   API(kNeedsContext, {
     require(flags == CU_EVENT_WAIT_DEFAULT, "the stand-in lacks the flags");
     if (auto mark = find<Event>(event)->mark)
-      enqueue(stream, [mark] { run_until(*mark->stream, mark->position); });
+      enqueue(stream, [mark] { advance(*mark->stream, mark->position); });
   });
 }
 

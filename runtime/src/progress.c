@@ -1,0 +1,16 @@
+#include "progress.h"
+
+void oar_note_outcome(oar_progress *progress, oar_device_status status,
+                      const oar_device_error *cause) {
+  if (progress->status == OAR_OK)
+    progress->status = oar_device_outcome(status, cause, &progress->cause);
+}
+
+void oar_synchronize(oar_context *context, oar_progress *progress) {
+  const oar_model *model = context->model;
+  oar_device_fault fault = {0};
+  progress->status =
+      oar_finish_queue(&model->driver, context->queue, progress->status, &fault, &progress->cause);
+  if (progress->status == OAR_OK && fault.code != 0)
+    progress->status = oar_explain_fault(&model->plan, fault, &progress->cause);
+}
