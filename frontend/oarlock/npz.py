@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,6 +33,11 @@ def read_npz(path: Path, dtypes: Mapping[str, str]) -> Arrays:
             "Write it with numpy.savez(path, name=array, ...)."
         ) from None
     for name, array in arrays.items():
+        if array.dtype.kind != "V":
+            continue
+        # It is slow to import, and every rank of a job would pay.
+        import ml_dtypes
+
         narrow = getattr(ml_dtypes, dtypes.get(name, ""), None)
         if narrow and array.dtype == _raw(np.dtype(narrow)):
             arrays[name] = array.view(narrow)
@@ -44,7 +48,7 @@ def write_npz(path: Path, arrays: Arrays) -> None:
     try:
         with replace_atomically(path) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():
-                is_narrow = hasattr(ml_dtypes, array.dtype.name)
+                is_narrow = array.dtype.type.__module__ == "ml_dtypes"
                 stored = array.view(_raw(array.dtype)) if is_narrow else array
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, stored)

@@ -7,11 +7,11 @@ import statistics
 import time
 from collections import defaultdict
 
-import ml_dtypes
 import numpy as np
 
 from oarlock.cli.call import Call, prepare_call
 from oarlock.cli.formatting import format_seconds, format_shape, format_table
+from oarlock.cli.ranks import decide_together
 from oarlock.npz import Arrays
 from oarlock_runtime import Model
 
@@ -31,11 +31,11 @@ def execute(options: argparse.Namespace) -> None:
         return
     call = prepare_call(options)
     call.inputs = call.inputs or _made_up_inputs(call.model)
-    _time_calls(call, runs=1, seconds=_WARM_UP_SECONDS)
+    _time_calls(options, call, runs=1, seconds=_WARM_UP_SECONDS)
     if options.runs:
-        times = _time_calls(call, options.runs, seconds=0)
+        times = _time_calls(options, call, options.runs, seconds=0)
     else:
-        times = _time_calls(call, _FEWEST_RUNS, _TIMED_SECONDS)
+        times = _time_calls(options, call, _FEWEST_RUNS, _TIMED_SECONDS)
 
     shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.inputs.items())
     rows = [
@@ -58,15 +58,15 @@ def _made_up_inputs(model: Model) -> Arrays:
     for name, dtype, _, optional in model.inputs:
         if not optional:
             values = random.normal(size=shapes[name]) if "float" in dtype else np.ones(shapes[name])
-            inputs[name] = np.asarray(values, getattr(ml_dtypes, dtype, dtype))
+            inputs[name] = np.asarray(values, dtype)
     return inputs
 
 
-def _time_calls(call: Call, runs: int, seconds: float) -> list[float]:
+def _time_calls(options: argparse.Namespace, call: Call, runs: int, seconds: float) -> list[float]:
     """At least `runs` calls, and more until `seconds` have passed."""
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while len(times) < runs or time.perf_counter() < deadline:
+    while len(times) < runs or decide_together(options, time.perf_counter() < deadline):
         start = time.perf_counter()
         call.model._run(call.inputs)
         times.append(time.perf_counter() - start)

@@ -11,7 +11,6 @@ from oarlock.assets import CONFIG, GENERATION, Assets
 from oarlock.hub.preprocessing import Tokenizer, process_images
 from oarlock.npz import Arrays, read_npz
 from oarlock_runtime import Error, Model, load
-from oarlock_runtime._sections import read_sections
 
 
 @dataclass
@@ -25,10 +24,16 @@ class Call:
     tokenizer: Tokenizer | None = None
 
 
+def load_model(options: argparse.Namespace) -> Model:
+    return load(
+        options.artifact, threads=options.threads, weights=options.weights, timeout=options.timeout
+    )
+
+
 def prepare_call(options: argparse.Namespace) -> Call:
-    model = load(options.artifact, threads=options.threads, weights=options.weights)
+    model = load_model(options)
     has_media = options.text or options.image
-    assets = Assets(read_sections(options.artifact) if has_media else {})
+    assets = Assets(model._native.sections() if has_media else {})
     call = Call(model, assets, texts=options.text, images=[str(path) for path in options.image])
     dtypes = {tensor.name: tensor.dtype for tensor in model.inputs}
 

@@ -9,11 +9,11 @@ import time
 import numpy as np
 
 from oarlock.assets import Assets
+from oarlock.cli.call import load_model
 from oarlock.hub.chat import apply_chat_template, find_chat_template
 from oarlock.hub.preprocessing import Tokenizer
-from oarlock_runtime import Error, load
+from oarlock_runtime import Error
 from oarlock_runtime._generation import Sampling
-from oarlock_runtime._sections import read_sections
 
 _DEFAULT_NEW_TOKENS = 128
 # What a tokenizer makes of a character whose bytes have not all come yet.
@@ -22,10 +22,10 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 def execute(options: argparse.Namespace) -> None:
     sampling = Sampling.checked(options.temperature, options.top_k, options.top_p, options.seed)
-    model = load(options.artifact, threads=options.threads, weights=options.weights)
+    model = load_model(options)
     # It says why a model cannot generate, which matters more than a missing tokenizer.
     model.generate(np.zeros((1, 1), np.int64), 0)
-    assets = Assets(read_sections(options.artifact))
+    assets = Assets(model._native.sections())
     tokenizer = Tokenizer(assets, "--prompt")
     template = None if options.raw else find_chat_template(assets)
     if template is None and options.system is not None:

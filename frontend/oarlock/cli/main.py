@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from oarlock.cli.arguments import parse_arguments
 
@@ -15,11 +15,17 @@ _REFUSED = 1
 _SIGNALLED = 128
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, report: Callable[[str], None] | None = None) -> int:
+    """`report` receives a refusal's message, which is otherwise printed."""
+
+    def refuse(message: str) -> int:
+        (report or _print_error)(message)
+        return _REFUSED
+
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+            status = _dispatch(list(sys.argv[1:] if argv is None else argv), refuse)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return _SIGNALLED + signal.SIGINT
@@ -27,29 +33,35 @@ def main(argv: Sequence[str] | None = None) -> int:
         _discard_output()
         return _SIGNALLED + signal.SIGPIPE
     except MemoryError:
-        return _refuse("out of memory")
+        return refuse("out of memory")
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        return _refuse(f"{where}{error.strerror or error}")
+        return refuse(f"{where}{error.strerror or error}")
     return status
 
 
-def _dispatch(argv: list[str]) -> int:
+def _dispatch(argv: list[str], refuse: Callable[[str], int]) -> int:
     # Nothing heavy is imported until the arguments are known to be right.
     options = parse_arguments(argv)
+    from oarlock.cli.ranks import execute_on_ranks
     from oarlock_runtime import Error
 
     command = importlib.import_module(f"oarlock.cli.{options.command}")
     try:
-        status: int | None = command.execute(options)
+        if "artifact" in options and not getattr(options, "gemms", False):
+            status = execute_on_ranks(command.execute, options, argv)
+        else:
+            status = command.execute(options)
     except Error as error:
-        return _refuse(str(error))
+        return refuse(str(error))
     return status or 0
 
 
-def _refuse(message: str) -> int:
-    print(f"error: {message}", file=sys.stderr)
-    return _REFUSED
+def _print_error(message: str) -> None:
+    from oarlock_runtime import _native
+
+    if not _native.leave_to_first_rank(message.encode(errors="replace")):
+        print(f"error: {message}", file=sys.stderr)
 
 
 def _show_warning(message: Warning | str, *details: object, **named_details: object) -> None:
