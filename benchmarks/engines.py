@@ -134,6 +134,8 @@ def _appearing_whole(folder: Path) -> Iterator[Path]:
     draft = Path(tempfile.mkdtemp(dir=folder.parent))
     try:
         yield draft
-        draft.rename(folder)
+        # Another run may have made it meanwhile.
+        if not folder.exists():
+            draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -83,20 +83,21 @@ def _prepare_oarlock(
 def _prepare_peer(
     workload: Workload, reference: Reference, threads: int, fused: bool, weights: str
 ) -> Run:
-    export = functools.partial(_export_quantized, reference, fused, weights)
-    form = f"{'fused' if fused else 'plain'}-{weights}"
-    path = cached_export(workload, "onnxruntime", "model.onnx", export, form)
+    form = "fused" if fused else "plain"
+    export = functools.partial(_export_wide, reference, fused)
+
+    def quantize(path: Path) -> None:
+        _quantize(cached_export(workload, "onnxruntime", "model.onnx", export, form), weights, path)
+
+    path = cached_export(workload, "onnxruntime", "model.onnx", quantize, f"{form}-{weights}")
     return start_onnxruntime(path, workload, threads)
 
 
-def _export_quantized(reference: Reference, fused: bool, weights: str, path: Path) -> None:
-    import onnx
-    from onnxruntime.quantization import QuantType, quantize_dynamic
+def _export_wide(reference: Reference, fused: bool, wide: Path) -> None:
     from onnxruntime.transformers.optimizer import optimize_model
 
     # The optimizer finds attention only in this exporter's graphs, and only with dynamic sizes.
     reference.model.set_attn_implementation("eager")
-    wide = path.with_name("wide.onnx")
     torch.onnx.export(
         reference,
         reference.example,
@@ -114,6 +115,12 @@ def _export_quantized(reference: Reference, fused: bool, weights: str, path: Pat
         if optimized.get_fused_operator_statistics()["Attention"] != config.num_hidden_layers:
             sys.exit("ONNX Runtime's optimizer left attention unfused, which is no fair peer")
         optimized.save_model_to_file(str(wide))
+
+
+def _quantize(wide: Path, weights: str, path: Path) -> None:
+    import onnx
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
     quantize_dynamic(
         wide,
         path,
@@ -123,7 +130,6 @@ def _export_quantized(reference: Reference, fused: bool, weights: str, path: Pat
         reduce_range=weights == "QInt8",
         extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
     )
-    wide.unlink()
 
 
 if __name__ == "__main__":
