@@ -147,13 +147,10 @@ def test_the_import_holds_no_wide_copy_of_the_codes(foreign, tmp_path):
         assert program.weights[name].tobytes() == as_bytes(expected).tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tiny", "marker", "target"),
-    [
-        (MIXTRAL, ".experts.", "cpu"),
-        pytest.param(PARTIAL_LLAMA, "_proj.", "simt", marks=pytest.mark.slow),
-        pytest.param(DINO, ".weights_", "cpu", marks=pytest.mark.slow),
-    ],
+    [(MIXTRAL, ".experts.", "cpu"), (PARTIAL_LLAMA, "_proj.", "simt"), (DINO, ".weights_", "cpu")],
     ids=["merged experts", "simt", "split layer"],
 )
 def test_f32_dequantizes(tiny, marker, target, tmp_path):
@@ -273,36 +270,26 @@ def test_transformers_reads_what_convert_writes(converted):
         np.testing.assert_array_equal(model.state_dict()[name], expected, strict=True)
 
 
-def assert_compiles_as_its_source(source, folder, scratch):
-    direct = load(oarlock.compile(source, precision="fp8"), scratch)
-    bound = load(oarlock.compile(folder, weights=False), scratch, weights=folder)
-    for model in (bound, load(oarlock.compile(folder), scratch)):
-        np.testing.assert_array_equal(model(IDS)["logits"], direct(IDS)["logits"])
-
-
-def test_a_converted_folder_compiles_as_its_source(converted, tmp_path):
-    source, folder = converted
-    direct = load(oarlock.compile(source, precision="fp8"), tmp_path)
-    model = load(oarlock.compile(folder), tmp_path)
-    np.testing.assert_array_equal(model(IDS)["logits"], direct(IDS)["logits"])
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("always")
 @pytest.mark.parametrize(
     ("tiny", "printed"),
     [
+        (LLAMA, "7 tensors in FP8"),
         (PARTIAL_LLAMA, "last blocks are partial"),
         (GPT2, "c_attn is no torch.nn.Linear"),
         (MIXTRAL, "mlp.experts"),
     ],
-    ids=["partial blocks", "transposed weights", "experts"],
+    ids=["whole blocks", "partial blocks", "transposed weights", "experts"],
 )
-def test_other_models_convert_too(tiny, printed, tmp_path):
-    source = save_source(tiny, tmp_path)
-    status, text = convert(source, tmp_path / "fp8")
+def test_a_converted_folder_compiles_as_its_source(tiny, printed, tmp_path):
+    source, folder = save_source(tiny, tmp_path), tmp_path / "fp8"
+    status, text = convert(source, folder)
     assert status == 0 and printed in text
-    assert_compiles_as_its_source(source, tmp_path / "fp8", tmp_path)
+    direct = load(oarlock.compile(source, precision="fp8"), tmp_path)
+    bound = load(oarlock.compile(folder, weights=False), tmp_path, weights=folder)
+    for model in (bound, load(oarlock.compile(folder), tmp_path)):
+        np.testing.assert_array_equal(model(IDS)["logits"], direct(IDS)["logits"])
 
 
 def test_convert_leaves_nothing_behind_when_it_fails(converted, tmp_path):
