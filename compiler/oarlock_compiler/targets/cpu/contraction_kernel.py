@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.panels import Panels
-from oarlock_compiler.targets.cpu.products import Products
+from oarlock_compiler.targets.cpu.products import Products, codes_of, group_of
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.generics import Generic, LoopNest
@@ -84,7 +84,8 @@ class TiledKernel(abc.ABC):
         depth = self._ranges.example(product.count(product.reduced))
         self._products = Products(frame, product)
         # The terms in one pass of the innermost loop.
-        self._pass = _UNROLL * (self._products.group if product.dtype.kind == "i" else 1)
+        self._pass = _UNROLL * self._products.group
+        self._codes = codes_of(product, self._products.width)
         left_bytes = left.dtype.itemsize if product.is_scaled else 0
         self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth, left_bytes)
         self._panel_count = sizes.ceil_div(product.extent(self._column), self._tiles.columns)
@@ -106,8 +107,10 @@ class TiledKernel(abc.ABC):
             self._sum,
             self._tiles.columns,
             steps,
-            self._products.group,
+            group_of(product),
         )
+        if self._codes:
+            self._staged = frame.last_scratch(product.dtype, steps * self._tiles.columns)
         if product.is_scaled and (self._panels.are_copied or product.scales[0]):
             where = operations.where(product.op)
             raise CompileError(f"{where} needs widen-activations and pack-weights first")
@@ -117,7 +120,7 @@ class TiledKernel(abc.ABC):
         if not isinstance(self._outer_steps, int):
             return max(1, max(self._tiles.block_depth, 512) // inner)
         steps = -(-self._tiles.block_depth // inner)
-        unit = 1 if self._sum[1:] else math.lcm(self._pass, self._products.unit)
+        unit = 1 if self._sum[1:] else math.lcm(self._pass, self._codes.unit if self._codes else 1)
         return -(-steps // unit) * unit
 
     @abc.abstractmethod
@@ -150,7 +153,7 @@ class TiledKernel(abc.ABC):
                 column = number * tiles.columns
                 kept = (number - first_panel) * (tiles.block_rows * tiles.columns)
                 sums = self._sums + kept if self._is_blocked else self._sums
-                piece = _Slice(first, stop, self._panels.get(at, column, first, stop), column, sums)
+                piece = _Slice(first, stop, self._panel(at, column, first, stop), column, sums)
                 # What is read next: this item's next panel or block, or the next item's first.
                 is_last = (number + 1).equals(stop_panel) & (stop < steps)
                 next_column = select(is_last, first_panel, number + 1) * tiles.columns
@@ -168,6 +171,14 @@ class TiledKernel(abc.ABC):
         else:
             sum_block(constant(0), [])
 
+    def _panel(self, at: Position, column: Lanes, first: Lanes, stop: Lanes) -> Pointer:
+        """Codes are widened once for all of an item's tiles, into a panel that stays in cache."""
+        panel = self._panels.get(at, column, first, stop)
+        if self._codes is None:
+            return panel
+        self._codes.stage(at, column, (first, stop), panel, self._staged)
+        return self._staged
+
     def _tile(
         self, at: Position, rows: _Block, piece: _Slice, tile: Lanes, ahead: Pointer | None
     ) -> None:
@@ -181,7 +192,8 @@ class TiledKernel(abc.ABC):
         prefetch = None
         if ahead is not None:
             # Each tile fetches its share of the next slice, a little on each pass of its loop.
-            per_pass = (rows.tiles + (self._pass * self._products.line - 1)) // rows.tiles
+            line = self._codes.line if self._codes else tiles.columns
+            per_pass = (rows.tiles + (self._pass * line - 1)) // rows.tiles
             passes = (piece.stop - piece.first) * at.size(self._inner_steps) // self._pass
             prefetch = (ahead + tile * passes * per_pass, per_pass)
 
@@ -210,14 +222,19 @@ class TiledKernel(abc.ABC):
         sums: Pointer,
         prefetch: tuple[Pointer, Lanes] | None,
     ) -> None:
-        tiles, line = self._tiles, self._products.line
+        tiles = self._tiles
         slots = [sums + n * tiles.lanes for n in range(len(places) * tiles.vectors)]
+        values = [constant(0, self._product.dtype, tiles.lanes)] * len(slots)
+        if self._is_blocked:
+            values = lanes.branch(
+                piece.first > 0, lambda: [s.load(tiles.lanes) for s in slots], values
+            )
 
         # The last carried value counts the steps that have been taken along the panel.
         def run(tap: Position, carried: list[Lanes], first: Lanes, stop: Lanes) -> list[Lanes]:
             *values, taken = carried
             rows = [place.at(tap.values) for place in places]
-            panel = piece.panel + (taken - first) * line
+            panel = piece.panel + (taken - first) * tiles.columns
             ahead = prefetch and (prefetch[0] + taken // self._pass * prefetch[1], prefetch[1])
             return [
                 *self._inner_loop(rows, panel, first, stop, values, ahead),
@@ -229,14 +246,13 @@ class TiledKernel(abc.ABC):
             here = at.at({self._sum[0]: outer})
             return here.nest(self._sum[1:-1], lambda tap, values: run(tap, values, *inner), carried)
 
-        def add_terms(first: Lanes, stop: Lanes, values: list[Lanes]) -> list[Lanes]:
-            if len(self._sum) == 1:
-                return run(at, [*values, first - piece.first], first, stop)[:-1]
-            return lanes.loop(first, stop, 1, taps, [*values, constant(0)])[:-1]
-
-        resumes = piece.first > 0 if self._is_blocked else None
-        terms = (piece.first, piece.stop)
-        self._products.add_up(at, [piece.column], terms, add_terms, slots, resumes)
+        carried = [*values, constant(0)]
+        if len(self._sum) == 1:
+            carried = run(at, carried, piece.first, piece.stop)
+        else:
+            carried = lanes.loop(piece.first, piece.stop, 1, taps, carried)
+        for slot, value in zip(slots, carried, strict=False):
+            slot.store(value)
 
     def _inner_loop(
         self,
@@ -269,7 +285,6 @@ class TiledKernel(abc.ABC):
         sums = lanes.loop(0, passes, 1, unrolled, sums)
         lengths = [self._ranges.extents[loop]]
         lengths += [self._block_steps] * (self._is_blocked and len(self._sum) == 1)
-        lengths += [products.unit] * (self._product.scales[1] is not None)
         if any(length % self._pass != 0 for length in lengths):
             sums = lanes.loop(first + passes * self._pass, stop, products.group, step, sums)
         return sums
