@@ -20,6 +20,7 @@ from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS, Pointer, held_a
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import BOOL, I64, DType
+from oarlock_dialects.mesh import is_coordinate
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import returned
 from oarlock_dialects.ranges import Ranges
@@ -128,7 +129,8 @@ class Frame:
     def dimension(self, name: str) -> Lanes:
         if name not in self._dimensions:
             with ir.InsertionPoint.at_block_begin(self._block):
-                given = Lanes(self._parameter(f"dim_{name}", lanes_type(I64)), I64)
+                spelled = name.replace(".", "_") if is_coordinate(name) else f"dim_{name}"
+                given = Lanes(self._parameter(spelled, lanes_type(I64)), I64)
                 self._dimensions[name] = given.resize(self.index_dtype)
         return self._dimensions[name]
 
