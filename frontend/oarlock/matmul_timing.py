@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -47,6 +46,7 @@ def time_matmuls(
     """`counts` says how many matrices of each shape the model has.
 
     The precisions take short turns, so that a drift in the machine's speed touches all alike.
+    The fastest call counts, since other work on the machine can only add time.
     """
     random = np.random.default_rng(0)
     weights = {shape: random.standard_normal(shape[::-1], np.float32) for shape in counts}
@@ -75,7 +75,7 @@ def time_matmuls(
             for number, shape in enumerate(counts):
                 samples[shape, rows, precision] += [_split(p, number) for p in profiles]
         for key, pairs in samples.items():
-            matmul, quantizing = map(statistics.median, zip(*pairs, strict=True))
+            matmul, quantizing = map(min, zip(*pairs, strict=True))
             scheme = SCHEMES.get(key[2])
             has_step = scheme is not None and scheme.activations is not None
             timings[key] = (

@@ -47,7 +47,7 @@ def execute(options: argparse.Namespace) -> None:
         timings = time_matmuls(
             counts, every_rows, precisions, target, options.threads, bar.frontend_step
         )
-    print(f"Median times on {target}. A speed-up is over f32, with the quantizing counted.")
+    print(f"The fastest times on {target}. A speed-up is over f32, with the quantizing counted.")
     for row_counts, matmuls in groups.items():
         for matmul in matmuls:
             shape = (matmul["terms"], matmul["columns"])
