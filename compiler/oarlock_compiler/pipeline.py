@@ -37,6 +37,9 @@ from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.plan.overlap_collectives import OverlapCollectives
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
+from oarlock_compiler.passes.sharding.auto.apply_plan import ApplyPlan
+from oarlock_compiler.passes.sharding.auto.prediction import PredictCost
+from oarlock_compiler.passes.sharding.auto.search import SearchShardings
 from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
 from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.propagate import PropagateShardings
@@ -76,7 +79,7 @@ def stages_of(target: Target) -> list[str]:
 
 
 def passes_by_stage(
-    target: Target, precision: str | Recipe | None = None
+    target: Target, precision: str | Recipe | None = None, target_name: str = "cpu"
 ) -> dict[str, Sequence[Pass]]:
     return {
         "import": [],
@@ -93,9 +96,12 @@ def passes_by_stage(
             DeriveStep(),
             *_attention_passes(check_precision(precision)),
             ApplyStrategies(),
+            ApplyPlan(),
+            SearchShardings(target_name),
             PropagateShardings(),
             Partition(),
             MergeCollectives(),
+            PredictCost(target_name),
         ],
         "kernels": [
             FactorScales(),
@@ -194,7 +200,7 @@ class _Run:
     def advance(self, last: str, more_steps: int) -> None:
         program, order = self._program, self._stages.index
         first = self._first_stage(last)
-        passes = passes_by_stage(self.target, self._recipe)
+        passes = passes_by_stage(self.target, self._recipe, self._target_name)
         todo = [stage for stage in passes if order(first) < order(stage) <= order(last)]
         self._total = more_steps + sum(len(passes[stage]) for stage in todo)
 

@@ -13,6 +13,8 @@ from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph.quantize import LAYERS
 from oarlock_compiler.passes.remarks import remarks_of
+from oarlock_compiler.passes.sharding.auto.plans import Plan
+from oarlock_compiler.passes.sharding.auto.prediction import recorded_prediction
 from oarlock_compiler.passes.sharding.propagate import SHARDINGS
 from oarlock_compiler.traffic import list_collectives
 from oarlock_dialects import dtypes, operations, sizes, tensors
@@ -65,6 +67,7 @@ def summarize(program: Program) -> dict[str, Any]:
     arena = attribute(main, "oar.arena")
     generation = Generation.of(program)
     generates = can_generate(program)
+    plan, prediction = Plan.of(program), recorded_prediction(program)
     return {
         "format_version": FORMAT_VERSION,
         "target": program.get("oar.target"),
@@ -98,6 +101,8 @@ def summarize(program: Program) -> dict[str, Any]:
         "shardings": [{"origin": None} | entry for entry in program.get(SHARDINGS, ())],
         "collectives": list_collectives(program, delivery=False),
         "deliveries": list_collectives(program, delivery=True),
+        "prediction": prediction,
+        "plan": plan and plan.document(prediction),
         "remarks": remarks_of(program),
     }
 

@@ -26,7 +26,7 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
         {
             "kind": _kind(op),
             "axes": list(attribute(op, "axes")),
-            "bytes": _bytes(op, example),
+            "bytes": sent_bytes(op, example),
             "where": operations.where(op),
         }
         for op in body
@@ -35,10 +35,10 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
 
 
 def _kind(op: ir.Operation) -> str:
-    return op.name.removeprefix("oar.").removeprefix("ragged_")
+    return str(op.name).removeprefix("oar.").removeprefix("ragged_")
 
 
-def _bytes(op: ir.Operation, example: Callable[[Size], int]) -> int:
+def sent_bytes(op: ir.Operation, example: Callable[[Size], int]) -> int:
     """The blocks of a ragged all-to-all hold, on average over the devices, one block's rows."""
     most = max(example(tensors.byte_count(v)) for v in (op.operands[0], op.results[0]))
     return most // example(tensors.shape(op.operands[0])[0]) if op.name == RAGGED else most

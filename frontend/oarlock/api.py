@@ -16,9 +16,11 @@ from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
+from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.passes.sharding.auto.plans import format_plan
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_compiler.recipes import Recipe, check_precision
 from oarlock_dialects.errors import CompileError
@@ -41,6 +43,18 @@ class Artifact:
         except OSError as error:
             raise Error(f"cannot write {os.fspath(path)}: {error.strerror}") from None
 
+    def save_plan(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan that `sharding="auto"` chose, to be edited and given as `sharding`."""
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
+            raise Error(f"a plan is saved to a path, not to {path!r:.80}")
+        if (plan := self.summary()["plan"]) is None:
+            raise Error('the artifact has no plan: compile it with a mesh and sharding="auto"')
+        try:
+            with replace_atomically(path) as file:
+                file.write(f"{format_plan(plan)}\n".encode())
+        except OSError as error:
+            raise Error(f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
     def summary(self) -> dict[str, Any]:
         """What `oarlock inspect --json` prints."""
         summary: dict[str, Any] = json.loads(self._contents.sections["summary"])
@@ -58,6 +72,8 @@ def compile(
     mesh: Mapping[str, int] | None = None,
     sharding: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     *,
+    memory_limit: int | str | None = None,
+    plan_sizes: Mapping[str, int] | None = None,
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_error: float | None = None,
     max_length: int | None = None,
@@ -84,7 +100,12 @@ def compile(
         mesh: Named axes of devices and their sizes, such as `{"dp": 2, "tp": 2}`.
         sharding: For `fnmatch` patterns over the names of inputs and weights, an entry for each
             dimension: `None`, a mesh axis or a tuple of axes. Or strategies, such as
-            `"data,tensor"`; or `"auto"`; or the path of a `plan.json`.
+            `"data,tensor"`; or `"auto"`; or the path of a `plan.json`. A mesh with no
+            annotation at all means `"auto"`.
+        memory_limit: The most bytes of weights, activations and cache on each device of the mesh.
+            A string may have a unit, as in `"16GiB"`.
+        plan_sizes: The dynamic sizes at which time and memory are predicted, such as
+            `{"batch": 8}`. By default they are the examples.
         calibrate: A text file, a `.npz` file or a dict of arrays by input name. Each layer's error
             on it, and the model's, are then under `calibration` in the artifact's summary.
         max_error: Keep the most sensitive layers wide until the model's relative RMS error on
@@ -100,7 +121,7 @@ def compile(
     with public_errors():
         recipe = check_choices(target, precision)
         calibration = Calibration.checked(calibrate, max_error, recipe, weights)
-        request = ShardingRequest.checked(mesh, sharding)
+        request = ShardingRequest.checked(mesh, sharding, memory_limit, plan_sizes)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         examples = Examples.checked(args, kwargs, dynamic_shapes)

@@ -60,6 +60,8 @@ def _check_compile_options(parser: argparse.ArgumentParser, options: argparse.Na
         parser.error("give -o FILE for the artifact, or --emit STAGE to print the IR")
     if options.emit and options.calibrate:
         parser.error("--calibrate reports on an artifact, so it does not go with --emit")
+    if options.emit and options.save_plan:
+        parser.error("--save-plan saves an artifact's plan, so it does not go with --emit")
     for name in ("override", "wide", "attention"):
         if getattr(options, name) and not options.precision:
             parser.error(f"--{name} changes a precision, so it needs --precision")
@@ -121,6 +123,23 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         "--sharding",
         metavar="S",
         help="auto, a plan.json, or a strategy for each axis, such as data,tensor+vocabulary",
+    )
+    parser.add_argument(
+        "--memory-limit",
+        metavar="BYTES",
+        help="the most weights, activations and cache on each device, such as 16GiB",
+    )
+    parser.add_argument(
+        "--plan-sizes",
+        metavar="SIZES",
+        type=_sizes,
+        help="predict time and memory at these, such as batch=8,sequence=512 (default: examples)",
+    )
+    parser.add_argument(
+        "--save-plan",
+        metavar="FILE",
+        type=Path,
+        help="where to write the plan that auto chooses (default: NAME.plan.json, beside NAME.oar)",
     )
     parser.add_argument(
         "--max-length",
@@ -273,14 +292,22 @@ def _positive(text: str) -> int:
 
 
 def _mesh(text: str) -> dict[str, int]:
-    mesh: dict[str, int] = {}
+    return _named_counts(text, "axis", "dp=2,tp=2")
+
+
+def _sizes(text: str) -> dict[str, int]:
+    return _named_counts(text, "dimension", "batch=8,sequence=512")
+
+
+def _named_counts(text: str, noun: str, example: str) -> dict[str, int]:
+    counts: dict[str, int] = {}
     for entry in text.split(","):
         name, sign, size = (part.strip() for part in entry.partition("="))
-        if not sign or name in mesh:
-            problem = f"has the axis {name} twice" if sign else "is not like dp=2,tp=2"
+        if not sign or name in counts:
+            problem = f"has the {noun} {name} twice" if sign else f"is not like {example}"
             raise argparse.ArgumentTypeError(f"{text!r} {problem}")
-        mesh[name] = _positive(size)
-    return mesh
+        counts[name] = _positive(size)
+    return counts
 
 
 def _override(text: str) -> tuple[str, str]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import time
+from pathlib import Path
 
-from oarlock.api import check_choices, compile_source, public_errors
+from oarlock.api import Artifact, check_choices, compile_source, public_errors
 from oarlock.calibration.calibrate import Calibration
 from oarlock.cli.destinations import check_output_file, create_folder
-from oarlock.cli.formatting import format_bytes
+from oarlock.cli.formatting import format_bytes, indented
 from oarlock.cli.layers import calibration_lines, recipe_lines
-from oarlock.cli.meshes import collective_lines, mesh_line
+from oarlock.cli.meshes import collective_lines, mesh_line, plan_lines, prediction_lines
 from oarlock.cli.progress import ProgressBar
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
@@ -19,8 +21,9 @@ from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.generation import limit_length
-from oarlock_compiler.passes.sharding.request import ShardingRequest
+from oarlock_compiler.passes.sharding.request import ShardingRequest, plan_path
 from oarlock_compiler.recipes import Recipe
+from oarlock_runtime import Error
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -29,15 +32,44 @@ def execute(options: argparse.Namespace) -> None:
         calibration = Calibration.checked(
             options.calibrate, options.max_error, recipe, options.weights
         )
-        request = ShardingRequest.checked(options.mesh, options.sharding)
+        request = ShardingRequest.checked(
+            options.mesh, options.sharding, options.memory_limit, options.plan_sizes
+        )
         if options.output:
             check_output_file(options.output, options.model)
+            check_output_file(options.output, plan_path(options.sharding) or options.model)
+        if options.save_plan:
+            _check_plan_file(options.save_plan, options, request)
         if options.dump_dir:
             create_folder(options.dump_dir)
         if options.emit:
             _emit(options, recipe, request)
         else:
             _compile(options, recipe, calibration, request)
+
+
+def _check_plan_file(
+    path: Path, options: argparse.Namespace, request: ShardingRequest | None
+) -> None:
+    if request is None or not request.may_have_plan:
+        raise Error("--save-plan needs a mesh, and --sharding auto")
+    if os.path.realpath(path) == os.path.realpath(options.output):
+        raise Error(f"cannot write the plan to {path}: the artifact goes there")
+    check_output_file(path, options.model)
+    check_output_file(path, plan_path(options.sharding) or options.model)
+
+
+def _save_plan(artifact: Artifact, options: argparse.Namespace, request: ShardingRequest) -> None:
+    """Unasked, only a new plan is saved, and never in the place of the one that was given."""
+    path = options.save_plan or options.output.parent / f"{options.output.stem}.plan.json"
+    given = plan_path(options.sharding)
+    if not options.save_plan and request.plan and not request.names_auto:
+        return
+    if given and path.exists() and path.samefile(given):
+        print(f"Left {path} as it is; --save-plan names another file for the new plan")
+    else:
+        artifact.save_plan(path)
+        print(f"Wrote {path}; edit it, and give it as --sharding")
 
 
 def _recipe(options: argparse.Namespace) -> Recipe | None:
@@ -112,5 +144,11 @@ def _compile(
         print(f"Layers: {found or 'none to quantize, as no matmul has a constant matrix'}")
     if summary["mesh"]:
         print(f"Mesh: {mesh_line(summary)}; {'; '.join(collective_lines(summary['collectives']))}")
+    if summary["plan"]:
+        print("\n".join(["Plan:", *indented(plan_lines(summary["plan"]))]))
+    if summary["prediction"]:
+        print("Predicted:", "\n  ".join(prediction_lines(summary["prediction"])))
+    if request and (summary["plan"] or options.save_plan):
+        _save_plan(artifact, options, request)
     if calibration:
         print("\n".join(calibration_lines(summary["calibration"])))

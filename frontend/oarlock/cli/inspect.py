@@ -12,7 +12,7 @@ from typing import Any
 from oarlock.assets import Assets
 from oarlock.cli.formatting import format_bytes, format_shape, format_table
 from oarlock.cli.layers import error_line, recipe_lines
-from oarlock.cli.meshes import collective_lines, mesh_line, sharding_lines
+from oarlock.cli.meshes import collective_lines, mesh_line, prediction_lines, sharding_lines
 from oarlock_runtime import Error
 from oarlock_runtime._sections import read_sections
 
@@ -66,6 +66,8 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
         topics["mesh"] = [mesh_line(summary)]
         topics["shardings"] = sharding_lines(summary["shardings"])
         topics["collectives"] = collective_lines(summary["collectives"])
+    if known("prediction"):
+        topics["predicted"] = prediction_lines(summary["prediction"])
     topics["remarks"] = _remarks(summary.get("remarks", ()))
     topics["assets"] = _wrapped(assets)
     rows = [

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from oarlock.cli.formatting import format_bytes, format_table
+from oarlock.cli.formatting import format_bytes, format_seconds, format_table
 
 _SHARDINGS_SHOWN = 24
 
@@ -41,6 +41,36 @@ def sharding_lines(shardings: Sequence[Mapping[str, Any]]) -> list[str]:
     hidden = len(rows) - _SHARDINGS_SHOWN
     more = [f"and {hidden} more (see --json)"] if hidden > 0 else []
     return format_table(rows[:_SHARDINGS_SHOWN]) + more
+
+
+def plan_lines(plan: Mapping[str, Any]) -> list[str]:
+    entries = [*plan["shardings"].items()]
+    for function, constraints in plan["constraints"].items():
+        entries += ((f"{name} in {function}", spec) for name, spec in constraints.items())
+    rows = [(name, f"[{', '.join(map(_axes, spec))}]") for name, spec in entries]
+    hidden = len(rows) - _SHARDINGS_SHOWN
+    lines = [f"{axis}={names}" for axis, names in plan["strategies"].items()]
+    lines += format_table(rows[:_SHARDINGS_SHOWN]) + [f"and {hidden} more"] * (hidden > 0)
+    return lines or ["nothing is split"]
+
+
+def _axes(entry: str | Sequence[str] | None) -> str:
+    return entry if isinstance(entry, str) else "+".join(entry or "-")
+
+
+def prediction_lines(prediction: Mapping[str, Any]) -> list[str]:
+    time = f"{format_seconds(prediction['seconds'])} for a call"
+    if prediction["sizes"]:
+        time += " at " + ",".join(f"{name}={size}" for name, size in prediction["sizes"].items())
+    if prediction["token_seconds"] is not None:
+        time += f", and {format_seconds(prediction['token_seconds'])} for the next token"
+    parts = {"weights": "weight_bytes", "activations": "activation_bytes", "cache": "cache_bytes"}
+    held = (
+        f"{format_bytes(prediction[key])} of {what}"
+        for what, key in parts.items()
+        if prediction[key]
+    )
+    return [time, f"{format_bytes(prediction['memory_bytes'])} on each device: {', '.join(held)}"]
 
 
 def _any_layer(text: str) -> str:

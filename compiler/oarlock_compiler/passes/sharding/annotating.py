@@ -137,15 +137,23 @@ def declare_mesh(program: Program, mesh: Axes) -> None:
 
 def annotate(program: Program, specs: Mapping[str, object]) -> None:
     """By `fnmatch` patterns over the names of the inputs and weights. The mesh must be declared."""
-    named = named_tensors(program)
+    with CONTEXT:
+        for value, spec in match_patterns(named_tensors(program), specs, program.mesh()).items():
+            note(value, shardings.spell(spec))
+
+
+def match_patterns(
+    named: Mapping[str, ir.Value], specs: Mapping[str, object], mesh: Axes, noun: str = "weight"
+) -> dict[ir.Value, Spec]:
+    """`noun` is what the tensors that are not inputs are called."""
     chosen: dict[ir.Value, tuple[str, Spec]] = {}
     for pattern, given in specs.items():
         if not isinstance(pattern, str):
             raise CompileError(f"a sharding's key must be a string, not {pattern!r:.80}")
-        spec = check_spec(f"{pattern!r:.80}", given, program.mesh())
-        matched = [n for n in named if n == pattern or fnmatch.fnmatchcase(n, pattern)]
+        spec = check_spec(f"{pattern!r:.80}", given, mesh)
+        matched = [*fnmatch.filter(named, pattern), *[pattern] * (pattern in named)]
         if not matched:
-            raise CompileError(_matches_nothing(pattern, list(named)))
+            raise CompileError(_matches_nothing(pattern, list(named), noun))
         for name in matched:
             check_rank(name if name == pattern else f"{name} ({pattern!r:.80})", spec, named[name])
             earlier, other = chosen.setdefault(named[name], (pattern, spec))
@@ -156,9 +164,7 @@ def annotate(program: Program, specs: Mapping[str, object]) -> None:
                     f"the shardings {earlier!r:.80} and {pattern!r:.80} conflict: {name}{tied} "
                     f"cannot be both {format_spec(other)} and {format_spec(spec)}"
                 )
-    with CONTEXT:
-        for value, (_, spec) in chosen.items():
-            note(value, shardings.spell(spec))
+    return {value: spec for value, (_, spec) in chosen.items()}
 
 
 def format_spec(spec: Sequence[Sequence[str]]) -> str:
@@ -178,6 +184,6 @@ def named_tensors(program: Program) -> dict[str, ir.Value]:
     return named
 
 
-def _matches_nothing(pattern: str, names: Sequence[str]) -> str:
+def _matches_nothing(pattern: str, names: Sequence[str], noun: str) -> str:
     nearest = ", ".join(difflib.get_close_matches(pattern, names, cutoff=0))
-    return f"the sharding {pattern!r:.80} matches no input or weight; the nearest are {nearest}"
+    return f"the sharding {pattern!r:.80} matches no input or {noun}; the nearest are {nearest}"

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from mlir import ir
@@ -47,10 +48,8 @@ class PropagateShardings(Pass):
 
     def run(self, program: Program) -> None:
         if mesh := program.mesh():
-            graph = _Graph(program.entry_points(), mesh)
-            for turn in (_WEIGHTS, _INPUTS, _CONSTRAINTS):
-                graph.spread(turn)
-            graph.spread(_CONSTRAINTS, graph.split_rows_like_experts())
+            graph = Graph(program.entry_points(), mesh)
+            graph.settle()
             graph.find_pending()
             graph.record()
             program.set(SHARDINGS, _listing(program))
@@ -86,18 +85,25 @@ class _Step:
         return any(f.role in (Role.REDUCED, Role.KEYS) for f in self.signature.factors)
 
 
-class _Graph:
+class Graph:
     """The entry points share their weights, so that each is stored in one sharding."""
 
-    def __init__(self, functions: list[ir.Operation], mesh: Axes) -> None:
-        self._mesh = mesh
-        self._tensors: dict[ir.Value | str, _Tensor] = {}
+    def __init__(
+        self, functions: list[ir.Operation], mesh: Axes, kinds: Mapping[ir.Value, int] | None = None
+    ) -> None:
+        """Values of one kind share a tensor too, which folds repeated layers into one."""
+        self._mesh, self._kinds = mesh, kinds
+        self._tensors: dict[Hashable, _Tensor] = {}
         self._steps: list[_Step] = []
+        folded: set[tuple[_Tensor, ...]] = set()
         for function in functions:
             provenance, body = Provenance(function), operations.body(function)
-            for op in operations.ops_in(body):
-                if found := find_signature(op):
-                    members = [self._tensor(v, provenance) for v in (*op.operands, op.result)]
+            for op in (op for op in operations.ops_in(body) if op.results):
+                members = [self._tensor(v, provenance) for v in (*op.operands, op.result)]
+                if (kinds is None or tuple(members) not in folded) and (
+                    found := find_signature(op)
+                ):
+                    folded.add(tuple(members))
                     self._steps.append(_Step(op, found, members))
                     for tensor in members:
                         tensor.steps.append(self._steps[-1])
@@ -106,7 +112,7 @@ class _Graph:
 
     def _tensor(self, value: ir.Value, provenance: Provenance) -> _Tensor:
         weight = producer(value, "oar.weight")
-        key = attribute(weight, "name") if weight else value
+        key = self._kinds[value] if self._kinds else attribute(weight, "name") if weight else value
         if key not in self._tensors:
             rank = tensors.rank(value)
             tensor = _Tensor([], Sharding.replicated(rank), frozenset(range(rank)))
@@ -118,12 +124,30 @@ class _Graph:
             ):
                 tensor.sharding, tensor.open, tensor.is_given = given.sharding, given.open, True
                 tensor.origins = dict.fromkeys(given.sharding.axes, annotating.name_of(value))
-                is_input = value in provenance.given_whole
-                tensor.turn = _WEIGHTS if weight else _INPUTS if is_input else _CONSTRAINTS
+                tensor.turn = _turn_of(value)
             self._tensors[key] = tensor
         if value not in self._tensors[key].values:
             self._tensors[key].values.append(value)
         return self._tensors[key]
+
+    def settle(self) -> None:
+        for turn in (_WEIGHTS, _INPUTS, _CONSTRAINTS):
+            self.spread(turn)
+        self.spread(_CONSTRAINTS, self.split_rows_like_experts())
+
+    def trial(self, added: Mapping[ir.Value, Sharding]) -> Callable[[ir.Value], Sharding]:
+        """What some more annotations would lead to, in a folded graph. It changes nothing."""
+        kinds = self._kinds or {}
+        before = [(tensor, dict(vars(tensor))) for tensor in self._tensors.values()]
+        for value, sharding in added.items():
+            tensor = self._tensors[kinds[value]]
+            tensor.sharding, tensor.open, tensor.is_given = sharding, frozenset(), True
+            tensor.turn, tensor.origins = _turn_of(value), dict.fromkeys(sharding.axes, "")
+        self.settle()
+        found = {key: tensor.sharding for key, tensor in self._tensors.items()}
+        for tensor, fields in before:
+            vars(tensor).update(fields)
+        return lambda value: found.get(kinds[value]) or Sharding.replicated(tensors.rank(value))
 
     def spread(self, turn: int, changed: list[_Tensor] | None = None) -> None:
         """From the annotations of that turn, unless other tensors have `changed`."""
@@ -191,6 +215,11 @@ class _Graph:
             for value in tensor.values if axes or tensor.is_given else ():
                 spelled = shardings.to_attribute(Annotation(tensor.sharding))
                 annotating.note(value, spelled, None if tensor.is_given else origin)
+
+
+def _turn_of(value: ir.Value) -> int:
+    is_input = producer(value) is None or producer(value, "oar.state")
+    return _WEIGHTS if producer(value, "oar.weight") else _INPUTS if is_input else _CONSTRAINTS
 
 
 def _mark_awkward(step: _Step) -> None:

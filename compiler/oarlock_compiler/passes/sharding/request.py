@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.annotating import Spec
-from oarlock_compiler.passes.sharding.strategies import PRESETS, STRATEGIES
+from oarlock_compiler.passes.sharding.auto.goal import Goal
+from oarlock_compiler.passes.sharding.auto.plans import Plan, read_plan
+from oarlock_compiler.passes.sharding.strategies import AUTO, PRESETS, STRATEGIES
+from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.program import Program
@@ -20,39 +25,92 @@ class ShardingRequest:
     specs: Mapping[str, Spec] = field(default_factory=dict)
     # By mesh axis.
     strategies: Mapping[str, list[str]] = field(default_factory=dict)
+    plan: Plan | None = None
+    goal: Goal = field(default_factory=Goal)
 
     @staticmethod
-    def checked(mesh: object, sharding: object) -> ShardingRequest | None:
+    def checked(
+        mesh: object, sharding: object, memory_limit: object = None, plan_sizes: object = None
+    ) -> ShardingRequest | None:
         """All that can be checked without the model."""
-        if mesh is None:
-            if sharding is not None:
-                raise CompileError('a sharding needs a mesh, such as {"tp": 2} or --mesh tp=2')
+        goal, plan = Goal.checked(memory_limit, plan_sizes), None
+        if path := plan_path(sharding):
+            sharding = read_plan(path)
+        if isinstance(sharding, Plan):
+            plan, sharding = sharding, sharding.strategies
+            goal = replace(goal, sizes={**plan.sizes, **goal.sizes})
+        if mesh is None and plan is None:
+            given = {"a sharding": sharding, "a memory limit": memory_limit, "planning": plan_sizes}
+            for what in (what for what, value in given.items() if value is not None):
+                raise CompileError(f'{what} needs a mesh, such as {{"tp": 2}} or --mesh tp=2')
             return None
-        axes = annotating.check_mesh(mesh)
-        names = [axis.name for axis in axes]
-        if isinstance(sharding, str):
-            sharding = _parse_strategies(sharding, names)
-        if not isinstance(sharding, Mapping | None):
+        axes = plan.mesh if plan and mesh is None else annotating.check_mesh(mesh)
+        if plan and plan.mesh != axes:
             raise CompileError(
-                f"sharding must be a dict of patterns, a strategy or 'auto', not {sharding!r:.80}"
+                f"the plan {path} is for the mesh {_spelled(plan.mesh)}, not {_spelled(axes)}; "
+                "edit its mesh, or leave the mesh to it"
             )
-        specs, strategies = {}, {}
-        for key, given in (sharding or {}).items():
-            if not isinstance(key, str):
-                raise CompileError(f"a sharding's key must be a string, not {key!r:.80}")
-            if isinstance(given, str) and key in names:
-                strategies[key] = _checked_names(given)
-            else:
-                specs[key] = annotating.check_spec(f"{key!r:.80}", given, axes)
-        return ShardingRequest(axes, specs, strategies)
+        return ShardingRequest(axes, *_checked_entries(sharding, axes), plan, goal)
+
+    @property
+    def names_auto(self) -> bool:
+        return any(AUTO in names for names in self.strategies.values())
+
+    @property
+    def may_have_plan(self) -> bool:
+        return self.names_auto or self.plan is not None or not (self.specs or self.strategies)
 
     def record(self, program: Program) -> None:
         """A mesh of one device is checked, and then changes nothing."""
         target = program if device_count(self.mesh) > 1 else program.copy()
         annotating.declare_mesh(target, self.mesh)
         annotating.annotate(target, self.specs)
+        self.goal.record(program)
+        if self.plan:
+            self.plan.record(target)
         if self.strategies:
             target.set(STRATEGIES, dict(self.strategies))
+        elif not self.plan and not _has_annotations(target):
+            target.set(STRATEGIES, {axis.name: [AUTO] for axis in self.mesh})
+
+
+def plan_path(sharding: object) -> str | None:
+    """No strategy has a dot or a slash in its name."""
+    if isinstance(sharding, os.PathLike):
+        return os.fsdecode(sharding)
+    return sharding if isinstance(sharding, str) and re.search(r"[./]", sharding) else None
+
+
+def _spelled(mesh: Axes) -> str:
+    return ",".join(f"{axis.name}={axis.size}" for axis in mesh)
+
+
+def _has_annotations(program: Program) -> bool:
+    body = operations.body(program.main())
+    results = (result for op in operations.ops_in(body) for result in op.results)
+    return any(map(annotating.is_given, (*body.arguments, *results)))
+
+
+def _checked_entries(sharding: object, mesh: Axes) -> tuple[dict[str, Spec], dict[str, list[str]]]:
+    """The annotations and the strategies."""
+    names = [axis.name for axis in mesh]
+    if isinstance(sharding, str):
+        is_auto = sharding.strip() == AUTO
+        sharding = dict.fromkeys(names, AUTO) if is_auto else _parse_strategies(sharding, names)
+    if not isinstance(sharding, Mapping | None):
+        raise CompileError(
+            "sharding must be a dict of patterns, a strategy, 'auto' or the path of a plan, "
+            f"not {sharding!r:.80}"
+        )
+    specs, strategies = {}, {}
+    for key, given in (sharding or {}).items():
+        if not isinstance(key, str):
+            raise CompileError(f"a sharding's key must be a string, not {key!r:.80}")
+        if isinstance(given, str) and key in names:
+            strategies[key] = _checked_names(given)
+        else:
+            specs[key] = annotating.check_spec(f"{key!r:.80}", given, mesh)
+    return specs, strategies
 
 
 def _parse_strategies(text: str, axes: list[str]) -> dict[str, str]:
@@ -81,6 +139,9 @@ def _parse_strategies(text: str, axes: list[str]) -> dict[str, str]:
 def _checked_names(text: str) -> list[str]:
     names = [name.strip() for name in text.split("+")]
     for name in names:
-        if name not in PRESETS:
-            raise CompileError(f"unknown strategy {name!r:.80}; choose from {', '.join(PRESETS)}")
+        if name not in (*PRESETS, AUTO):
+            raise CompileError(
+                f"unknown strategy {name!r:.80}; choose from {', '.join(PRESETS)}, {AUTO}, "
+                "or give the path of a plan, such as ./plan.json"
+            )
     return names

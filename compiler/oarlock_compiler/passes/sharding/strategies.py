@@ -23,6 +23,8 @@ from oarlock_dialects.signatures import Blocks, Factor, Role, factors_in
 
 # On the module: for mesh axes, the names of their strategies.
 STRATEGIES = "oar.strategies"
+# The strategy that `search-shardings` carries out.
+AUTO = "auto"
 
 # A tensor and one of its dimensions.
 _Place = tuple[ir.Value, int]
@@ -43,6 +45,8 @@ class ApplyStrategies(Pass):
         chosen = program.get(STRATEGIES, {})
         for axis in program.mesh():
             for name in chosen.get(axis.name, ()) if axis.size > 1 else ():
+                if name == AUTO:
+                    continue
                 if name not in PRESETS:
                     raise CompileError(
                         f"unknown strategy {name!r}; choose from {', '.join(PRESETS)}"
