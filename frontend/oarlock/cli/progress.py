@@ -29,7 +29,8 @@ class ProgressBar:
 
     def __exit__(self, *_: object) -> None:
         self._finished.set()
-        self._ticker.join()
+        # Ctrl-C in the middle of drawing leaves tqdm's lock held, and the ticker stuck on it.
+        self._ticker.join(_TICK_SECONDS)
         self._bar.close()
 
     def frontend_step(self, label: str) -> None:
