@@ -22,7 +22,7 @@ install = $(BIN)/python -c 'import tomllib; \
 
 .PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
 	test-models test-slow test-packaging bench bench-attention bench-generation bench-int8 \
-	bench-perplexity bench-costs llama-cpp gpu-bundle
+	bench-ranks bench-perplexity bench-costs bench-planning llama-cpp gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -77,6 +77,7 @@ bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists th
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/generation.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/int8.py)
+	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/tensor_parallel.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
 
 bench-attention: setup ## Time masked attention against SDPA and FlexAttention
@@ -88,6 +89,9 @@ bench-generation: setup ## Time decoding in each precision, against peers and th
 bench-int8: setup .venv/peers ## Time BERT in int8 against ONNX Runtime's dynamic INT8
 	$(BIN)/python benchmarks/int8.py $(ARGS)
 
+bench-ranks: setup ## Time BERT on two ranks against one, and against PyTorch's DTensor
+	$(BIN)/python benchmarks/tensor_parallel.py $(ARGS)
+
 bench-perplexity: setup ## Measure each recipe's perplexity, beside a PyTorch simulation
 	$(BIN)/python benchmarks/perplexity.py $(ARGS)
 
@@ -95,6 +99,9 @@ llama-cpp: .venv/llama-cpp ## Build llama.cpp for this processor, as a peer in b
 
 bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
 	$(BIN)/python benchmarks/costs.py $(ARGS)
+
+bench-planning: setup ## Time the search for a plan at 7B, and partitioning for 512 devices at 70B
+	$(BIN)/python benchmarks/planning.py $(ARGS)
 
 gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on an H100
 	$(BIN)/python bundle/make_bundle.py build/gpu-bundle $(ARGS)

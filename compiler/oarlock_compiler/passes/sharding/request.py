@@ -45,11 +45,12 @@ class ShardingRequest:
                 raise CompileError(f'{what} needs a mesh, such as {{"tp": 2}} or --mesh tp=2')
             return None
         axes = plan.mesh if plan and mesh is None else annotating.check_mesh(mesh)
-        if plan and plan.mesh != axes:
+        if plan and set(plan.mesh) != set(axes):
             raise CompileError(
                 f"the plan {path} is for the mesh {_spelled(plan.mesh)}, not {_spelled(axes)}; "
                 "edit its mesh, or leave the mesh to it"
             )
+        plan = plan and replace(plan, mesh=axes)
         return ShardingRequest(axes, *_checked_entries(sharding, axes), plan, goal)
 
     @property

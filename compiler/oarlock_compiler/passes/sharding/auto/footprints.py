@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.sharding.auto.goal import Call
-from oarlock_dialects import operations, tensors
+from oarlock_dialects import dtypes, operations, tensors
 from oarlock_dialects.operations import producer
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import returned
@@ -17,6 +17,8 @@ from oarlock_dialects.rules import Kind, kind_of, signature_of
 
 _NEVER_STORED = (Kind.VIEW, Kind.GENERATED)
 _FUSIBLE = (Kind.ELEMENTWISE, Kind.PIECEWISE)
+# Ops in whose kernels the elementwise work before them is done.
+_ABSORBING = (*_FUSIBLE, Kind.REDUCTION, Kind.BARRIER)
 # Attention's later operands are functions of a position.
 _ATTENTION_FACTORS = 3
 
@@ -39,8 +41,9 @@ class Footprints:
         # For each stored result, the number of the last op that reads it.
         self._stored: dict[ir.Value, int] = {}
         needed_until: dict[ir.Value, int] = {}
-        # Those that some user cannot compute on the way.
+        # Those that some user cannot compute on the way, or that several would have to.
         wanted: set[ir.Value] = set()
+        readers: dict[ir.Value, ir.Operation] = {}
         for number, op in reversed(list(enumerate(self._body))):
             results, kind = list(op.results), kind_of(op)
             if results and results[0] in constants:
@@ -50,10 +53,11 @@ class Footprints:
             if kind not in _NEVER_STORED and (kind not in _FUSIBLE or is_wanted):
                 self._stored |= dict.fromkeys(results, until)
                 until = number
-            computes = kind in _FUSIBLE or (kind == Kind.VIEW and not is_wanted)
+            computes = kind in _ABSORBING or (kind == Kind.VIEW and not is_wanted)
             for position, operand in enumerate(op.operands):
+                is_shared = readers.setdefault(operand, op) != op and kind != Kind.VIEW
                 needed_until[operand] = max(until, needed_until.get(operand, 0))
-                if not computes and not _is_term(op, position):
+                if (is_shared or not computes) and not _is_term(op, position):
                     wanted.add(operand)
 
     def work(self, op: ir.Operation) -> Work:
@@ -110,6 +114,11 @@ class Footprints:
         caches = {op.operands[0] for op in self._body if op.name == "oar.append"}
         arguments = (v for v in operations.body(self._call.function).arguments if v not in caches)
         return sum(map(self._call.byte_count, (*arguments, *self._outputs)))
+
+
+def weight_bytes(value: ir.Value, call: Call) -> int:
+    """Targets store 4-bit codes in pairs."""
+    return call.byte_count(value) // (1 + (tensors.dtype(value) == dtypes.F4E2M1FN))
 
 
 def _is_term(op: ir.Operation, position: int) -> bool:

@@ -41,6 +41,10 @@ class Repeats:
             name for name, count in modules.items() if count > 1 and name.split(".")[-1].isdecimal()
         }
 
+    def layer_of(self, name: str) -> str | None:
+        """The outermost repeated layer that holds a tensor."""
+        return next((p for p in _prefixes(name.partition(":")[0]) if p in self._layers), None)
+
     def pattern(self, name: str, number: str = "*") -> str:
         module, colon, op = name.partition(":")
         pairs = zip(module.split("."), _prefixes(module), strict=True)

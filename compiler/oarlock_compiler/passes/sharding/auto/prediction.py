@@ -9,7 +9,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
-from oarlock_compiler.passes.sharding.auto.footprints import Footprints
+from oarlock_compiler.passes.sharding.auto.footprints import Footprints, weight_bytes
 from oarlock_compiler.passes.sharding.auto.goal import Call, Goal, calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
 from oarlock_compiler.traffic import sent_bytes
@@ -17,7 +17,6 @@ from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.ops.collectives import COLLECTIVES
-from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranks import axes_named
 from oarlock_dialects.rules import Kind, kind_of
@@ -106,8 +105,7 @@ class _Weights:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
-        # A matrix has a layout of its own, so a tied weight is stored twice.
-        self.copies: dict[tuple[int, bool], int] = {}
+        self.copies: dict[int, int] = {}
 
     def add(self, call: Call, constants: Collection[ir.Value]) -> None:
         numbers: dict[ir.Value, int] = {}
@@ -115,7 +113,7 @@ class _Weights:
         behind: dict[ir.Value, list[ir.Value]] = {}
         for op in operations.ops_in(operations.body(call.function)):
             if op.name == "oar.state":
-                self.copies[self._number(op, []), False] = call.byte_count(op.result)
+                self.copies[self._number(op, [])] = call.byte_count(op.result)
             elif op.results and (result := op.results[0]) in constants:
                 operands = list(op.operands)
                 numbers[result] = self._number(op, [numbers[operand] for operand in operands])
@@ -123,7 +121,7 @@ class _Weights:
                 behind[result] = read if kind_of(op) in _READ_IN_PLACE else [result]
             else:
                 for value in (each for operand in op.operands for each in behind.get(operand, ())):
-                    self.copies[numbers[value], has_factors(op)] = call.byte_count(value)
+                    self.copies[numbers[value]] = weight_bytes(value, call)
 
     def _number(self, op: ir.Operation, operands: list[int]) -> int:
         key = (op.name, *operands, *operations.attributes_of(op).items(), op.result.type)

@@ -6,7 +6,7 @@ Views and work on constants or masks are no nodes, since partitioning builds the
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mlir import ir
@@ -14,7 +14,7 @@ from mlir import ir
 from oarlock_compiler.parameters import stored_ops
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.sharding import annotating
-from oarlock_compiler.passes.sharding.auto.footprints import Footprints, Work
+from oarlock_compiler.passes.sharding.auto.footprints import Footprints, Work, weight_bytes
 from oarlock_compiler.passes.sharding.auto.goal import Call, calls_of
 from oarlock_compiler.passes.sharding.auto.names import Repeats, local_names
 from oarlock_compiler.passes.sharding.auto.places import (
@@ -120,6 +120,7 @@ class Problem:
         self._classify(call.function)
         matrices, caches = {op for op, _ in _matrix_readers(call, constants)}, footprints.caches()
         uses: dict[ir.Value, list[Use]] = {}
+        held: dict[ir.Value, int] = {}
         for value in body.arguments:
             if value in provenance.pinned:
                 self._node(value, call, uses)
@@ -148,9 +149,9 @@ class Problem:
                 elif source in uses and (is_matrix or operand not in provenance.derived):
                     uses[source].append(Use(node, number, path))
                     if is_matrix and is_main:
-                        self.nodes[self.kinds[source]].resident_bytes += _held(
-                            call, operand, source
-                        )
+                        held[source] = _held(call, operand, source)
+        for value, count in held.items():
+            self.nodes[self.kinds[value]].resident_bytes += count
         for value, found in uses.items():
             self.flows[Flow(self.nodes[self.kinds[value]], tuple(dict.fromkeys(found)))] += 1
         for alive in footprints.live_sets():
@@ -164,16 +165,21 @@ class Problem:
         body = operations.body(function)
         for value in body.arguments:
             self.kinds[value] = self._numbers.setdefault(value, len(self._numbers))
-        for op in (op for op in operations.ops_in(body) if op.results):
-            values, attributes = [*op.operands, op.result], operations.attributes_of(op)
-            name = self.names.setdefault(op.result, operations.attribute(op, "name", ""))
-            attributes.pop("name", None)
-            scope = None if kind_of(op) == Kind.STORED else function
+        listed = [op for op in operations.ops_in(body) if op.results]
+        for op in listed:
+            self.names.setdefault(op.result, operations.attribute(op, "name", ""))
+        variants = self._variants(stored.values())
+        for op in listed:
+            values, name = [*op.operands, op.result], self.names[op.result]
+            attributes = [
+                item for item in operations.attributes_of(op).items() if item[0] != "name"
+            ]
             key = (
-                scope,
+                None if kind_of(op) == Kind.STORED else function,
+                variants.get(self.repeats.layer_of(name)),
                 self.repeats.pattern(name),
-                *attributes.items(),
-                *(v.type for v in values),
+                *attributes,
+                *(value.type for value in values),
             )
             kind = self.kinds[op.result] = self._numbers.setdefault(key, len(self._numbers))
             if kind not in self._signatures:
@@ -181,6 +187,17 @@ class Problem:
                 self._signatures[kind] = (found, values) if found else None
                 if found:
                     self.units.join(found, [self.kinds[value] for value in values])
+
+    def _variants(self, values: Iterable[ir.Value]) -> dict[str | None, int]:
+        """Layers are repeats only if their weights are annotated alike."""
+        given: dict[str | None, set[Hashable]] = {}
+        for value in values:
+            name, weight = self.names[value], producer(value, "oar.weight")
+            if weight and (layer := self.repeats.layer_of(name)):
+                annotation = operations.attribute(weight, shardings.SHARDING)
+                given.setdefault(layer, set()).add((self.repeats.pattern(name), annotation))
+        numbers = self._numbers
+        return {n: numbers.setdefault(frozenset(each), len(numbers)) for n, each in given.items()}
 
     def _node(self, value: ir.Value, call: Call, uses: dict[ir.Value, list[Use]]) -> Node:
         kind = self.kinds[value]
@@ -241,8 +258,8 @@ def _matrix_readers(
 
 def _held(call: Call, operand: ir.Value, weight: ir.Value) -> int:
     """The bytes of a weight in the type that its user reads."""
-    count = min(call.evaluate(tensors.element_count(value)) for value in (operand, weight))
-    return count * tensors.dtype(operand).itemsize
+    read, stored = (call.evaluate(tensors.element_count(value)) for value in (operand, weight))
+    return weight_bytes(operand, call) * min(read, stored) // max(read, 1)
 
 
 def part_sizes(value: ir.Value, call: Call) -> Mapping[Place, int]:
