@@ -10,16 +10,30 @@ import oarlock
 from oarlock.api import compile_source
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
+from oarlock_compiler.passes.sharding.request import ShardingRequest
 
 
 class ImportedModel:
     def __init__(self, name: str | Path) -> None:
         self._source = import_model(name, Examples(), Trust())
 
-    def load(self, precision: str, threads: int | None = None) -> tuple[oarlock.Model, int]:
-        """What `oarlock compile --precision` makes, and the bytes that its weights take."""
+    def compile(
+        self,
+        precision: str | oarlock.Recipe,
+        mesh: dict[str, int] | None = None,
+        sharding: str | None = None,
+    ) -> oarlock.Artifact:
+        """What `oarlock compile` makes with these options."""
         source = dataclasses.replace(self._source, program=self._source.program.copy())
-        artifact = compile_source(source, "cpu", precision)
+        return compile_source(
+            source, "cpu", precision, request=ShardingRequest.checked(mesh, sharding)
+        )
+
+    def load(
+        self, precision: str | oarlock.Recipe, threads: int | None = None
+    ) -> tuple[oarlock.Model, int]:
+        """The model, and the bytes that its weights take."""
+        artifact = self.compile(precision)
         with tempfile.TemporaryDirectory() as folder:
             artifact.save(path := Path(folder, "model.oar"))
             return oarlock.load(path, threads=threads), artifact.summary()["weight_bytes"]

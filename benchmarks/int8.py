@@ -17,6 +17,8 @@ from pytorch_model import Reference
 from timing import interleaved_medians, print_row, processor_name
 from workloads import Workload
 
+import oarlock
+
 # Whether ONNX Runtime's optimizer for transformers runs first, and the type of the weights. Which
 # is fastest depends on the processor.
 _PEER_SETTINGS = {
@@ -46,6 +48,11 @@ def main() -> None:
         ("Oarlock", precision): _prepare_oarlock(imported, workload, precision, options.threads)
         for precision in options.precisions
     }
+    # ONNX Runtime quantizes the output head too, which the recipe by itself leaves wide.
+    every_layer = oarlock.Recipe("int8", {"cls.predictions.decoder": "int8"})
+    if options.model == "bert":
+        run = _prepare_oarlock(imported, workload, every_layer, options.threads)
+        ours["Oarlock", "int8, the head too"] = run
     peers = {
         ("ONNX Runtime", title): _prepare_peer(workload, reference, options.threads, *settings)
         for title, settings in _PEER_SETTINGS.items()
@@ -73,7 +80,7 @@ def main() -> None:
 
 
 def _prepare_oarlock(
-    imported: ImportedModel, workload: Workload, precision: str, threads: int
+    imported: ImportedModel, workload: Workload, precision: str | oarlock.Recipe, threads: int
 ) -> Run:
     model, _ = imported.load(precision, threads)
     inputs = workload.inputs()

@@ -50,12 +50,17 @@ class Interpreter:
                 del values[value]
         results = [values[value] for value in returned(function)]
         results = [result.copy() for result in results] if updates else results
+        self.apply_updates(updates, given)
+        return results
+
+    def apply_updates(
+        self, updates: Sequence[tuple[ir.Value, Array]], given: Mapping[ir.Value, Array]
+    ) -> None:
         for target, new in updates:
             if state := operations.producer(target):
                 self.state[attribute(state, "name")] = new
             else:
                 given[target][...] = new
-        return results
 
     def evaluate(
         self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]

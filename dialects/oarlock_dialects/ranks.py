@@ -27,11 +27,13 @@ class Shards:
         return self.parts[sizes.evaluate(position(self.axes), device)]
 
 
-def simulate(program: Program, *inputs: Array) -> list[Shards]:
-    """The plain call. Every device is given the whole inputs."""
+def simulate(
+    program: Program, *inputs: Array, state: dict[str, Array] | None = None
+) -> list[Shards]:
+    """The plain call. Every device is given the whole inputs. It updates those, and `state`."""
     main = program.main()
     given = [Shards((), [data]) for data in inputs]
-    return run_on_mesh(program, main, given, bind_dimensions(main, inputs))
+    return run_on_mesh(program, main, given, bind_dimensions(main, inputs), state)
 
 
 def run_on_mesh(
@@ -39,11 +41,16 @@ def run_on_mesh(
     function: ir.Operation,
     inputs: Sequence[Shards],
     dimensions: Mapping[str, int],
+    state: dict[str, Array] | None = None,
 ) -> list[Shards]:
-    """Work that no coordinate bears on is done once. Updates are left out."""
-    mesh, interpreter, block = program.mesh(), Interpreter(program), operations.body(function)
+    """Work that no coordinate bears on is done once. Updates are those of the last device."""
+    mesh, block = program.mesh(), operations.body(function)
+    interpreter, updates = Interpreter(program, {} if state is None else state), []
     values = dict(zip(block.arguments, inputs, strict=True))
+    given = {value: shards.parts[-1] for value, shards in values.items()}
     for op, dying in with_last_uses(operations.ops_in(block)):
+        if op.name == "oar.update":
+            updates.append((op.operands[0], values[op.operands[1]].parts[-1].copy()))
         if not op.results:
             continue
         operands = [values[operand] for operand in op.operands]
@@ -64,7 +71,11 @@ def run_on_mesh(
             values[result] = Shards(axes, [part[number] for part in parts])
         for value in dying:
             del values[value]
-    return [values[value] for value in returned(function)]
+    results = [values[value] for value in returned(function)]
+    if updates:
+        results = [Shards(each.axes, [part.copy() for part in each.parts]) for each in results]
+    interpreter.apply_updates(updates, given)
+    return results
 
 
 def axes_named(collective: ir.Operation, mesh: Axes) -> Axes:

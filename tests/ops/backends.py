@@ -24,12 +24,12 @@ TOLERANCES = {
 }
 
 
-def interpret(program):
+def interpret(program, interpreter=None):
     inputs = [entry["oar.name"] for entry in input_attributes(program.main())]
     signature = Signature(
         program.get("oar.signature").encode(), inputs, output_names(program.main())
     )
-    interpreter = Interpreter(program)
+    interpreter = interpreter or Interpreter(program)
 
     def run(*args, **kwargs):
         return signature.build_result(interpreter(*signature.flatten(args, kwargs)))

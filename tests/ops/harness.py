@@ -58,8 +58,8 @@ class Case:
             shapes = (shapes,)  # All the inputs are one parameter, `*xs`.
         return import_module(self.module, tuple(self.inputs), {}, shapes)
 
-    def check(self, backend: str):
-        run = BACKENDS[backend](self.program)
+    def check(self, backend: str | Callable[..., Any]):
+        run = (BACKENDS[backend] if isinstance(backend, str) else backend)(self.program)
         eager = copy.deepcopy(self.module)
         for call, inputs in enumerate([self.inputs, *self.more]):
             ours, theirs = _arrays(copy.deepcopy(inputs)), copy.deepcopy(inputs)

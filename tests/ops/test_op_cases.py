@@ -1,9 +1,13 @@
 """Every case, on every backend."""
 
+import functools
+
 import operator_cases  # noqa: F401
 import pytest
 import semantics_cases  # noqa: F401
+from backends import interpret
 from harness import BACKENDS, CASES
+from random_shardings import MESHES, simulated_at_random
 
 from oarlock_dialects import operations
 from oarlock_dialects.rules import RULES
@@ -22,6 +26,23 @@ QUANTIZING = {
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_case_matches_eager(name, backend):
     CASES[name]().check(backend)
+
+
+def on_simulated_ranks(mesh, seed, program):
+    return interpret(program, simulated_at_random(program, MESHES[mesh], seed, density=0.7))
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        pytest.param(name, mesh, marks=pytest.mark.slow if (number - turn) % len(MESHES) else ())
+        for number, name in enumerate(CASES)
+        for turn, mesh in enumerate(MESHES)
+    ],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_case_matches_eager_under_random_shardings(name, mesh):
+    CASES[name]().check(functools.partial(on_simulated_ranks, mesh, f"{name} {mesh}"))
 
 
 def test_every_op_of_the_dialect_has_a_case():

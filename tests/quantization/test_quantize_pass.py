@@ -7,6 +7,8 @@ from safetensors.torch import save_file
 from test_cpu_kernels import rounded
 
 import oarlock
+from oarlock.torch_import import import_module
+from oarlock_compiler import pipeline
 from oarlock_compiler.recipes import SCHEMES
 
 WIDTH = 160
@@ -73,6 +75,13 @@ def test_a_norm_quantizes_once_for_all_who_read_it(recipe, target):
     assert summary["ops"]["oar.quantize"] == 3
     assert summary["ops"]["oar.layer_norm"] == 1
     assert summary["launches"] == 3
+
+
+def test_an_activation_function_is_not_computed_twice():
+    layers = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.GELU(), torch.nn.Linear(64, 32))
+    program = import_module(layers, (torch.ones(4, 32),), {}, None)
+    text = pipeline.emit(program, "cpu", "kernels", precision="int8")
+    assert text.count("math.erf") == 1
 
 
 @pytest.mark.parametrize("recipe", ["fp8", "int8", "nvfp4", "int8-weights"])

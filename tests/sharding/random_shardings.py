@@ -6,6 +6,7 @@ from compiled import assert_close
 from mlir import ir
 
 from oarlock_compiler.passes.sharding import annotating
+from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
 from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.propagate import PropagateShardings
 from oarlock_dialects import operations, ops, shardings
@@ -51,18 +52,23 @@ def shard_at_random(program, mesh, seed, density):
                     user.operands[position] = constrained
 
 
-def partition(program):
-    for step in (PropagateShardings(), Partition()):
+def simulated_at_random(program, mesh, seed, density):
+    """A function like the interpreter. All devices must give the same bits."""
+    program, state = program.copy(), {}
+    shard_at_random(program, mesh, seed, density)
+    for step in (PropagateShardings(), Partition(), MergeCollectives()):
         step.apply(program)
-    return program
+
+    def call(*inputs):
+        outputs = simulate(program, *inputs, state=state)
+        assert all(len({part.tobytes() for part in each.parts}) == 1 for each in outputs)
+        return [each.parts[0] for each in outputs]
+
+    return call
 
 
 def assert_partition_matches(program, calls, mesh, seed, density, tolerance=2e-5):
-    expected = [Interpreter(program)(*(x.copy() for x in inputs)) for inputs in calls]
-    program = program.copy()
-    shard_at_random(program, mesh, seed, density)
-    partition(program)
-    for inputs, wanted in zip(calls, expected, strict=True):
-        for shards, reference in zip(simulate(program, *inputs), wanted, strict=True):
-            for actual in shards.parts:
-                assert_close(actual, reference, tolerance)
+    sharded = simulated_at_random(program, mesh, seed, density)
+    for inputs in calls:
+        for actual, expected in zip(sharded(*inputs), Interpreter(program)(*inputs), strict=True):
+            assert_close(actual, expected, tolerance)

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from mpi_jobs import shared_job, use_model
+from mpi_jobs import PROGRAMS, run_on_two_hosts, shared_job, use_model
 from sharded_models import assert_ranks_match, assert_simulation_matches, build, graph_of, tokens
 from tiny_models import DECODER, SMALLEST_BERT, Tiny, save_tiny
 
@@ -149,6 +149,20 @@ def test_ranks_match_pytorch(imported, name, plan, tmp_path):
 @pytest.mark.parametrize("plan", ["vocabulary", "ring"])
 def test_ranks_match_pytorch_on_simt(imported, plan, tmp_path):
     check_on_ranks(imported, "llama", plan, tmp_path, "simt")
+
+
+def test_ranks_on_two_hosts(imported, tmp_path):
+    model, source, _ = imported("bert")
+    found = build(source, {"tp": 2}, "tensor", path := tmp_path / "model.oar")
+    ids = tokens(1, DECODER["max_position_embeddings"])["input_ids"]
+    np.savez(given := tmp_path / "in.npz", input_ids=ids)
+    files = ["--inputs", given, "--outputs", tmp_path / "out.npz"]
+    received = run_on_two_hosts(PROGRAMS / "oar-run", path, *files)
+    assert received >= sum(each["bytes"] for each in found["collectives"]) / 2 > 0
+    with torch.no_grad():
+        expected = model(torch.from_numpy(ids)).last_hidden_state
+    actual = np.load(tmp_path / "out.npz")["last_hidden_state"]
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_each_rank_binds_its_share_of_a_checkpoint(imported, tmp_path):

@@ -14,7 +14,10 @@ from oarlock_dialects.locations import Source
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # By the shape of the path, because a saved program may come from another machine.
-_LIBRARY_FILE = re.compile(r"-packages[/\\](torch|sympy)[/\\]|contextlib\.py$|^<(eval|string)")
+_LIBRARY_FILE = re.compile(
+    r"-packages[/\\](torch|sympy)[/\\]|oarlock[/\\](constraints|functions|torch_ops)\.py$"
+    r"|contextlib\.py$|^<(eval|string)"
+)
 
 
 def is_user_file(path: str) -> bool:

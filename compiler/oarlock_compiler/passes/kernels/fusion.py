@@ -72,6 +72,7 @@ class _Fusion:
         self._accesses: dict[ir.Value, dict[Group, set[_Access]]] = defaultdict(dict)
         body = operations.ops_in(operations.body(function))
         self._epilogues = _find_epilogues(body)
+        self._activations = _find_activations(body, self._epilogues)
         # The first op that needs each of these in memory, and is not part of a kernel.
         results = {v: op for op in body[::-1] if op.name not in RULES for v in op.operands}
         for op in reversed(body):
@@ -138,6 +139,9 @@ class _Fusion:
 
         ((group, places),) = accesses.items()
         if len(group.ops) >= _MOST_OPS or not self._is_computed_once(op, group, places):
+            return False
+        if group.quantizes and op.result in self._activations and len(places) > 1:
+            # An epilogue computes it once, where this kernel would in each of its passes.
             return False
         if kind == Kind.REDUCTION:
             return len(places) == 1 and _can_take_reduction(group, everywhere[0])
@@ -268,3 +272,14 @@ def _find_epilogues(body: list[ir.Operation]) -> set[ir.Value]:
         if follows or kind == Kind.CONTRACTION:
             epilogues.add(op.result)
     return epilogues
+
+
+def _find_activations(body: list[ir.Operation], epilogues: set[ir.Value]) -> set[ir.Value]:
+    """The epilogues, and functions of nothing else. Some, like GELU, use their argument twice."""
+    found = set(epilogues)
+    for op in body:
+        varying = [value for value in op.operands if not operations.producer(value, "oar.full")]
+        is_function = kind_of(op) == Kind.ELEMENTWISE and not _only_widens(op)
+        if is_function and varying and found.issuperset(varying):
+            found.add(op.result)
+    return found

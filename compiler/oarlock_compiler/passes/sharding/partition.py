@@ -146,11 +146,10 @@ class _Partitioner:
         (value,), home = op.operands, self._home(op.result)
         earlier, users = self._shares.get(value, {}), operations.users(op.result)
         is_pending = bool(earlier) and all(sharding.pending for sharding in earlier)
-        if (
-            is_pending
-            and len(operations.users(value)) == 1
-            and [u.name for u in users] == [op.name]
-        ):
+        is_only_sliced = [user.name for user in users] == [op.name] and all(
+            step.kind == "slice" for step in resharding.plan(home, self._home(users[0].result))
+        )
+        if is_pending and is_only_sliced and len(operations.users(value)) == 1:
             # An all-reduce and then a slice are one reduce-scatter.
             self._shares[op.result] = earlier
         else:

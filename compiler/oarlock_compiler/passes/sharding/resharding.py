@@ -45,7 +45,15 @@ def plan(source: Sharding, target: Sharding) -> tuple[Step, ...]:
 
 def is_reachable(source: Sharding, target: Sharding) -> bool:
     """A share that has travelled round a ring can only travel on."""
-    return not any(axis.lag for axis in source.axes) or _at_rest(source) == _at_rest(target)
+    return (
+        source == target or not any(axis.lag for axis in source.axes) or _is_a_turn(source, target)
+    )
+
+
+def _is_a_turn(source: Sharding, target: Sharding) -> bool:
+    """The scores of a ring have its axis twice, and so cannot be passed on."""
+    is_once = len({axis.name for axis in source.axes}) == len(source.axes)
+    return is_once and _at_rest(source) == _at_rest(target)
 
 
 def with_lags(layout: Layout, lags: Callable[[Axis], int]) -> Layout:
@@ -59,7 +67,7 @@ def _at_rest(sharding: Sharding) -> Sharding:
 
 def _possible_steps(now: Sharding, target: Sharding) -> Iterator[Step]:
     numbers = range(len(now.dimensions))
-    if _at_rest(now) == _at_rest(target) and len({a.name for a in now.axes}) == len(now.axes):
+    if _is_a_turn(now, target):
         yield _turn_ring(now, target)
     unsettled = (now.dimensions[n] for n in numbers if now.dimensions[n] != target.dimensions[n])
     busy = {axis.name for axes in (now.pending, *map(axes_of, unsettled)) for axis in axes}
