@@ -66,8 +66,10 @@ docs: setup ## Write docs/dialect.md from the dialect's definitions
 test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
 		tests/quantization/test_real_recipes.py -m "not slow"
+	$(PYTEST) tests/experts tests/sharding -m all_models
 
 test-slow: setup ## Run the tests that take minutes or gigabytes
+	@command -v mpiexec.openmpi > /dev/null || .ci/install openmpi-bin
 	$(PYTEST) -m slow
 
 test-packaging: setup ## Install from a wheel and from git, and run each outside the checkout
