@@ -165,6 +165,12 @@ def test_a_prediction_agrees_with_arithmetic_and_with_the_compiled_program(llama
     assert products + reduces < predicted["seconds"] < 1.25 * (products + reduces)
 
 
+def test_a_closed_weight_stays_whole_behind_its_transpose(llama):
+    whole = {"*.o_proj.weight": (None, None), "input_ids": (None, "tp")}
+    found = summary_of(llama, TP, {QUERY: ("tp", None), **whole})
+    assert [each["kind"] for each in found["collectives"]] == ["all_gather", "all_to_all"] * 2
+
+
 def test_annotations_and_strategies_are_kept(llama, tmp_path):
     by_rows = {"*.0.mlp.up_proj.weight": (None, "tp")}
     sharding = {**by_rows, "dp": "data", "tp": "auto"}
@@ -215,6 +221,17 @@ def test_a_tighter_limit_splits_the_weights_and_an_impossible_one_says_the_least
     least = int(re.search(r"the smallest needs (\d+) bytes", str(error.value))[1])
     smallest = model.compile(mesh=TP, memory_limit=least)
     assert 1 << 20 < smallest.summary()["prediction"]["memory_bytes"] <= least
+
+
+def test_an_output_that_would_not_fit_twice_is_left_whole():
+    matrix, rows = np.ones((256, 512), np.float32), np.zeros((4096, 256), np.float32)
+    free, tight = (
+        oarlock.compile(lambda x: x @ matrix, (rows,), mesh=DP_TP, memory_limit=limit).summary()
+        for limit in (None, "14MiB")
+    )
+    assert free["deliveries"]
+    assert tight["deliveries"] == []
+    assert tight["prediction"]["memory_bytes"] == (4096 * 768 + 256 * 512) * 4
 
 
 def test_a_constraint_in_the_model_is_kept_and_turns_the_default_off():

@@ -13,7 +13,7 @@ from oarlock_compiler.passes.sharding import shares
 from oarlock_compiler.passes.sharding.local_ops import Split, same_op
 from oarlock_compiler.passes.sharding.routes import Dispatch, InPlace, Route
 from oarlock_dialects import layouts, operations, ops, tensors
-from oarlock_dialects.mesh import Axes
+from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.operations import attribute, producer, rebuild
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program
@@ -25,6 +25,8 @@ from oarlock_dialects.sizes import Size
 # On a marked product: the axes that split its matrices, their number on all devices together, and
 # whether those axes split the rows too.
 _MARK = "oar.route"
+# On one device's product: how many devices share the work on the rows that it has room for.
+SHARED_BY = "oar.shared_by"
 
 
 def local_routed_matmul(split: Split) -> ir.Value:
@@ -70,7 +72,7 @@ def _route_rows(function: ir.Operation, mesh: Axes) -> None:
             if key not in visits:
                 kind = Dispatch if "travels" in mark else InPlace
                 route = kind(choices, axes, mark["experts"][0], tensors.shape(matrices)[0])
-                visits[key] = _Visit(route, uniform[axes])
+                visits[key] = _Visit(route, uniform[axes], device_count(axes))
             op.result.replace_all_uses_with(visits[key].multiply(op, rows, matrices))
 
 
@@ -88,8 +90,8 @@ def _find_uniform(body: list[ir.Operation], axes: Axes) -> set[ir.Value]:
 class _Visit:
     """The work that is done on some rows while they are with their experts."""
 
-    def __init__(self, route: Route, uniform: set[ir.Value]) -> None:
-        self._route, self._uniform = route, uniform
+    def __init__(self, route: Route, uniform: set[ir.Value], devices: int) -> None:
+        self._route, self._uniform, self._devices = route, uniform, devices
         # For values that have a row for each choice, those rows as the experts' devices have them.
         self._there: dict[ir.Value, ir.Value] = {}
 
@@ -98,7 +100,8 @@ class _Visit:
         if not (self._there and self._can_repeat(rows)):
             self._there[rows] = route.send(rows)
         operands = [self._repeat(rows), matrices, route.local_choices]
-        product = rebuild(op, operands, self._shape_there(op.result), **{_MARK: None})
+        noted = {_MARK: None, SHARED_BY: self._devices}
+        product = rebuild(op, operands, self._shape_there(op.result), **noted)
         result = route.bring_back(product)
         self._there |= dict.fromkeys(route.complete_forms(result, op.result), product)
         return result

@@ -64,6 +64,8 @@ class _Tensor:
     turn: int = _WEIGHTS
     is_given: bool = False
     is_constant: bool = False
+    # It is a weight with an annotation, or the same elements in another form.
+    is_pinned: bool = False
     # It can be had in any sharding, so what one user wants of it says nothing to the others.
     ignores_users: bool = False
     origins: dict[Axis, str] = field(default_factory=dict)
@@ -118,6 +120,7 @@ class Graph:
             tensor = _Tensor([], Sharding.replicated(rank), frozenset(range(rank)))
             tensor.count = _typical(tensors.element_count(value))
             tensor.is_constant = value in provenance.constants
+            tensor.is_pinned = tensor.is_constant and value in provenance.pinned
             tensor.ignores_users = provenance.is_free(value) and not tensor.is_constant
             if annotating.is_given(value) and (
                 given := annotating.annotation_of(value, self._mesh)
@@ -131,6 +134,11 @@ class Graph:
         return self._tensors[key]
 
     def settle(self) -> None:
+        # What a user wants of a closed weight's transpose must not split the weight after all.
+        for *operands, result in (step.tensors for step in self._steps):
+            weights = [tensor for tensor in operands if tensor.is_pinned]
+            if result.is_pinned and weights:
+                result.ignores_users = all(w.ignores_users or not w.open for w in weights)
         for turn in (_WEIGHTS, _INPUTS, _CONSTRAINTS):
             self.spread(turn)
         self.spread(_CONSTRAINTS, self.split_rows_like_experts())

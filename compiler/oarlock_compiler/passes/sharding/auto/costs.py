@@ -49,6 +49,11 @@ class Costs:
     def result_bytes(self, node: Node, split: Split) -> float:
         return node.call.byte_count(node.tensors[-1]) * self.share(node, split, -1)
 
+    def delivery_bytes(self, node: Node, split: Split) -> float:
+        """A split output is gathered in the arena, and then copied out."""
+        whole = node.call.byte_count(node.tensors[-1])
+        return whole + self.result_bytes(node, split) if any(self.made(split)) else 0
+
     def resident_bytes(self, node: Node, split: Split) -> float:
         return node.resident_bytes * self.share(node, split, -1)
 
@@ -91,7 +96,9 @@ class Costs:
             turn = rates.collective("permute", moved[1] + moved[2], devices)
             return (devices - 1) * (turn + rates.compute(0, True, _RING_PASSES * moved[-1]))
         if choice.travels:
-            return rates.collective("all_to_all", min(moved[0], moved[-1]), devices)
+            # The rows arrive in buffers with room for every device's, and later ops read it all.
+            spare = rates.compute(0, True, (devices - 1) * (moved[0] + moved[-1]))
+            return spare + rates.collective("all_to_all", min(moved[0], moved[-1]), devices)
         for dimension in node.signature.tensors[0]:
             if isinstance(dimension, Window) and dimension.factor is choice.factor:
                 length = node.call.evaluate(dimension.factor.size) * dimension.stride
@@ -136,7 +143,8 @@ class Costs:
             return sum(count * self.result_bytes(node, splits[node]) for node, count in members)
 
         resident = sum(self.resident_bytes(node, split) for node, split in splits.items())
-        arena = max(map(alive, self._problem.live_sets), default=0)
+        deliveries = (self.delivery_bytes(node, splits[node]) for node in self._problem.delivered)
+        arena = max((*map(alive, self._problem.live_sets), *deliveries), default=0)
         return self._problem.fixed_bytes + resident + arena
 
 

@@ -28,9 +28,13 @@ _ONE_BY_ONE = 16
 
 class Drafter:
     def __init__(self, program: Program, problem: Problem, costs: Costs, graph: Graph) -> None:
-        """The `graph` has one tensor for each of the problem's kinds."""
+        """The `graph` has one tensor for each of the problem's folds."""
         self._program, self._problem, self._costs, self._graph = program, problem, costs, graph
         self._mesh = program.mesh()
+        # For each kind, a value from each of its folds.
+        self._samples: dict[int, list[ir.Value]] = {}
+        for value in {fold: value for value, fold in problem.folds().items()}.values():
+            self._samples.setdefault(problem.kinds[value], []).append(value)
 
     def draft(self, splits: Splits, base: Plan) -> Plan:
         specs = {
@@ -64,8 +68,14 @@ class Drafter:
         nodes = [node for node in splits if self._can_constrain(node, splits)]
 
         def differing() -> list[Node]:
-            found = self._graph.trial({v: self._sharding(v, spec) for v, spec in specs.items()})
-            return [n for n in nodes if not self._agrees(n, splits, found(n.tensors[-1]))]
+            given = {v: self._sharding(v, spec) for v, spec in specs.items()}
+            samples, kinds = self._samples, self._problem.kinds
+            found = self._graph.trial({s: given[v] for v in given for s in samples[kinds[v]]})
+            return [
+                node
+                for node in nodes
+                if not all(self._agrees(node, splits, found(each)) for each in samples[node.kind])
+            ]
 
         added: list[ir.Value] = []
         while wrong := [node for node in differing() if node.tensors[-1] not in specs]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.sharding.auto.goal import Call
+from oarlock_compiler.passes.sharding.local_experts import SHARED_BY
 from oarlock_dialects import dtypes, operations, tensors
 from oarlock_dialects.operations import producer
 from oarlock_dialects.ops.experts import has_factors
@@ -92,9 +93,10 @@ class Footprints:
         if not has_factors(op):
             return 0
         found = signature_of(op)
-        # A row meets only one of the experts.
+        # A row meets only one of the experts, and each device is taken to get as many.
         counted = set(found.factors) - set((found.dispatch or ())[1:])
-        return 2 * math.prod(evaluate(factor.size) for factor in counted)
+        devices: int = operations.attribute(op, SHARED_BY, 1)
+        return 2 * math.prod(evaluate(factor.size) for factor in counted) / devices
 
     def live_sets(self) -> Iterator[list[ir.Value]]:
         """The results that are in the arena while each kernel runs."""

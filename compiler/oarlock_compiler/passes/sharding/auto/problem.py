@@ -101,6 +101,29 @@ class Problem:
         for call, own in zip(calls, constants, strict=True):
             self._add(call, own, is_main=call is calls[0])
 
+    @property
+    def delivered(self) -> list[Node]:
+        """Those whose results are needed whole, as outputs are."""
+        whole = (flow for flow in self.flows if any(use.node is None for use in flow.uses))
+        return list(dict.fromkeys(flow.source for flow in whole))
+
+    def folds(self) -> dict[ir.Value, int]:
+        """Like `kinds`, but the first and the last repeat stand apart from those between.
+
+        Propagation then has to pass through a layer, as it does in the whole graph.
+        """
+        first: dict[int, str] = {}
+        last: dict[int, str] = {}
+        for value, kind in self.kinds.items():
+            first.setdefault(kind, self.names[value])
+            last[kind] = self.names[value]
+        return {
+            value: 4 * kind
+            + 2 * (self.names[value] == first[kind])
+            + (self.names[value] == last[kind])
+            for value, kind in self.kinds.items()
+        }
+
     def follow(self, place: Place | None, path: Path) -> Place | None:
         """From a place in a user's operand to that in the tensor behind it."""
         for kind, number in path:

@@ -57,7 +57,7 @@ class _Search:
     def __init__(self, program: Program, searched: list[str], rates: Rates) -> None:
         self._program, self._rates = program, rates
         mesh, problem = program.mesh(), Problem(program)
-        graph = Graph(program.entry_points(), mesh, problem.kinds)
+        graph = Graph(program.entry_points(), mesh, problem.folds())
         propagated, nodes = graph.trial({}), problem.nodes.values()
         free = [n for n, axis in enumerate(mesh) if axis.name in searched and axis.size > 1]
         options = [

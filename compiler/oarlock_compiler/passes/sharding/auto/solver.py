@@ -40,6 +40,9 @@ class Solver:
         found = [
             self._sweep(self._first_sweep(order, limit), order, limit) for order in self._orders
         ]
+        if limit > 0 and all(self._costs.total_bytes(each) > limit for each in found):
+            # No single axis may be able to undo what several have done.
+            found.append(self._sweep(self.fastest(0), self._orders[0], limit))
         fitting = [each for each in found if self._costs.total_bytes(each) <= limit]
         if fitting:
             return min(fitting, key=self._costs.total_seconds)
@@ -150,6 +153,10 @@ class _Model:
                 for variable, split in self._picks[node].items()
             )
             program.require([*alive, (arena, -1)], most=0)
+        for node in self._problem.delivered:
+            picks = self._picks[node].items()
+            gathered = ((v, costs.delivery_bytes(node, split) / unit) for v, split in picks)
+            program.require([*gathered, (arena, -1)], most=0)
         resident = (
             (variable, costs.resident_bytes(node, split) / unit)
             for node, picks in self._picks.items()
