@@ -1,7 +1,6 @@
 """Hub models on real ranks, against the same model on one device."""
 
 import functools
-import json
 from collections import Counter
 
 import numpy as np
@@ -60,14 +59,14 @@ def test_tensor_parallel(name, ranks, layers, tmp_path, record_property):
 
 def stored_codes(path):
     """By source weight, each shard's panels of E4M3 codes, as bytes."""
+    found = {}
     with safetensors.safe_open(path, "pt") as file:
-        sources = json.loads(file.metadata()["sources"])
-        tensors = {name: file.get_tensor(name) for name in sources}
-    return {
-        next(iter(sources[name])): tensor.view(torch.uint8).numpy()
-        for name, tensor in tensors.items()
-        if tensor.dtype == torch.float8_e4m3fn
-    }
+        for name in sorted(file.keys()):
+            if (tensor := file.get_tensor(name)).dtype == torch.float8_e4m3fn:
+                found.setdefault(name.partition("#")[0], []).append(
+                    tensor.view(torch.uint8).numpy()
+                )
+    return found
 
 
 def perplexity(logits_of, windows):
@@ -80,11 +79,11 @@ def perplexity(logits_of, windows):
     return float(torch.stack(losses).mean().exp())
 
 
-def test_fp8_keeps_its_codes_and_its_perplexity(tmp_path, record_property):
+def test_fp8_keeps_its_codes_and_its_perplexity(tmp_path):
     whole, path, _ = both(SMOLLM2, {"tp": 3}, "tensor", tmp_path, "fp8")
     expected, shards = stored_codes(tmp_path / "whole.oar"), stored_codes(path)
     assert len(expected) == 7 * 30
-    for name, panels in expected.items():
+    for name, (panels,) in expected.items():
         is_by_rows = name.endswith(("o_proj.weight", "down_proj.weight"))
         np.testing.assert_array_equal(np.concatenate(shards[name], int(is_by_rows)), panels)
 
@@ -92,7 +91,7 @@ def test_fp8_keeps_its_codes_and_its_perplexity(tmp_path, record_property):
     windows, job = np.reshape(text["input_ids"][:4096], (8, 512)), shared_job(3)
     split = perplexity(lambda ids: job.run(path, ids)["logits"], windows)
     ratio = split / perplexity(lambda ids: whole(ids)["logits"], windows)
-    record_property("relative_error", abs(ratio - 1))
+    print(f"perplexity {split:.3f}, {ratio - 1:+.2%} against one device")
     assert abs(ratio - 1) < 0.005
 
 
