@@ -53,6 +53,12 @@ def test_a_mean_over_uneven_and_empty_shares(tmp_path):
     assert shared_job(3).run(path, x) == 6
 
 
+def test_shares_that_cut_blocks_exchange_only_their_maxima():
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 576), torch.nn.Linear(576, 8))
+    artifact = oarlock.compile(layers, (X,), precision="fp8", mesh={"tp": 3}, sharding="tensor")
+    assert kinds(artifact) == ["all_gather", "all_reduce"]
+
+
 def test_a_bad_index_fails_on_every_rank_with_the_whole_size(tmp_path):
     table, ids = torch.nn.Embedding(7, 4), torch.tensor([0, 6])
     artifact = oarlock.compile(table, (ids,), mesh={"tp": 2}, sharding={"weight": ("tp", None)})

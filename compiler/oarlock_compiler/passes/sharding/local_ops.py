@@ -35,7 +35,8 @@ class Supplier(Protocol):
     def wish(self, value: ir.Value) -> Sharding | None:
         """The sharding in which a value is best had."""
 
-    def is_free(self, value: ir.Value) -> bool: ...
+    def cost(self, value: ir.Value, sharding: Sharding) -> float:
+        """The traffic that it would take to get a share."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ def _fetch(
             share = _fetch(supplier, pad.operands[0], sharding, inner, None)
             return ops.pad(share, _zeroed(low, reaches), _zeroed(high, reaches), fill_value(pad))
 
-    is_free, wish = supplier.is_free(value), supplier.wish(value)
+    unsplit = functools.reduce(lambda each, axis: each.with_layout(axis, ()), reaches, sharding)
+    is_free, wish = supplier.cost(value, unsplit) == 0, supplier.wish(value)
     for axis, reach in reaches.items():
         own = wish.dimensions[axis] if wish else ()
         if len(own) != 1 or own[0].axes != reach.axes or own[0].folded:

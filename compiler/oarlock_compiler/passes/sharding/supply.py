@@ -45,9 +45,6 @@ class Supply:
         self.built: dict[ir.Value, dict[Sharding, ir.Value]] = {}
         self._filled: dict[tuple[ir.Value, Sharding, Number], ir.Value] = {}
 
-    def is_free(self, value: ir.Value) -> bool:
-        return self.provenance.is_free(value)
-
     def wish(self, value: ir.Value) -> Sharding | None:
         if value in self.homes:
             return self.homes[value].settled
@@ -95,7 +92,7 @@ class Supply:
 
     def _route(self, value: ir.Value, sharding: Sharding) -> tuple[float, Sharding | None]:
         """The least traffic, and the sharding to start from, or None to build a lazy value anew."""
-        if self.is_free(value) or sharding in self.built.get(value, ()):
+        if self.provenance.is_free(value) or sharding in self.built.get(value, ()):
             return 0, None
         if not self.is_lazy(value):
             routes = [(self.traffic(value, s, sharding), s) for s in self._held(value, sharding)]
@@ -198,8 +195,8 @@ class _Filling:
     def wish(self, value: ir.Value) -> Sharding | None:
         return self.supply.wish(value)
 
-    def is_free(self, value: ir.Value) -> bool:
-        return self.supply.is_free(value)
+    def cost(self, value: ir.Value, sharding: Sharding) -> float:
+        return self.supply.cost(value, sharding)
 
 
 def build(split: Split) -> ir.Value:
