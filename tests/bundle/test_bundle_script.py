@@ -75,6 +75,7 @@ def save_for_cuda(contents, path):
     write_artifact(dataclasses.replace(contents, plan=plan), path)
 
 
+@pytest.mark.slow
 def test_the_whole_script(machine, monkeypatch):
     """It is one test, since the parts share a bundle and a build."""
     # Given pytest's handler, PyTorch takes a stack trace at each step of an export.

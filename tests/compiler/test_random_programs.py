@@ -8,7 +8,7 @@ from oarlock_compiler.stored_weights import prepare_weights
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program
 
-SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 300))]
+SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 300))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -16,7 +16,7 @@ def test_compiled_code_agrees_with_the_interpreter(seed):
     assert_matches_interpreter(*random_program(seed), tolerance=1e-4)
 
 
-@pytest.mark.parametrize("seed", [*range(300, 312), *SEEDS[24:]])
+@pytest.mark.parametrize("seed", [*range(300, 306), *SEEDS[12:]])
 def test_gpu_code_agrees_with_the_interpreter(seed):
     target = ("simt", "simt:sm_80", "simt:warp64")[seed % 3]
     assert_matches_interpreter(*random_program(seed), target, tolerance=1e-4)

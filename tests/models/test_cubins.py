@@ -27,7 +27,13 @@ def build(program, architecture, folder, precision=None):
     return inspect(folder)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(name, marks=() if name == "minilm" else pytest.mark.all_models)
+        for name in MODELS
+    ],
+)
 def test_benchmark_model_for_sm_90(model, tmp_path):
     options = ["--target", "cuda:sm_90", "--precision", "bf16", "--no-weights"]
     paths = ["--dump-dir", str(tmp_path), "-o", str(tmp_path / "model.oar")]

@@ -15,7 +15,7 @@ from oarlock.sources import Source, import_model
 from oarlock_dialects.program import Program
 
 NARROW = {"bf16": torch.bfloat16, "f16": torch.float16}
-IN_CI = ("MixtralForCausalLM", "MobileNetV2ForImageClassification")
+IN_CI = ("MixtralForCausalLM",)
 
 
 class Imported:

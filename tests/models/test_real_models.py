@@ -15,7 +15,7 @@ def beyond_ci(*values):
     ("name", "sizes"),
     [
         ("sentence-transformers/all-MiniLM-L6-v2", [*SIZES, (1, 512, 0), (1024, 2, 0)]),
-        ("microsoft/resnet-50", TWO_BATCHES),
+        beyond_ci("microsoft/resnet-50", TWO_BATCHES),
         beyond_ci("google-bert/bert-base-uncased", [*SIZES, (1, 512, 0)]),
         beyond_ci("openai-community/gpt2", [*SIZES, (1, 1024, 0)]),
         beyond_ci("HuggingFaceTB/SmolLM2-135M", [*SIZES, (1, 600, 0)]),

@@ -70,13 +70,27 @@ MODELS = [
 
 WITHOUT_ATTENTION = ("ConvNextForImageClassification", "MobileNetV2ForImageClassification")
 # Mistral has queries that see only padding, where eager attention and SDPA differ.
-EAGER_IN_CI = ("Gemma2ForCausalLM", "MistralForCausalLM", "SwinForImageClassification")
+EAGER_IN_CI = ("Gemma2ForCausalLM", "MistralForCausalLM")
+BEYOND_CI = (
+    "BartForConditionalGeneration",
+    "DebertaV2Model",
+    "GPTNeoForCausalLM",
+    "Gemma2ForCausalLM",
+    "MixtralForCausalLM",
+    "MobileNetV2ForImageClassification",
+    "MptForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "RobertaForSequenceClassification",
+    "Wav2Vec2ForCTC",
+)
 
 
 def cases():
     for tiny in MODELS:
         name = tiny.architecture
-        yield pytest.param(tiny, None, id=name)
+        marks = pytest.mark.all_models if name in BEYOND_CI else ()
+        yield pytest.param(tiny, None, id=name, marks=marks)
         if name not in WITHOUT_ATTENTION:
             marks = () if name in EAGER_IN_CI else pytest.mark.all_models
             yield pytest.param(tiny, "eager", id=f"{name}-eager", marks=marks)

@@ -13,7 +13,13 @@ from oarlock_dialects import operations
 from oarlock_dialects.rules import RULES
 
 # Only passes create these, so no model can have them as a case.
-MADE_BY_PASSES = {"oar.flash", "oar.materialize", "oar.rotary", "oar.round_tf32"}
+MADE_BY_PASSES = {
+    "oar.flash",
+    "oar.grouped_matmul",
+    "oar.materialize",
+    "oar.rotary",
+    "oar.round_tf32",
+}
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
@@ -21,7 +27,13 @@ QUANTIZING = {
 }
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "simt:sm_80" else ())
+        for name in BACKENDS
+    ],
+)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_case_matches_eager(name, backend):

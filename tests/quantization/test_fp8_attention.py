@@ -255,6 +255,7 @@ def test_a_model_without_attention_is_refused():
         oarlock.compile(lambda x: x @ x, (np.eye(3, dtype=F32),), precision=FP8)
 
 
+@pytest.mark.slow
 def test_generation_follows_a_simulation(tmp_path, capsys, monkeypatch):
     llama = save_tiny(
         Tiny("LlamaForCausalLM", DECODER | {"head_dim": 16, "num_hidden_layers": 1}), tmp_path
