@@ -32,6 +32,8 @@ target_link_libraries(test_ranks PRIVATE oarlock_objects)
 add_test(NAME ranks COMMAND ${programs}/mpiexec -n 3 $<TARGET_FILE:test_ranks>)
 set_tests_properties(ranks PROPERTIES FIXTURES_REQUIRED artifacts TIMEOUT 300
   ENVIRONMENT OARLOCK_MPI_LIBRARY=${programs}/../lib/libmpi.so.12)
+# LeakSanitizer can misread the thread-local storage of a library opened at run time, and crash.
+set_property(TEST ranks APPEND PROPERTY ENVIRONMENT ASAN_OPTIONS=intercept_tls_get_addr=0)
 
 foreach(name api ranks)
   target_link_options(test_${name} PRIVATE
