@@ -12,7 +12,7 @@ from gpu_bundle.primitives import BUFFER_COUNT, case_names, piece_count
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.plan import Arithmetic, DimValue
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.targets.base import Binary
+from oarlock_compiler.backend import Binary
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cuda import host_compiler, nvrtc
 from oarlock_compiler.targets.cuda.source import HEADERS

@@ -10,8 +10,8 @@ from mlir import ir
 
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.binding import Binding, FixedLaunch
+from oarlock_compiler.backend.code import launches_of
 from oarlock_compiler.parameters import BIND, find_parameters
-from oarlock_compiler.targets.base import launches_of
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute

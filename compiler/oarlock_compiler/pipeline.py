@@ -14,6 +14,8 @@ import safetensors.numpy
 from oarlock_compiler import generation, summary
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.backend import Backend as Target
+from oarlock_compiler.backend import Binary
 from oarlock_compiler.binding_builder import build_binding
 from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
@@ -47,7 +49,6 @@ from oarlock_compiler.passes.sharding.strategies import ApplyStrategies
 from oarlock_compiler.plan_builder import build_plan
 from oarlock_compiler.recipes import DEFAULT_PRECISION, SCHEMES, Recipe, check_precision
 from oarlock_compiler.stored_weights import prepare_weights
-from oarlock_compiler.targets.base import Binary, Target
 from oarlock_compiler.targets.cpu.target import CpuTarget
 from oarlock_compiler.targets.cuda.target import CudaTarget, SimtTarget
 from oarlock_dialects.errors import CompileError

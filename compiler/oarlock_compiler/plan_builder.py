@@ -8,10 +8,10 @@ from typing import Any, Literal, cast
 from mlir import ir
 
 from oarlock_compiler.artifact import plan
+from oarlock_compiler.backend.code import Binary, launches_of
 from oarlock_compiler.generation import Generation
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
 from oarlock_compiler.passes.plan.plan_memory import appends_in_place
-from oarlock_compiler.targets.base import Binary, launches_of
 from oarlock_compiler.traffic import collective_step
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from mlir import ir
 from mlir.dialects import llvm, vector
 
-from oarlock_compiler.passes.kernels.pack_weights import terms_in_a_group
+from oarlock_compiler.backend import terms_in_a_group
 from oarlock_compiler.targets.cpu.codes import Codes
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.tiling import tile_vectors

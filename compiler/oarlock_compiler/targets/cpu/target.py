@@ -2,16 +2,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from mlir.dialects import llvm
 
-from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
-from oarlock_compiler.passes.kernels.pack_weights import PackWeights
-from oarlock_compiler.passes.kernels.tile_attention import TileAttention
-from oarlock_compiler.passes.kernels.widen_activations import WidenActivations
-from oarlock_compiler.targets.base import Binary, code_module
+from oarlock_compiler.backend import (
+    Backend,
+    Binary,
+    Chip,
+    LayOutImages,
+    PackWeights,
+    Pass,
+    TileAttention,
+    WidenActivations,
+    code_module,
+)
 from oarlock_compiler.targets.cpu import tiling, toolchain
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cpu.to_llvm import ToLlvm
@@ -20,15 +24,18 @@ from oarlock_dialects.program import Program
 
 
 @dataclass(frozen=True)
-class CpuTarget:
-    listing_stage: ClassVar[str] = "assembly"
-    listing_suffix: ClassVar[str] = ".s"
+class CpuTarget(Backend):
+    """x86-64 and AArch64 processors. With no variant, this machine's."""
 
-    # What follows `cpu:` in the target's name. Empty means this machine.
-    variant: str
+    api_version = 1
+    listing_stage = "assembly"
+    listing_suffix = ".s"
 
     def __post_init__(self) -> None:
         find_processor(self.variant)
+
+    def chip(self) -> Chip:
+        return Chip()
 
     def fused_passes(self) -> Sequence[Pass]:
         return [WidenActivations(find_processor(self.variant).dot_factor), TileAttention()]

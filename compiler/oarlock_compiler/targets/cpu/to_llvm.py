@@ -2,8 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from oarlock_compiler.passes.base import Pass, run_upstream
-from oarlock_compiler.targets.base import code_module
+from oarlock_compiler.backend import Pass, code_module, run_upstream
 from oarlock_dialects.program import Program
 
 _PIPELINE = "convert-scf-to-cf, convert-vector-to-llvm, convert-to-llvm, reconcile-unrealized-casts"

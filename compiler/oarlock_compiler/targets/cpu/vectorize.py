@@ -5,9 +5,14 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass, run_upstream
-from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
-from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
+from oarlock_compiler.backend import (
+    LaunchShape,
+    Pass,
+    declare_kernel,
+    launched_kernels,
+    new_code_module,
+    run_upstream,
+)
 from oarlock_compiler.targets.cpu.attention_kernel import build_attention_kernel
 from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_kernel
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from oarlock_compiler.passes.kernels.attention_codes import RUN, padded_keys, slot_of_key
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import RUN, LaunchShape, padded_keys, slot_of_key
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
 from oarlock_compiler.targets.cuda.flash_tiers import model_lambdas

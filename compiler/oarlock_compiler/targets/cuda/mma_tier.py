@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
 from oarlock_compiler.targets.cuda.templates import LINE_BYTES, SWIZZLE_PERIOD, Lambda

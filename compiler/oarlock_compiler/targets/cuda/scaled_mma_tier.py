@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
 from oarlock_compiler.targets.cuda.mma_tier import MOST_STAGES, fetcher, mma_tiles, new_frame

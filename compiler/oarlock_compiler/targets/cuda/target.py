@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
-from oarlock_compiler.passes.kernels.tile_attention import TileAttention
-from oarlock_compiler.targets.base import Binary, code_module
+from oarlock_compiler.backend import (
+    Backend,
+    Binary,
+    Chip,
+    LayOutImages,
+    Pass,
+    TileAttention,
+    code_module,
+)
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cuda import host_compiler, nvrtc
 from oarlock_compiler.targets.cuda.architectures import (
@@ -34,15 +38,17 @@ _COOPERATIVE_OPS = ("gpu.barrier", "gpu.shuffle", "oar.extern")
 
 
 @dataclass(frozen=True)
-class CudaTarget:
-    listing_stage: ClassVar[str] = "source"
-    listing_suffix: ClassVar[str] = ".cu"
+class CudaTarget(Backend):
+    """NVIDIA's GPUs, through NVRTC."""
 
-    # What follows the colon in the target's name.
-    variant: str
+    api_version = 1
+    listing_suffix = ".cu"
 
     def __post_init__(self) -> None:
         self._architecture()
+
+    def chip(self) -> Chip:
+        return Chip(warp_size=self._lowering().warp_size)
 
     def _architecture(self) -> Architecture:
         return find_architecture(self.variant)
@@ -79,6 +85,8 @@ class CudaTarget:
 
 @dataclass(frozen=True)
 class SimtTarget(CudaTarget):
+    """The CUDA source, run on this machine's processor."""
+
     def _architecture(self) -> Architecture:
         if self.variant not in ("", _WIDE_WARPS, *ARCHITECTURES):
             choices = ", ".join([*ARCHITECTURES, _WIDE_WARPS])

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel

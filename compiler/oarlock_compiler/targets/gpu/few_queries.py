@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.flash import Flash

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.factors import Factor
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.loops import lanes

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.image import KernelInfo, TensorMap
 from oarlock_compiler.targets.loops import lanes

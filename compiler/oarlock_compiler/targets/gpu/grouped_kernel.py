@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu import simt_tiles
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.factors import Chunk, Factor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from oarlock_compiler.artifact.words import WordWriter
+from oarlock_compiler.backend import WordWriter
 
 _MAGIC = b"OARGPU"
 _VERSION = 1

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.passes.constants import find_constants
-from oarlock_compiler.passes.rewriting import clean_up
+from oarlock_compiler.backend import Pass, clean_up, find_constants
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN

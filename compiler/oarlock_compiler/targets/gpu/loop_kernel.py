@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.gpu.team import Team

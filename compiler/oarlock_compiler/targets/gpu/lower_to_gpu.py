@@ -5,10 +5,15 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass, run_upstream
-from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
-from oarlock_compiler.passes.remarks import remark
-from oarlock_compiler.targets.base import LaunchShape, declare_kernel, new_code_module
+from oarlock_compiler.backend import (
+    LaunchShape,
+    Pass,
+    declare_kernel,
+    launched_kernels,
+    new_code_module,
+    remark,
+    run_upstream,
+)
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.few_queries import few_queries

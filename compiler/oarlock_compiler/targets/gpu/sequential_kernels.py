@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS
 from oarlock_compiler.targets.gpu.frame import Frame, Kernel
 from oarlock_compiler.targets.loops.lanes import Lanes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from oarlock_compiler.targets.base import LaunchShape
+from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.gpu import simt_tiles
 from oarlock_compiler.targets.gpu.contraction import Contraction, Place, Tier, Tiling, suffix_of
 from oarlock_compiler.targets.gpu.description import BLOCK_THREADS

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from oarlock_compiler.passes.kernels.loops import loop_name
+from oarlock_compiler.backend import loop_name
 from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
 from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes

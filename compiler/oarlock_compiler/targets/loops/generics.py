@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.kernels.loops import loop_name, rename
-from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION, TF32
+from oarlock_compiler.backend import BLOCKS, CONTRACTION, TF32, loop_name, rename
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, U8, DType, Number
 from oarlock_dialects.errors import CompileError

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from mlir import ir
 
-from oarlock_compiler.passes.kernels.loops import loop_name
+from oarlock_compiler.backend import loop_name
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.frame import Frame
 from oarlock_compiler.targets.loops.generics import Access

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.passes.kernels.loops import value_name
+from oarlock_compiler.backend import value_name
 from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.frame import Frame
 from oarlock_compiler.targets.loops.generics import Access, Generic

@@ -1,14 +1,12 @@
-"""What the pipeline needs of a target."""
+"""What a backend makes of kernels: their code, and how to launch them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, Protocol
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -16,15 +14,19 @@ from oarlock_dialects.sizes import Size
 
 _CODE = "code"
 _LAUNCHES = "oar.launches"
+_REUSED = "oar.reused"
 _COUNTS = ("work", "grain", "scratch_bytes")
 
 
 @dataclass(frozen=True)
 class Binary:
+    """The device's `load_program` gets the code, the architecture and the features."""
+
     code: bytes
+    # The `name` in the device library's table.
     device: str
     architecture: str
-    features: tuple[str, ...]
+    features: tuple[str, ...] = ()
     # What `--dump-dir` keeps of it, by file name.
     files: Mapping[str, bytes] = field(default_factory=dict)
 
@@ -44,8 +46,13 @@ class LaunchShape:
     scratch_bytes: Size = 0
 
 
-def declare_kernel(kernel: ir.Operation, launches: Sequence[LaunchShape]) -> None:
-    """Replaces a kernel, whose code has been generated, by a declaration of how to launch it."""
+def declare_kernel(
+    kernel: ir.Operation, launches: Sequence[LaunchShape], *, reused: bool = False
+) -> None:
+    """Replaces a kernel, whose code has been generated, by a declaration of how to launch it.
+
+    `reused` is for the builders that all backends share, and `oarlock inspect` counts it.
+    """
     entries = [
         {
             "symbol": launch.symbol,
@@ -54,12 +61,27 @@ def declare_kernel(kernel: ir.Operation, launches: Sequence[LaunchShape]) -> Non
         }
         for launch in launches
     ]
-    attributes = {**operations.attributes_of(kernel), _LAUNCHES: operations.to_attribute(entries)}
+    added = operations.to_attributes({_LAUNCHES: entries, _REUSED: reused})
+    attributes = operations.attributes_of(kernel) | added
     ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(kernel))
     kernel.erase()
 
 
+def is_declared(kernel: ir.Operation) -> bool:
+    return _LAUNCHES in kernel.attributes
+
+
+def is_reused(kernel: ir.Operation) -> bool:
+    return _REUSED in kernel.attributes
+
+
 def launches_of(kernel: ir.Operation) -> list[LaunchShape]:
+    if not is_declared(kernel):
+        name = operations.attribute(kernel, "sym_name")
+        raise CompileError(
+            f"the backend has neither declared nor refused @{name}, "
+            f"the kernel of {operations.where(kernel)}"
+        )
     return [
         LaunchShape(
             entry["symbol"],
@@ -79,31 +101,15 @@ def new_code_module(program: Program, kind: str) -> ir.Operation:
     return code
 
 
-def code_module(program: Program) -> ir.Operation:
-    """The nested module that holds the generated code."""
+def find_code_module(program: Program) -> ir.Operation | None:
     for op in operations.ops_in(program.module.body):
         if op.name.endswith(".module") and operations.attribute(op, "sym_name") == _CODE:
             return op
-    raise CompileError(f"the module has no @{_CODE}: its kernels have not been generated")
+    return None
 
 
-class Target(Protocol):
-    # The last stage, which is text and not IR, and its file name's suffix.
-    listing_stage: ClassVar[str]
-    listing_suffix: ClassVar[str]
-
-    def fused_passes(self) -> Sequence[Pass]:
-        """Claim the fused ops that the target has kernels for. The others are decomposed."""
-
-    def layout_passes(self) -> Sequence[Pass]:
-        """Run on the graph of primitives, before work on weights is hoisted."""
-
-    def stages(self) -> Mapping[str, Sequence[Pass]]:
-        """The passes that lead from the stage `plan` to each of the target's own stages."""
-
-    def require_tools(self) -> None:
-        """Refuses at once if `binary` would lack a program or a library."""
-
-    def listing(self, program: Program) -> str: ...
-
-    def binary(self, program: Program) -> Binary: ...
+def code_module(program: Program) -> ir.Operation:
+    """The nested module that holds the generated code."""
+    if (code := find_code_module(program)) is None:
+        raise CompileError(f"the module has no @{_CODE}: its kernels have not been generated")
+    return code

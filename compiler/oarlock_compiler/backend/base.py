@@ -1,0 +1,83 @@
+"""What the pipeline needs of a backend."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from mlir import ir
+
+from oarlock_compiler.backend.chip import Chip
+from oarlock_compiler.backend.code import Binary
+from oarlock_compiler.backend.stages import Pipeline
+from oarlock_compiler.passes.base import Pass
+from oarlock_dialects.program import Program
+
+API_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Backend(ABC):
+    """An entry point of the group `oarlock.backends` names a subclass.
+
+    The first line of its docstring is shown by `oarlock backend list`. Every method refuses by
+    raising `CompileError`.
+    """
+
+    # The `API_VERSION` that it was written for, as a literal.
+    api_version: ClassVar[int]
+    # The last stage, which is text and not IR, and its file name's suffix.
+    listing_stage: ClassVar[str] = "source"
+    listing_suffix: ClassVar[str] = ".txt"
+    # The target that runs what it refuses.
+    fallback_target: ClassVar[str] = "cpu"
+
+    # What follows the colon in the target's name, if anything does.
+    variant: str = ""
+
+    @abstractmethod
+    def chip(self) -> Chip: ...
+
+    def refuse_op(self, op: ir.Operation) -> str | None:
+        """Why an op must run on the CPU, or None if the chip takes it.
+
+        It is asked about `oar.attention`, which is decomposed if no pass claims it, and about the
+        primitives. Views and `oar.full` join any kernel, and come here only if they are stored.
+        """
+        return None
+
+    def refuse_kernel(self, kernel: ir.Operation, program: Program) -> str | None:
+        """The same for a whole kernel in linalg, whose addresses are known."""
+        return None
+
+    def fused_passes(self) -> Sequence[Pass]:
+        """Claim the fused ops that the chip has kernels for. The others are decomposed."""
+        return []
+
+    def layout_passes(self) -> Sequence[Pass]:
+        """Run on the graph of primitives, before work on weights is hoisted."""
+        return []
+
+    @abstractmethod
+    def stages(self) -> Mapping[str, Sequence[Pass]]:
+        """The passes that lead from the stage `plan` to each of the backend's own stages.
+
+        They must call `declare_kernel` for each of `launched_kernels`.
+        """
+
+    def edit_pipeline(self, pipeline: Pipeline) -> None:
+        """Adds, replaces or removes passes anywhere else."""
+        return None
+
+    def require_tools(self) -> None:
+        """Refuses at once if `binary` would lack a program or a library."""
+        return None
+
+    @abstractmethod
+    def listing(self, program: Program) -> str:
+        """The code as text, for `--emit` and `--dump-dir`."""
+
+    @abstractmethod
+    def binary(self, program: Program) -> Binary: ...
