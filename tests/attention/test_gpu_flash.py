@@ -102,7 +102,7 @@ def test_the_tier_and_the_offsets_follow_the_operands():
 
 
 def test_a_chip_without_shuffles_needs_under_48_kb(monkeypatch):
-    monkeypatch.setattr(target.SimtTarget, "_lowering", lambda self: LowerToGpu(shuffles=0))
+    monkeypatch.setattr(target.SimtTarget, "lowering", lambda self: LowerToGpu(shuffles=0))
     queries = [{2: Dim("queries", max=100)}, None, None]
 
     def causal(q, k, v):

@@ -25,7 +25,7 @@ def kernels_of(program):
 @pytest.mark.parametrize("gpu", ["warp32", "warp64", "no shuffles"])
 def test_reductions_of_every_shape(gpu, monkeypatch):
     if gpu == "no shuffles":
-        monkeypatch.setattr(SimtTarget, "_lowering", lambda _: LowerToGpu(shuffles=0))
+        monkeypatch.setattr(SimtTarget, "lowering", lambda _: LowerToGpu(shuffles=0))
     with ProgramBuilder() as builder:
         rows, length = (
             builder.dimension("rows", 0, 5000, 3),

@@ -30,7 +30,7 @@ from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 )
 def test_rows_and_their_blocks_are_reduced_in_one_kernel(gpu, recipe, shape, tmp_path, monkeypatch):
     if gpu == "no shuffles":
-        monkeypatch.setattr(SimtTarget, "_lowering", lambda _: LowerToGpu(shuffles=0))
+        monkeypatch.setattr(SimtTarget, "lowering", lambda _: LowerToGpu(shuffles=0))
     x, identity = normal(*shape), np.eye(shape[1], dtype=np.float32)
 
     def model(x):

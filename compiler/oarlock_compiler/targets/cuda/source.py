@@ -50,6 +50,14 @@ def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
     )
 
 
+def ported_source(module: ir.Operation, primitives: str) -> str:
+    """For another compiler, with its own form of the primitives that the shared kernels call.
+
+    Those are the ones that spellings.py names, and `shared_memory`.
+    """
+    return "\n".join([_header("types"), primitives, print_kernels(module, CUDA)])
+
+
 def callees(function: ir.Operation) -> set[str]:
     """The functions and templates that a kernel calls from its outermost block."""
     externs = (op for op in operations.ops_in(operations.body(function)) if op.name == "oar.extern")

@@ -17,6 +17,8 @@ class Gpu:
     has_shuffles: bool
     # Tiles and teams are sized to keep this many busy. Any number runs them rightly.
     multiprocessors: int
+    # The most that one block may have.
+    shared_bytes: int
     converts_e4m3: bool = False
 
     def __post_init__(self) -> None:

@@ -54,13 +54,14 @@ def size_of(name: str) -> int:
 
 
 def signed(text: str, name: str) -> str:
-    if (number := re.fullmatch(r"(\d+)u(ll)?", text)) and int(number[1]) < 2**31:
-        return number[1] + (number[2] or "")
+    if (number := re.fullmatch(r"(\d+)u(l*)", text)) and int(number[1]) < 2**31:
+        return number[1] + number[2]
     return f"-(i32){text}" if name == "bool" else f"(i{name[1:]}){text}"
 
 
 def literal(number: Number, kind: ir.Type, spellings: Spellings) -> str:
     name = c_type(kind)
+    suffix = "u" + spellings.long_suffix * (_BITS[name] == 64)
     if name == "bool":
         return "true" if number else "false"
     if name in ("float", "double"):
@@ -68,14 +69,13 @@ def literal(number: Number, kind: ir.Type, spellings: Spellings) -> str:
         if math.isfinite(value):
             text = f"{value!s}{'f' * (name == 'float')}"
             return f"({text})" if text.startswith("-") else text
-        bits = f"0x{value.view(f'u{value.itemsize}'):x}{'u' if name == 'float' else 'ull'}"
+        bits = f"0x{value.view(f'u{value.itemsize}'):x}{suffix}"
         return spellings.bit_cast.format(type=name, from_type=f"u{_BITS[name]}", value=bits)
     if isinstance(number, float):
         raise CompileError(f"a constant of the type {kind} cannot be printed as source")
     unsigned = int(number) % 2 ** _BITS[name]
     if name in ("u8", "u16"):
         return f"({name}){unsigned}"
-    suffix = "u" if name == "u32" else "ull"
     return f"(-{-number}{suffix})" if number < 0 else f"{unsigned}{suffix}"
 
 

@@ -22,7 +22,7 @@ from oarlock_compiler.targets.gpu.expressions import (
     signed,
     size_of,
 )
-from oarlock_compiler.targets.gpu.frame import CONSTANT, ELEMENT, NAME, PRIVATE, describe
+from oarlock_compiler.targets.gpu.frame import CONSTANT, ELEMENT, GLOBAL, NAME, PRIVATE, describe
 from oarlock_compiler.targets.gpu.spellings import Spellings
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations
@@ -81,6 +81,11 @@ class _Printer:
             name=_identifier(info.symbol), threads=info.threads, parameters=parameters
         )
         with self._nested(head):
+            if prologue := self._spellings.buffer_prologue:
+                for buffer in (value for value in block.arguments if _space(value) == GLOBAL):
+                    self._write(
+                        prologue.format(pointer=self._type(buffer), name=self._texts[buffer])
+                    )
             self._block(block)
         return "".join(self._lines)
 
@@ -363,7 +368,11 @@ class _Printer:
         )
 
     def _extern(self, op: ir.Operation) -> None:
-        arguments = [self._texts[operand] for operand in op.operands]
+        """A vector is passed as an array. So is a result that is one, ahead of the operands."""
+        arguments = [self._array(x) if _width(x) else self._texts[x] for x in op.operands]
+        fills_array = bool(op.results and _width(op.result))
+        if fills_array:
+            arguments.insert(0, self._declare(op.result))
         for region in op.regions:
             block = region.blocks[0]
             parameters = ", ".join(f"{self._type(x)} {self._name(x)}" for x in block.arguments)
@@ -374,7 +383,7 @@ class _Printer:
             ):
                 self._block(block)
         call = f"{attribute(op, 'callee')}({', '.join(arguments)})"
-        if op.results:
+        if op.results and not fills_array:
             self._define(op.result, call)
         else:
             self._write(f"{call};")

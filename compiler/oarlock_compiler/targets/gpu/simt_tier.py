@@ -19,7 +19,9 @@ def simt_tier(contraction: Contraction) -> Tier:
     if contraction.product.dtype != F32:
         return Tier([small], _build)
     width = choose_width(contraction.shape.columns, (2 * SPAN, SPAN), contraction.ranges)
-    return Tier([Tile(2 * SPAN, width, STEP), small], _build)
+    shared_bytes = STEP * (2 * SPAN + width + 2 * PATCH) * F32.itemsize
+    fits = shared_bytes <= contraction.kernel.gpu.shared_bytes
+    return Tier([Tile(2 * SPAN, width, STEP), small] if fits else [small], _build)
 
 
 def _build(contraction: Contraction, variant: Variant) -> list[LaunchShape]:

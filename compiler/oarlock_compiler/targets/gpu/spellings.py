@@ -14,9 +14,8 @@ class Spellings:
     kernel: str
     # By address space. Takes type.
     pointer: Mapping[int, str]
-    # The parameter for a buffer takes pointer and name. That for a tensor map takes name.
+    # Takes pointer and name.
     buffer_parameter: str
-    tensor_map_parameter: str
     # Comes before a loop that must be unrolled.
     unroll: str
     # Takes type, from_type and value.
@@ -26,8 +25,14 @@ class Spellings:
     store: str
     load_vector: str
     store_vector: str
-    # The head of a lambda, for a target that has templates. Takes the parameters.
-    function_value: str
     # By the name of the op, and for a float op also with the C type: "math.sqrt float". Each takes
     # the operands by position.
     ops: Mapping[str, str]
+    # A statement for each buffer, if its parameter is not yet the pointer. Takes pointer and name.
+    buffer_prologue: str = ""
+    # Makes an integer literal one of 64 bits.
+    long_suffix: str = "ll"
+    # For a target that has templates: the parameter for a tensor map, which takes name, and the
+    # head of a lambda, which takes the parameters.
+    tensor_map_parameter: str = ""
+    function_value: str = ""
