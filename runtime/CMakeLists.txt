@@ -78,7 +78,6 @@ add_library(oarlock_objects OBJECT
   devices/cuda/side_stream.c
   devices/cuda/staging.c
   devices/cuda/stopwatch.c
-  devices/gpu/image.c
   devices/gpu/parameters.c
   devices/simt/device.c
   devices/simt/memory.c
@@ -123,6 +122,7 @@ install(TARGETS oarlock_runtime EXPORT oarlock
   LIBRARY DESTINATION ${prefix}lib
   INCLUDES DESTINATION ${prefix}include)
 install(TARGETS oar-run RUNTIME DESTINATION ${programs})
-install(FILES include/oarlock.h include/oarlock_device.h DESTINATION ${prefix}include)
+install(FILES include/oarlock.h include/oarlock_device.h include/oarlock_gpu.h
+  DESTINATION ${prefix}include)
 install(EXPORT oarlock NAMESPACE oarlock:: FILE oarlock-config.cmake
   DESTINATION ${prefix}lib/cmake/oarlock)

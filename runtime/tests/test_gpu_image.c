@@ -1,7 +1,8 @@
 /* No damage to a GPU image makes its reader, or the builder of parameters, stray. */
 
-#include "check.h"
 #include "gpu/parameters.h"
+
+#include "check.h"
 #include "plan.h"
 
 static void launch_each_kernel(const oar_gpu_image *image, size_t count) {

@@ -39,7 +39,7 @@ def test_the_library_exports_what_the_header_declares():
     assert set(output_of("nm", "-D", "--defined-only", "-j", LIBRARY).split()) == declared
 
 
-@pytest.mark.parametrize("header", ["oarlock.h", "oarlock_device.h"])
+@pytest.mark.parametrize("header", ["oarlock.h", "oarlock_device.h", "oarlock_gpu.h"])
 @pytest.mark.parametrize("language", [("-xc", "-std=c99"), ("-xc++", "-std=c++11")])
 def test_each_header_stands_alone(tmp_path, header, language):
     alone = tmp_path / header

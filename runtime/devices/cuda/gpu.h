@@ -5,6 +5,7 @@
 
 #include "declarations.h"
 #include "failure.h"
+#include "reader.h"
 
 #define OAR_CUDA_DECLARE_FUNCTION(name, suffix, parameters) CUresult(*name) parameters;
 

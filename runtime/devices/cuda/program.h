@@ -4,7 +4,7 @@
 #define OAR_CUDA_PROGRAM_H
 
 #include "gpu.h"
-#include "gpu/image.h"
+#include "oarlock_gpu.h"
 
 struct oar_device_program {
   oar_gpu_image image;

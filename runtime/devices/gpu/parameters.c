@@ -47,13 +47,7 @@ oar_device_status oar_gpu_fill_parameters(const oar_gpu_kernel *kernel,
                                           const oar_device_launch *launch,
                                           oar_gpu_workspace workspace, uint64_t *words,
                                           oar_device_error *error) {
-  size_t scalar_count = kernel->scalar_count + kernel->map_count * SCALARS_PER_MAP;
-  if (launch->buffer_count != kernel->buffer_count || launch->scalar_count != scalar_count)
-    return oar_device_fail(error, OAR_DEVICE_FAILED,
-                           "the kernel '%.200s' takes %zu buffers and %zu scalars, but its launch "
-                           "has %zu and %zu",
-                           kernel->symbol, kernel->buffer_count, scalar_count, launch->buffer_count,
-                           launch->scalar_count);
+  OAR_DEVICE_TRY(oar_gpu_check_launch(kernel, launch, error));
   for (size_t i = 0; i < kernel->map_count; ++i, words += OAR_GPU_MAP_WORDS) {
     const oar_gpu_map_spec *spec = &kernel->maps[i];
     const int64_t *scalars = launch->scalars + kernel->scalar_count + i * SCALARS_PER_MAP;

@@ -6,7 +6,7 @@
 #ifndef OAR_GPU_PARAMETERS_H
 #define OAR_GPU_PARAMETERS_H
 
-#include "image.h"
+#include "oarlock_gpu.h"
 
 /* What a tensor map says, in the form that kernels take on the host. */
 typedef struct oar_gpu_map {
@@ -37,12 +37,5 @@ oar_device_status oar_gpu_fill_parameters(const oar_gpu_kernel *kernel,
 
 /* Gives the address of each parameter, in the kernel's order. */
 void oar_gpu_point_to_parameters(const oar_gpu_kernel *kernel, uint64_t *words, void **parameters);
-
-/* How many blocks to launch. */
-static inline int64_t oar_gpu_grid(const oar_gpu_kernel *kernel, int64_t work,
-                                   int64_t multiprocessors, int64_t largest_grid) {
-  int64_t limit = kernel->is_persistent ? multiprocessors : largest_grid;
-  return work < limit ? work : limit;
-}
 
 #endif

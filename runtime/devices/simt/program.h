@@ -4,7 +4,7 @@
 #define OAR_SIMT_PROGRAM_H
 
 #include "cpu/library.h"
-#include "gpu/image.h"
+#include "oarlock_gpu.h"
 
 /* `launch` is {grid, threads, shared bytes, first block, stop block, seed, regions}. */
 typedef int oar_simt_kernel(void *const *parameters, const int64_t *launch, const uint64_t *memory,
