@@ -28,11 +28,13 @@ add_library(oarlock_objects OBJECT
   src/binding.c
   src/checksum.c
   src/context.c
+  src/device_tables.c
   src/driver.c
   src/dtype.c
   src/error.c
   src/executor.c
   src/expression.c
+  src/fallback.c
   src/layout.c
   src/mesh.c
   src/model.c
@@ -64,6 +66,7 @@ add_library(oarlock_objects OBJECT
   devices/installation.c
   devices/cpu/cores.c
   devices/cpu/device.c
+  devices/cpu/imports.c
   devices/cpu/library.c
   devices/cpu/pool.c
   devices/cpu/processor.c

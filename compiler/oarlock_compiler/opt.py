@@ -13,6 +13,7 @@ from typing import NoReturn
 from mlir import ir
 
 import oarlock_compiler.pipeline  # noqa: F401  Importing a pass lists it in PASSES.
+from oarlock_compiler.backend.registry import import_backends
 from oarlock_compiler.expectations import Diagnostic, unmet_expectations
 from oarlock_compiler.passes.base import PASSES, Pass, run_upstream
 from oarlock_dialects.context import CONTEXT
@@ -42,7 +43,8 @@ class _Upstream(Pass):
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = _parser()
+    unusable = import_backends()
+    parser = _parser(unusable)
     arguments, flags = parser.parse_known_args(argv)
     passes = [_make_pass(flag, parser.error) for flag in flags]
     try:
@@ -74,13 +76,13 @@ def main(argv: Sequence[str]) -> int:
     return int(failed)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(unusable: Sequence[str]) -> argparse.ArgumentParser:
     listed = (f"  --{name:<20}{_first_line(kind)}" for name, kind in sorted(PASSES.items()))
     parser = argparse.ArgumentParser(
         prog="oarlock opt",
         usage="%(prog)s [FILE] [--PASS[='OPTION=VALUE ...']]... [options]",
         description="Runs passes on IR, in the order given, and prints the result.",
-        epilog="passes (MLIR's own, such as --cse, work too):\n" + "\n".join(listed),
+        epilog="passes (MLIR's own, such as --cse, work too):\n" + "\n".join([*listed, *unusable]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,15 @@ import safetensors.numpy
 
 from oarlock_compiler import generation, summary
 from oarlock_compiler.artifact import binding
+from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
-from oarlock_compiler.backend import Backend as Target
-from oarlock_compiler.backend import Binary
+from oarlock_compiler.backend import Backend, Binary, DevicePass, Pipeline
+from oarlock_compiler.backend.registry import find_backend
 from oarlock_compiler.binding_builder import build_binding
+from oarlock_compiler.fallback.host_code import lower_for_host
+from oarlock_compiler.fallback.refusals import RefuseKernels, RefuseOps, RefuseProducts
+from oarlock_compiler.fallback.save_copies import SaveCopies
+from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.check_program import CheckProgram
@@ -37,6 +43,7 @@ from oarlock_compiler.passes.kernels.factor_scales import FactorScales
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
+from oarlock_compiler.passes.plan.insert_transfers import InsertTransfers
 from oarlock_compiler.passes.plan.overlap_collectives import OverlapCollectives
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
 from oarlock_compiler.passes.sharding.auto.apply_plan import ApplyPlan
@@ -46,19 +53,12 @@ from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
 from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.propagate import PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import ApplyStrategies
-from oarlock_compiler.plan_builder import build_plan
+from oarlock_compiler.plan_builder import build_plan, kernel_symbols
 from oarlock_compiler.recipes import DEFAULT_PRECISION, SCHEMES, Recipe, check_precision
 from oarlock_compiler.stored_weights import prepare_weights
-from oarlock_compiler.targets.cpu.target import CpuTarget
-from oarlock_compiler.targets.cuda.target import CudaTarget, SimtTarget
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
-_TARGETS: Mapping[str, Callable[[str], Target]] = {
-    "cpu": CpuTarget,
-    "cuda": CudaTarget,
-    "simt": SimtTarget,
-}
 _WEIGHTS_FILE = "weights.safetensors"
 
 # Called before each step with its name, the number of steps done, and the number in all.
@@ -66,23 +66,25 @@ Progress = Callable[[str, int, int], None]
 Folder = str | os.PathLike[str]
 
 
-def check_target(name: str) -> Target:
-    device, colon, variant = name.partition(":")
-    if device not in _TARGETS or (colon and not variant):
-        raise CompileError(
-            f"unknown target {name!r}; choose cpu, cuda:sm_90, simt or a variant of one"
-        )
-    return _TARGETS[device](variant)
+def check_target(name: str) -> Backend:
+    return find_backend(name)
 
 
-def stages_of(target: Target) -> list[str]:
-    return [*passes_by_stage(target), target.listing_stage]
+def stages_of(target: str) -> list[str]:
+    return [*passes_by_stage(target), find_backend(target).listing_stage]
 
 
 def passes_by_stage(
-    target: Target, precision: str | Recipe | None = None, target_name: str = "cpu"
-) -> dict[str, Sequence[Pass]]:
-    return {
+    target_name: str, precision: str | Recipe | None = None
+) -> dict[str, list[Pass]]:
+    backend = find_backend(target_name)
+    host = find_backend(backend.fallback_target)
+
+    def for_both(passes: Callable[[Backend], Sequence[Pass]]) -> list[Pass]:
+        hosts = [p for p in passes(host) if backend != host and isinstance(p, DevicePass)]
+        return [*passes(backend), *(dataclasses.replace(p, fallback=1) for p in hosts)]
+
+    shared: dict[str, Sequence[Pass]] = {
         "import": [],
         "graph": [
             CheckProgram(),
@@ -106,18 +108,28 @@ def passes_by_stage(
         ],
         "kernels": [
             FactorScales(),
-            *target.fused_passes(),
+            RefuseProducts(target_name),
+            *for_both(lambda side: side.fused_passes()),
             Decompose(),
             SinkTransposes(),
-            *target.layout_passes(),
+            RefuseProducts(target_name),
+            *for_both(lambda side: side.layout_passes()),
             HoistWeights(),
             DeriveBind(),
+            RefuseOps(target_name),
+            SaveCopies(),
             FormKernels(),
             LowerToLinalg(),
+            RefuseKernels(target_name),
         ],
-        "plan": [OverlapCollectives(), PlanMemory()],
-        **target.stages(),
+        "plan": [InsertTransfers(), OverlapCollectives(), PlanMemory(backend.chip().alignment)],
     }
+    own = backend.stages()
+    if taken := [name for name in (*own, backend.listing_stage) if name in shared]:
+        raise CompileError(f"the backend {target_name} may not call a stage of its own {taken[0]}")
+    pipeline = Pipeline({**shared, **own})
+    backend.edit_pipeline(pipeline)
+    return pipeline.stages
 
 
 def _precision_passes(recipe: Recipe | None) -> list[Pass]:
@@ -142,9 +154,10 @@ def emit(
     precision: str | Recipe | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
+    strict: bool = False,
 ) -> str:
     """The text of a stage. The program is rewritten in place."""
-    run = _Run(program, target, precision, progress, dump_dir)
+    run = _Run(program, target, precision, progress, dump_dir, strict)
     is_listing = stage == run.target.listing_stage
     run.advance(stage, more_steps=int(is_listing))
     return run.listing() if is_listing else program.text()
@@ -157,18 +170,19 @@ def compile_program(
     precision: str | Recipe | None = None,
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
+    strict: bool = False,
 ) -> Contents:
     """The program is rewritten in place."""
-    run = _Run(program, target, precision, progress, dump_dir)
+    run = _Run(program, target, precision, progress, dump_dir, strict)
     run.advance(run.target.listing_stage, more_steps=2 + bool(dump_dir))
     if dump_dir:
         run.listing()
-    binary = run.binary()
+    binary, sections = run.binary(), run.fallback_sections()
     run.announce("prepare-weights")
     weights = prepare_weights(program)
     names = [weight.name for weight in weights]
     plan, recipe = build_binding(program, build_plan(program, target, binary, names), names)
-    sections = {"summary": json.dumps(summary.summarize(program)).encode()}
+    sections["summary"] = json.dumps(summary.summarize(program)).encode()
     if recipe.parameters:
         sections[binding.SECTION] = binding.encode_binding(recipe)
     if settings := generation.Generation.of(program):
@@ -188,6 +202,7 @@ class _Run:
         precision: str | Recipe | None,
         progress: Progress | None,
         dump_dir: Folder | None,
+        strict: bool,
     ) -> None:
         self.target = check_target(target)
         self._target_name, self._recipe = target, check_precision(precision)
@@ -195,13 +210,13 @@ class _Run:
             self._recipe = check_precision(program.get(DEFAULT_PRECISION))
         self._program, self._progress = program, progress
         self._folder = Path(dump_dir) if dump_dir else None
-        self._stages = stages_of(self.target)
+        self._strict, self._stages = strict, stages_of(target)
         self._done = self._total = 0
 
     def advance(self, last: str, more_steps: int) -> None:
         program, order = self._program, self._stages.index
         first = self._first_stage(last)
-        passes = passes_by_stage(self.target, self._recipe, self._target_name)
+        passes = passes_by_stage(self._target_name, self._recipe)
         todo = [stage for stage in passes if order(first) < order(stage) <= order(last)]
         self._total = more_steps + sum(len(passes[stage]) for stage in todo)
 
@@ -219,6 +234,13 @@ class _Run:
             else:
                 program.set("oar.target", self._target_name)
             self._dump(f"{order(stage)}-{stage}.mlir", program.text)
+            self._refuse_fallbacks()
+        self._refuse_fallbacks()
+
+    def _refuse_fallbacks(self) -> None:
+        if self._strict and (fallbacks := summary.fallbacks_of(self._program)):
+            report = report_fallbacks(self._target_name, fallbacks)
+            raise CompileError(f"strict allows no fall-back, but {report}")
 
     def _first_stage(self, last: str) -> str:
         program, target = self._program, self._target_name
@@ -265,6 +287,14 @@ class _Run:
             for name, data in binary.files.items():
                 self._write(name, functools.partial(Path.write_bytes, data=data))
         return binary
+
+    def fallback_sections(self) -> dict[str, bytes]:
+        host = find_backend(self.target.fallback_target)
+        if (lowered := lower_for_host(self._program, host)) is None:
+            return {}
+        self._dump(f"fallback{host.listing_suffix}", lambda: host.listing(lowered))
+        binary, first = host.binary(lowered), len(kernel_symbols(self._program, on_host=False))
+        return fallback_sections(first, binary.architecture, binary.features, binary.code)
 
     def _dump(self, name: str, text: Callable[[], str]) -> None:
         if self._folder is not None:

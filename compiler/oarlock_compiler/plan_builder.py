@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, cast
 
@@ -10,8 +11,10 @@ from mlir import ir
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.backend.code import Binary, launches_of
 from oarlock_compiler.generation import Generation
-from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
-from oarlock_compiler.passes.plan.plan_memory import appends_in_place
+from oarlock_compiler.passes.kernels.form_kernels import all_kernels
+from oarlock_compiler.passes.placement import is_fallback
+from oarlock_compiler.passes.plan.insert_transfers import is_on_host
+from oarlock_compiler.passes.plan.plan_memory import appends_in_place, writes_results
 from oarlock_compiler.traffic import collective_step
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
@@ -41,16 +44,20 @@ def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[
     )
 
 
+def kernel_symbols(program: Program, on_host: bool) -> list[str]:
+    kernels = (op for op in all_kernels(program).values() if is_fallback(op) == on_host)
+    return list(dict.fromkeys(shape.symbol for op in kernels for shape in launches_of(op)))
+
+
 class _Tables:
     """What the entry points share."""
 
     def __init__(self, program: Program, weights: Sequence[str]) -> None:
         self.checks: list[plan.Check] = []
         self.states: dict[str, int] = {}
-        functions = launched_kernels(program)
-        self.shapes = {name: launches_of(op) for name, op in functions.items()}
-        symbols = (shape.symbol for shapes in self.shapes.values() for shape in shapes)
-        self.kernels = {symbol: number for number, symbol in enumerate(dict.fromkeys(symbols))}
+        self.shapes = {name: launches_of(op) for name, op in all_kernels(program).items()}
+        symbols = kernel_symbols(program, on_host=False) + kernel_symbols(program, on_host=True)
+        self.kernels = {symbol: number for number, symbol in enumerate(symbols)}
         self.weights = {name: number for number, name in enumerate(weights)}
 
 
@@ -91,6 +98,8 @@ class _EntryBuilder:
                     self._buffers[result] = self._place(op, number, outputs)
                 if op.name == "oar.launch":
                     steps += self._launches(op)
+                elif op.name == "oar.transfer":
+                    steps.append(plan.Copy(self._buffers[op.operands[0]], self._buffers[op.result]))
                 elif op.name in COLLECTIVES:
                     if "overlapped" in op.attributes:
                         travelling |= dict.fromkeys(op.results, len(steps))
@@ -161,12 +170,20 @@ class _EntryBuilder:
 
     def _buffer(self, space: _Space, index: int, value: ir.Value, offset: Size = 0) -> plan.Buffer:
         size = self._expression(tensors.byte_count(value))
-        return plan.Buffer(space, index, self._expression(offset), size)
+        return plan.Buffer(space, index, self._expression(offset), size, bool(is_on_host(value)))
+
+    def _seen_by(self, launch: ir.Operation) -> tuple[plan.Buffer, ...]:
+        """Weights and inputs are read on the launch's own side."""
+        buffers = [self._buffers[value] for value in (*launch.operands, *launch.results)]
+        if is_fallback(launch):
+            buffers = [dataclasses.replace(buffer, on_host=True) for buffer in buffers]
+        return tuple(buffers)
 
     def _last_rows(self, append: ir.Operation) -> plan.Buffer:
         cache, rows = append.operands
         offset = tensors.byte_count(cache) - tensors.byte_count(rows)
-        return self._buffer("input", self._inputs.index(cache), rows, offset)
+        buffer = self._buffer("input", self._inputs.index(cache), rows, offset)
+        return dataclasses.replace(buffer, on_host=is_fallback(append))
 
     def _place(self, op: ir.Operation, number: int, outputs: list[ir.Value]) -> plan.Buffer:
         value = op.results[number]
@@ -179,7 +196,7 @@ class _EntryBuilder:
             )
         if value in self._appended:
             return self._last_rows(self._appended[value])
-        is_computed = op.name == "oar.launch" or op.name in COLLECTIVES
+        is_computed = writes_results(op)
         if is_computed and value in outputs:
             return self._buffer("output", outputs.index(value), value)
         if not is_computed or "offsets" not in op.attributes:
@@ -194,12 +211,13 @@ class _EntryBuilder:
         return [
             plan.Launch(
                 self._tables.kernels[shape.symbol],
-                tuple(self._buffers[value] for value in (*op.operands, *op.results)),
+                self._seen_by(op),
                 (first_code, *map(self._expression, shape.scalars)),
                 self._expression(shape.work),
                 self._expression(shape.grain),
                 self._expression(shape.scratch_bytes),
                 operations.where(op),
+                is_fallback(op),
             )
             for shape in self._tables.shapes[attribute(op, "kernel")]
         ]

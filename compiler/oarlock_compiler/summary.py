@@ -8,10 +8,12 @@ from typing import Any
 from mlir import ir
 
 from oarlock_compiler.artifact import FORMAT_VERSION
+from oarlock_compiler.backend.code import is_declared, is_reused
 from oarlock_compiler.generation import Generation, can_generate, is_for_step_only
 from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph.quantize import LAYERS
+from oarlock_compiler.passes.placement import is_fallback, refusals_in
 from oarlock_compiler.passes.remarks import remarks_of
 from oarlock_compiler.passes.sharding.auto.plans import Plan
 from oarlock_compiler.passes.sharding.auto.prediction import recorded_prediction
@@ -92,6 +94,17 @@ def summarize(program: Program) -> dict[str, Any]:
         "ops": dict(program.get("oar.ops") or count_ops(program)),
         "kernels": len(set(launches)) if has_kernels else None,
         "launches": len(launches) if has_kernels else None,
+        "kernel_origins": _origins(program, set(launches)) if has_kernels else None,
+        "fallbacks": fallbacks_of(program),
+        "transfers": [
+            {
+                "to": "cpu" if is_fallback(op) else "device",
+                "bytes": ranges.example(tensors.byte_count(op.result)),
+                "where": operations.where(op),
+            }
+            for op in body
+            if op.name == "oar.transfer"
+        ],
         "weight_bytes": sizes.total(map(tensors.byte_count, stored)),
         "has_weights": not program.get(WEIGHTLESS),
         "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
@@ -104,6 +117,28 @@ def summarize(program: Program) -> dict[str, Any]:
         "prediction": prediction,
         "plan": plan and plan.document(prediction),
         "remarks": remarks_of(program),
+    }
+
+
+def fallbacks_of(program: Program) -> list[dict[str, str]]:
+    """Those of the plain call, and any others that generating has."""
+    main, *others = map(refusals_in, program.entry_points())
+    known = {tuple(entry.values()) for entry in main}
+    return main + [
+        entry for found in others for entry in found if tuple(entry.values()) not in known
+    ]
+
+
+def _origins(program: Program, names: set[str]) -> dict[str, int] | None:
+    kernels = [op for name, op in program.functions().items() if name in names]
+    own = [op for op in kernels if not is_fallback(op)]
+    if not all(map(is_declared, own)):
+        return None
+    reused = sum(map(is_reused, own))
+    return {
+        "reused": reused,
+        "overridden": len(own) - reused,
+        "fallen_back": len(kernels) - len(own),
     }
 
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.generation import limit_length
 from oarlock_compiler.passes.sharding.auto.plans import format_plan
 from oarlock_compiler.passes.sharding.request import ShardingRequest
@@ -77,6 +79,7 @@ def compile(
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_error: float | None = None,
     max_length: int | None = None,
+    strict: bool = False,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Artifact:
@@ -92,7 +95,8 @@ def compile(
             leaves them out of the artifact, for `oarlock.load` to bind.
         target: `cpu` for this machine, `cpu:x86-64-v3`, `cpu:x86-64-v4` or `cpu:aarch64`;
             `cuda:sm_80`, `cuda:sm_90`, `cuda:sm_100` or `cuda:sm_120`; or `simt`, `simt:sm_80`,
-            `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host.
+            `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host; or the name of an
+            installed backend.
         precision: `f32`, `tf32`, `bf16` or `f16`; a recipe, which is `fp8`, `fp8-tensor`, `mxfp8`,
             `nvfp4`, `int8`, `fp8-weights`, `int8-weights` or `nvfp4-weights`; or an
             `oarlock.Recipe`. `None` keeps a module's own dtypes, and computes a Hub model or
@@ -112,6 +116,8 @@ def compile(
             `calibrate` is at most this.
         max_length: For a causal language model, the most tokens in a prompt and its continuation.
             It bounds the cache of `generate`, and is by default the model's own maximum.
+        strict: Refuse if the target does not take every op. Otherwise such ops run on the CPU,
+            with a warning that lists them.
         trust_remote_code: Run the Python code that comes with a Hub model or folder.
         allow_pickle: Read pickled weights, which can run code.
 
@@ -129,7 +135,12 @@ def compile(
         source = import_model(model, examples, trust, checked_weights(weights))
         if max_length is not None:
             limit_length(source.program, max_length)
-        return compile_source(source, target, recipe, calibration=calibration, request=request)
+        artifact = compile_source(
+            source, target, recipe, calibration=calibration, request=request, strict=strict
+        )
+    if fallbacks := artifact.summary()["fallbacks"]:
+        warnings.warn(report_fallbacks(target, fallbacks), stacklevel=2)
+    return artifact
 
 
 def check_choices(target: object, precision: object, builds_code: bool = True) -> Recipe | None:
@@ -159,6 +170,7 @@ def compile_source(
     dump_dir: Path | None = None,
     calibration: Calibration | None = None,
     request: ShardingRequest | None = None,
+    strict: bool = False,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
 
@@ -166,7 +178,7 @@ def compile_source(
         if request is not None:
             request.record(program)
         return pipeline.compile_program(
-            program, target, precision=recipe, progress=progress, dump_dir=dump_dir
+            program, target, precision=recipe, progress=progress, dump_dir=dump_dir, strict=strict
         )
 
     def announce(step: str) -> None:

@@ -160,16 +160,32 @@ static oar_status borrow(oar_argument *argument, const oar_driver *driver, oar_d
   return oar_device_outcome(status, &cause, error);
 }
 
+static bool is_used_on(const oar_argument *argument, oar_side side) {
+  return argument->spec->sides.has[side];
+}
+
+static oar_status place_on_host(oar_argument *argument, oar_error *error) {
+  if (argument->is_borrowed)
+    OAR_TRY(oar_reserve_on_host(&argument->staging, argument->bytes, error));
+  bool is_apart = argument->is_borrowed || argument->is_resident;
+  argument->memory[OAR_ON_HOST] = is_apart ? argument->staging.memory : dense_elements(argument);
+  return OAR_OK;
+}
+
 static oar_status place(oar_argument *argument, const oar_driver *driver, oar_device_queue *queue,
                         oar_error *error) {
+  if (is_used_on(argument, OAR_ON_HOST))
+    OAR_TRY(place_on_host(argument, error));
+  if (!is_used_on(argument, OAR_ON_DEVICE) && !argument->is_borrowed)
+    return OAR_OK;
   if (argument->is_resident) {
-    argument->memory = argument->on_device.memory;
+    argument->memory[OAR_ON_DEVICE] = argument->on_device.memory;
     return OAR_OK;
   }
   if (argument->is_borrowed)
     OAR_TRY(borrow(argument, driver, queue, error));
   if (argument->is_borrowed ? !argument->is_staged : driver->uses_host_memory) {
-    argument->memory = dense_elements(argument);
+    argument->memory[OAR_ON_DEVICE] = dense_elements(argument);
     return OAR_OK;
   }
   if (argument->is_output || argument->is_borrowed)
@@ -177,11 +193,15 @@ static oar_status place(oar_argument *argument, const oar_driver *driver, oar_de
   else
     OAR_TRY(oar_upload(driver, queue, dense_elements(argument), argument->bytes,
                        &argument->on_device, error));
-  argument->memory = argument->on_device.memory;
+  argument->memory[OAR_ON_DEVICE] = argument->on_device.memory;
   return OAR_OK;
 }
 
 typedef enum direction { FROM_CALLER, TO_CALLER } direction;
+
+static bool is_copied(const oar_argument *argument, direction way) {
+  return way == TO_CALLER ? is_changed(argument) : !argument->is_output;
+}
 
 /* Copies between each borrowed tensor that kernels cannot use in place and its dense stand-in. */
 static oar_status copy_borrowed(const oar_arguments *arguments, direction way,
@@ -189,14 +209,13 @@ static oar_status copy_borrowed(const oar_arguments *arguments, direction way,
                                 oar_error *error) {
   for (size_t i = 0; i < arguments->count; ++i) {
     const oar_argument *argument = &arguments->items[i];
-    bool is_wanted = way == TO_CALLER ? is_changed(argument) : !argument->is_output;
-    if (!argument->is_borrowed || !argument->is_staged || !is_wanted)
+    if (!argument->is_borrowed || !argument->is_staged || !is_copied(argument, way))
       continue;
     const oar_tensor *tensor = argument->tensor;
     oar_device_strided_copy copy = {
         .struct_size = sizeof copy,
-        .source = way == TO_CALLER ? argument->memory : tensor->data,
-        .destination = way == TO_CALLER ? tensor->data : argument->memory,
+        .source = way == TO_CALLER ? argument->memory[OAR_ON_DEVICE] : tensor->data,
+        .destination = way == TO_CALLER ? tensor->data : argument->memory[OAR_ON_DEVICE],
         .element_bytes = oar_dtype_size(tensor->dtype),
         .rank = (size_t)tensor->rank,
         .shape = tensor->shape,
@@ -209,22 +228,43 @@ static oar_status copy_borrowed(const oar_arguments *arguments, direction way,
   return OAR_OK;
 }
 
+/* Copies between each borrowed tensor that the host uses and its stand-in there. */
+static oar_status mirror_borrowed(const oar_arguments *arguments, direction way,
+                                  const oar_driver *driver, oar_device_queue *queue,
+                                  oar_error *error) {
+  for (size_t i = 0; i < arguments->count; ++i) {
+    const oar_argument *argument = &arguments->items[i];
+    if (!argument->is_borrowed || !is_used_on(argument, OAR_ON_HOST) || !is_copied(argument, way))
+      continue;
+    oar_device_buffer dense = {argument->memory[OAR_ON_DEVICE], 0, argument->bytes};
+    void *mirror = argument->memory[OAR_ON_HOST];
+    oar_device_error cause;
+    OAR_TRY(oar_device_outcome(way == TO_CALLER
+                                   ? driver->api->upload(queue, mirror, &dense, &cause)
+                                   : driver->api->download(queue, &dense, mirror, &cause),
+                               &cause, error));
+  }
+  return OAR_OK;
+}
+
 /* Transfers come first and last, so that a device can run all that lies between as one. */
 oar_status oar_arguments_send(oar_arguments *arguments, const oar_driver *driver,
                               oar_device_queue *queue, oar_error *error) {
   for (size_t i = 0; i < arguments->count; ++i)
     OAR_TRY(place(&arguments->items[i], driver, queue, error));
-  return copy_borrowed(arguments, FROM_CALLER, driver, queue, error);
+  OAR_TRY(copy_borrowed(arguments, FROM_CALLER, driver, queue, error));
+  return mirror_borrowed(arguments, FROM_CALLER, driver, queue, error);
 }
 
 oar_status oar_arguments_fetch(const oar_arguments *arguments, const oar_driver *driver,
                                oar_device_queue *queue, oar_error *error) {
+  OAR_TRY(mirror_borrowed(arguments, TO_CALLER, driver, queue, error));
   OAR_TRY(copy_borrowed(arguments, TO_CALLER, driver, queue, error));
   for (size_t i = 0; i < arguments->count && !driver->uses_host_memory; ++i) {
     const oar_argument *argument = &arguments->items[i];
-    if (argument->is_borrowed || !is_changed(argument))
+    if (argument->is_borrowed || !is_changed(argument) || is_used_on(argument, OAR_ON_HOST))
       continue;
-    oar_device_buffer source = {argument->memory, 0, argument->bytes};
+    oar_device_buffer source = {argument->memory[OAR_ON_DEVICE], 0, argument->bytes};
     oar_device_error cause;
     OAR_TRY(oar_device_outcome(
         driver->api->download(queue, &source, dense_elements(argument), &cause), &cause, error));

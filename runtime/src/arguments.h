@@ -16,15 +16,15 @@ typedef struct oar_argument {
   oar_extent extent;
   /* The caller's elements are in the device's memory. */
   bool is_borrowed;
-  /* The elements are those that `on_device` already holds, and they stay there: a cache. */
+  /* A cache, whose elements stay in `on_device`, or in `staging` if only the host uses them. */
   bool is_resident;
   /* The dense elements are not the caller's, but in `staging`, or in `on_device` if borrowed. */
   bool is_staged;
   oar_block staging;
   /* Used by a device with memory of its own, and for a resident tensor. */
   oar_block on_device;
-  /* What the kernels get. */
-  void *memory;
+  /* What each side's kernels get. */
+  void *memory[OAR_SIDE_COUNT];
 } oar_argument;
 
 /* Kept from call to call, for the sake of its blocks. */

@@ -296,6 +296,13 @@ oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *
   return OAR_OK;
 }
 
+const oar_region *oar_find_section(const oar_artifact *artifact, const char *name) {
+  for (size_t i = 0; i < artifact->section_count; ++i)
+    if (strcmp(name, artifact->sections[i].name) == 0)
+      return &artifact->sections[i];
+  return NULL;
+}
+
 void oar_artifact_close(oar_artifact *artifact) {
   oar_free_allocations(artifact->allocations);
   if (artifact->file)

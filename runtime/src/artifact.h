@@ -41,6 +41,9 @@ oar_status oar_artifact_open(const char *path, oar_artifact *artifact, oar_error
 /* Verifies all that the rank uses, and unmaps the shards of the others. */
 oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *error);
 
+/* NULL if there is none. */
+const oar_region *oar_find_section(const oar_artifact *artifact, const char *name);
+
 void oar_artifact_close(oar_artifact *artifact);
 
 #endif

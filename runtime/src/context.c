@@ -43,12 +43,14 @@ static oar_status start_state(oar_context *context, size_t index, oar_error *err
   size_t size = model->plan.artifact.weights[weight].size;
   if (size == 0)
     return OAR_OK;
-  OAR_TRY(oar_reserve_on_device(&model->driver, &context->states[index], size, error));
-  oar_device_buffer source = {model->weights[weight].memory, 0, size};
+  oar_side side = oar_home(model->plan.states[index].sides);
+  const oar_driver *driver = oar_driver_on(model, side);
+  OAR_TRY(oar_reserve_on_device(driver, &context->states[index], size, error));
+  oar_device_buffer source = {model->weights[side][weight].memory, 0, size};
   oar_device_buffer destination = {context->states[index].memory, 0, size};
   oar_device_error cause;
-  return oar_device_outcome(model->driver.api->copy(context->queue, &source, &destination, &cause),
-                            &cause, error);
+  return oar_device_outcome(
+      driver->api->copy(oar_queue_on(context, side), &source, &destination, &cause), &cause, error);
 }
 
 static oar_status initialize(oar_context *context, oar_error *error) {
@@ -62,15 +64,13 @@ static oar_status initialize(oar_context *context, oar_error *error) {
   for (size_t i = 0; i < plan->entry_point_count; ++i)
     OAR_TRY(create_frame(&plan->entry_points[i], &context->frames[i], error));
 
-  oar_device_queue *queue;
-  oar_device_error cause;
-  OAR_TRY(
-      oar_device_outcome(driver->api->create_queue(driver->device, &queue, &cause), &cause, error));
-  context->queue = queue;
+  OAR_TRY(oar_create_queue(driver, &context->queue, error));
+  if (plan->fallback.is_present)
+    OAR_TRY(oar_create_queue(&context->model->host_driver, &context->host_queue, error));
   oar_status status = OAR_OK;
   for (size_t i = 0; i < plan->state_count && status == OAR_OK; ++i)
     status = start_state(context, i, error);
-  return oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error);
+  return oar_finish_queue(driver, context->queue, status, &(oar_device_fault){0}, error);
 }
 
 oar_status oar_context_create(const oar_model *model, oar_context **context, oar_error *error) {
@@ -97,13 +97,17 @@ void oar_context_free(oar_context *context) {
   const oar_driver *driver = &context->model->driver;
   if (context->queue)
     driver->api->destroy_queue(context->queue);
+  if (context->host_queue)
+    context->model->host_driver.api->destroy_queue(context->host_queue);
   for (size_t i = 0; context->frames && i < plan->entry_point_count; ++i)
     destroy_frame(driver, &context->frames[i]);
   for (size_t i = 0; context->states && i < plan->state_count; ++i)
-    oar_release_on_device(driver, &context->states[i]);
+    oar_release_on_device(oar_driver_on(context->model, oar_home(plan->states[i].sides)),
+                          &context->states[i]);
   for (size_t i = 0; context->flights && i <= plan->last_ticket; ++i)
     oar_release_flight(&context->flights[i]);
-  oar_release_on_device(driver, &context->arena);
+  for (oar_side side = 0; side < OAR_SIDE_COUNT; ++side)
+    oar_release_on_device(oar_driver_on(context->model, side), &context->arenas[side]);
   oar_release_on_host(&context->text);
   free(context->flights);
   free(context->frames);

@@ -20,7 +20,11 @@ typedef struct oar_frame {
 struct oar_context {
   const oar_model *model;
   oar_device_queue *queue;
-  oar_block arena;
+  /* NULL unless something falls back. */
+  oar_device_queue *host_queue;
+  /* The side that has had the steps since the last synchronization. */
+  oar_side turn;
+  oar_block arenas[OAR_SIDE_COUNT];
   oar_block *states;
   oar_frame *frames;
   /* What generation keeps on the host. */
@@ -30,5 +34,9 @@ struct oar_context {
   /* The queue holds a collective of the device's own, which may not have finished. */
   bool awaits_other_devices;
 };
+
+static inline oar_device_queue *oar_queue_on(const oar_context *context, oar_side side) {
+  return side == OAR_ON_HOST ? context->host_queue : context->queue;
+}
 
 #endif

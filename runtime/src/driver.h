@@ -7,8 +7,6 @@
 #include "oarlock_device.h"
 
 typedef struct oar_driver {
-  /* NULL for a built-in device. */
-  void *library;
   const oar_device_api *api;
   /* NULL when the device cannot time launches. */
   const oar_device_timing *timing;
@@ -19,9 +17,22 @@ typedef struct oar_driver {
   bool uses_host_memory;
   /* Which of its kind the device is. */
   int32_t index;
+  /* The application gave that number. */
+  bool is_chosen;
   bool is_open;
   oar_device *device;
 } oar_driver;
+
+/* Writes the absolute path of the installed plug-in for a device that is not built in. */
+typedef oar_status oar_library_finder(const char *name, char *path, size_t capacity,
+                                      oar_error *error);
+
+/* Only the Python module sets it, since only Python knows which packages are installed. */
+extern oar_library_finder *oar_find_device_library;
+
+/* The first half of `oar_driver_open`: it fills in the tables. One of the names may be NULL. */
+oar_status oar_driver_find(const char *choice, const char *needed, oar_driver *driver,
+                           oar_error *error);
 
 /* Opens the device that `choice` names, which must be the one called `needed`. `driver` starts
  * zeroed, and must be closed whatever the status. If `choice` has no number, it is the device
@@ -51,6 +62,9 @@ void oar_release_on_device(const oar_driver *driver, oar_block *block);
 /* Reserves the block and queues a copy into it. `source` must last until the queue is finished. */
 oar_status oar_upload(const oar_driver *driver, oar_device_queue *queue, const void *source,
                       size_t size, oar_block *block, oar_error *error);
+
+/* Leaves `queue` as it was if it fails. */
+oar_status oar_create_queue(const oar_driver *driver, oar_device_queue **queue, oar_error *error);
 
 /* Synchronizes, and returns the earlier of `status` and any failure in doing so. */
 oar_status oar_finish_queue(const oar_driver *driver, oar_device_queue *queue, oar_status status,

@@ -69,15 +69,15 @@ static void *space_memory(const oar_context *context, const oar_frame *frame,
                           const oar_buffer *buffer) {
   switch (buffer->space) {
   case OAR_INPUT:
-    return frame->arguments.items[buffer->index].memory;
+    return frame->arguments.items[buffer->index].memory[buffer->side];
   case OAR_OUTPUT:
-    return frame->arguments.items[frame->entry->input_count + buffer->index].memory;
+    return frame->arguments.items[frame->entry->input_count + buffer->index].memory[buffer->side];
   case OAR_WEIGHT:
-    return context->model->weights[buffer->index].memory;
+    return context->model->weights[buffer->side][buffer->index].memory;
   case OAR_STATE:
     return context->states[buffer->index].memory;
   default:
-    return context->arena.memory;
+    return context->arenas[buffer->side].memory;
   }
 }
 
@@ -96,21 +96,36 @@ static void find_buffers(const oar_context *context, const oar_frame *frame, con
   }
 }
 
+static oar_device_status submit_copy(const oar_context *context, const oar_step *step,
+                                     const oar_device_buffer *source,
+                                     const oar_device_buffer *destination,
+                                     oar_device_error *cause) {
+  const oar_device_api *api = oar_driver_on(context->model, step->side)->api;
+  oar_device_queue *queue = oar_queue_on(context, step->side);
+  if (step->buffers[0].side == step->buffers[1].side)
+    return api->copy(queue, source, destination, cause);
+  if (step->buffers[0].side == OAR_ON_HOST)
+    return api->upload(queue, (char *)source->memory + source->offset, destination, cause);
+  return api->download(queue, source, (char *)destination->memory + destination->offset, cause);
+}
+
 /* `seconds` is NULL unless the step is to be timed. */
 static oar_device_status submit_step(const oar_context *context, const oar_frame *frame,
                                      const oar_step *step, double *seconds,
                                      oar_device_error *cause) {
-  const oar_driver *driver = &context->model->driver;
+  const oar_model *model = context->model;
+  const oar_driver *driver = oar_driver_on(model, step->side);
+  oar_device_queue *queue = oar_queue_on(context, step->side);
   const int64_t *values = frame->binding.values;
   find_buffers(context, frame, step);
   if (step->kind == OAR_COPY)
-    return driver->api->copy(context->queue, &frame->buffers[0], &frame->buffers[1], cause);
+    return submit_copy(context, step, &frame->buffers[0], &frame->buffers[1], cause);
 
   for (size_t i = 0; i < step->scalar_count; ++i)
     frame->scalars[i] = values[step->scalars[i]];
   oar_device_launch launch = {.struct_size = sizeof launch,
-                              .program = context->model->program,
-                              .kernel = step->kernel,
+                              .program = model->programs[step->side],
+                              .kernel = oar_number_on_side(&model->plan.fallback, step->kernel),
                               .buffers = frame->buffers,
                               .buffer_count = step->buffer_count,
                               .scalars = frame->scalars,
@@ -118,8 +133,8 @@ static oar_device_status submit_step(const oar_context *context, const oar_frame
                               .work = values[step->work],
                               .grain = values[step->grain] > 1 ? values[step->grain] : 1,
                               .scratch_bytes = (size_t)values[step->scratch_bytes]};
-  return seconds ? driver->timing->timed_launch(context->queue, &launch, seconds, cause)
-                 : driver->api->launch(context->queue, &launch, cause);
+  return seconds ? driver->timing->timed_launch(queue, &launch, seconds, cause)
+                 : driver->api->launch(queue, &launch, cause);
 }
 
 /* Starts a collective, finishes one, or both. Its time is how long that holds up the host. */
@@ -146,12 +161,24 @@ static oar_status communicate(oar_context *context, oar_frame *frame, size_t ind
   return OAR_OK;
 }
 
+/* The two sides never work at once, so each sees all that the other has written. */
+static oar_status take_turn(oar_context *context, oar_side side, oar_progress *progress,
+                            oar_error *error) {
+  if (side != context->turn) {
+    OAR_TRY(oar_settle_device(context, error));
+    oar_synchronize(context, progress);
+    context->turn = side;
+  }
+  return OAR_OK;
+}
+
 /* It fails only if the job breaks. Any other failure goes to `progress`. */
 static oar_status submit_steps(oar_context *context, oar_frame *frame, bool timed,
                                oar_progress *progress, oar_error *error) {
   const oar_model *model = context->model;
   for (size_t i = 0; i < frame->entry->step_count; ++i) {
     const oar_step *step = &frame->entry->steps[i];
+    OAR_TRY(take_turn(context, step->side, progress, error));
     progress->step += progress->status == OAR_OK;
     if (step->kind == OAR_COLLECTIVE || step->kind == OAR_WAIT) {
       OAR_TRY(communicate(context, frame, i, timed, progress, error));
@@ -163,6 +190,7 @@ static oar_status submit_steps(oar_context *context, oar_frame *frame, bool time
         OAR_TRY(oar_nudge_flights(context, error));
     }
   }
+  OAR_TRY(take_turn(context, OAR_ON_DEVICE, progress, error));
   progress->step += progress->status == OAR_OK;
   OAR_TRY(oar_settle_device(context, error));
   if (progress->status == OAR_OK)
@@ -191,8 +219,11 @@ static oar_status prepare(oar_context *context, const oar_call *call, oar_frame 
   const int64_t *values = (*frame)->binding.values;
   OAR_TRY(read_extensions(driver, call, profile, error));
   OAR_TRY(oar_arguments_accept(&(*frame)->arguments, driver, call, values, error));
-  OAR_TRY(oar_reserve_on_device(driver, &context->arena,
+  OAR_TRY(oar_reserve_on_device(driver, &context->arenas[OAR_ON_DEVICE],
                                 (size_t)values[(*frame)->entry->arena_bytes], error));
+  if (context->host_queue)
+    OAR_TRY(oar_reserve_on_device(&context->model->host_driver, &context->arenas[OAR_ON_HOST],
+                                  oar_host_arena_bytes((*frame)->entry, values), error));
   OAR_TRY(oar_reserve_flights(context, *frame, error));
   return oar_arguments_send(&(*frame)->arguments, driver, context->queue, error);
 }

@@ -9,7 +9,18 @@
 
 enum { MAX_THREADS = 1024 };
 
-static oar_status load_program(oar_model *model, oar_error *error) {
+static oar_status load_program(oar_model *model, oar_side side, const oar_device_code *code,
+                               oar_error *error) {
+  const oar_driver *driver = oar_driver_on(model, side);
+  oar_device_program *program;
+  oar_device_error cause;
+  OAR_TRY(oar_device_outcome(driver->api->load_program(driver->device, code, &program, &cause),
+                             &cause, error));
+  model->programs[side] = program;
+  return OAR_OK;
+}
+
+static oar_status load_device_program(oar_model *model, oar_error *error) {
   const oar_plan *plan = &model->plan;
   oar_device_code code = {.struct_size = sizeof code,
                           .architecture = plan->architecture,
@@ -18,14 +29,22 @@ static oar_status load_program(oar_model *model, oar_error *error) {
                           .data = plan->artifact.code.data,
                           .size = plan->artifact.code.size,
                           .symbols = plan->kernels,
-                          .symbol_count = plan->kernel_count};
-  oar_device_program *program;
-  oar_device_error cause;
-  OAR_TRY(oar_device_outcome(
-      model->driver.api->load_program(model->driver.device, &code, &program, &cause), &cause,
-      error));
-  model->program = program;
-  return OAR_OK;
+                          .symbol_count = plan->fallback.first_kernel};
+  return load_program(model, OAR_ON_DEVICE, &code, error);
+}
+
+static oar_status load_fallback(oar_model *model, int32_t threads, oar_error *error) {
+  const oar_fallback *fallback = &model->plan.fallback;
+  oar_device_code code = {.struct_size = sizeof code,
+                          .architecture = fallback->architecture,
+                          .features = fallback->features,
+                          .feature_count = fallback->feature_count,
+                          .data = fallback->code.data,
+                          .size = fallback->code.size,
+                          .symbols = model->plan.kernels + fallback->first_kernel,
+                          .symbol_count = model->plan.kernel_count - fallback->first_kernel};
+  OAR_TRY(oar_driver_open(NULL, "cpu", threads, 0, &model->host_driver, error));
+  return load_program(model, OAR_ON_HOST, &code, error);
 }
 
 static oar_status load_own_part(const oar_load_options *options, oar_model *model,
@@ -36,7 +55,9 @@ static oar_status load_own_part(const oar_load_options *options, oar_model *mode
   OAR_TRY(oar_open_weights(&model->plan, options->weights, checkpoint, error));
   OAR_TRY(oar_driver_open(options->device, model->plan.device, threads,
                           job ? job->host_position : 0, &model->driver, error));
-  OAR_TRY(load_program(model, error));
+  OAR_TRY(load_device_program(model, error));
+  if (model->plan.fallback.is_present)
+    OAR_TRY(load_fallback(model, threads, error));
   return oar_place_weights(model, options->weights ? checkpoint : NULL, error);
 }
 
@@ -102,13 +123,17 @@ oar_status oar_model_load(const char *path, const oar_load_options *given, oar_m
 void oar_model_free(oar_model *model) {
   if (!model)
     return;
-  for (size_t i = 0; model->weights && i < model->plan.artifact.weight_count; ++i)
-    oar_release_on_device(&model->driver, &model->weights[i]);
-  free(model->weights);
   oar_release_circles(&model->driver, &model->ranks);
-  if (model->program)
-    model->driver.api->unload_program(model->driver.device, model->program);
+  for (oar_side side = 0; side < OAR_SIDE_COUNT; ++side) {
+    const oar_driver *driver = oar_driver_on(model, side);
+    for (size_t i = 0; model->weights[side] && i < model->plan.artifact.weight_count; ++i)
+      oar_release_on_device(driver, &model->weights[side][i]);
+    free(model->weights[side]);
+    if (model->programs[side])
+      driver->api->unload_program(driver->device, model->programs[side]);
+  }
   oar_driver_close(&model->driver);
+  oar_driver_close(&model->host_driver);
   oar_plan_close(&model->plan);
   free(model);
 }
@@ -118,14 +143,9 @@ bool oar_model_has_state(const oar_model *model) { return model->plan.state_coun
 int32_t oar_model_rank(const oar_model *model) { return model->plan.rank; }
 
 const void *oar_model_section(const oar_model *model, const char *name, size_t *size) {
-  const oar_artifact *artifact = &model->plan.artifact;
-  for (size_t i = 0; i < artifact->section_count; ++i)
-    if (strcmp(name, artifact->sections[i].name) == 0) {
-      *size = artifact->sections[i].size;
-      return artifact->sections[i].data;
-    }
-  *size = 0;
-  return NULL;
+  const oar_region *section = oar_find_section(&model->plan.artifact, name);
+  *size = section ? section->size : 0;
+  return section ? section->data : NULL;
 }
 
 const oar_entry_point *oar_model_entry_point(const oar_model *model, const char *name) {

@@ -8,10 +8,22 @@
 struct oar_model {
   oar_plan plan;
   oar_driver driver;
-  oar_device_program *program;
+  /* The cpu device, open only if something falls back. */
+  oar_driver host_driver;
+  /* By side, as is the next. */
+  oar_device_program *programs[OAR_SIDE_COUNT];
   /* With no capacity where the device reads the file's mapping in place. */
-  oar_block *weights;
+  oar_block *weights[OAR_SIDE_COUNT];
   oar_membership ranks;
 };
+
+static inline const oar_driver *oar_driver_on(const oar_model *model, oar_side side) {
+  return side == OAR_ON_HOST ? &model->host_driver : &model->driver;
+}
+
+/* The sides that the model uses are those below this. */
+static inline oar_side oar_side_count(const oar_model *model) {
+  return model->plan.fallback.is_present ? OAR_SIDE_COUNT : OAR_ON_HOST;
+}
 
 #endif

@@ -10,16 +10,12 @@
 
 static const char *const OPERATORS[] = {"constant", "dimension", "coordinate", "add",
                                         "mul",      "floordiv",  "min",        "max"};
-static const char *const SPACES[] = {"input", "output", "weight", "state", "arena"};
+/* For each side. */
+static const char *const SPACES[] = {"input",      "output",     "weight",      "state",
+                                     "arena",      "host input", "host output", "host weight",
+                                     "host state", "host arena"};
 static const char *const STEP_KINDS[] = {"launch", "copy", "collective", "wait"};
-static const char *const CHECK_KINDS[] = {"index", "divisor", "finite"};
-
-static const char **read_strings(oar_reader *reader, size_t *count) {
-  const char **strings = oar_read_list(reader, sizeof *strings, count);
-  for (size_t i = 0; i < *count; ++i)
-    strings[i] = oar_read_string(reader);
-  return strings;
-}
+static const char *const CHECK_KINDS[] = {"index", "divisor", "finite", "status", "size"};
 
 static bool read_flag(oar_reader *reader) {
   return oar_read_index(reader, 2, "a flag is neither 0 nor 1");
@@ -112,7 +108,9 @@ static oar_buffer read_buffer(oar_reader *reader, const oar_plan *plan,
                                                  [OAR_STATE] = plan->state_count,
                                                  [OAR_ARENA] = 1};
   oar_buffer buffer;
-  buffer.space = oar_read_choice(reader, "memory space", SPACES, OAR_COUNT(SPACES));
+  size_t space = oar_read_choice(reader, "memory space", SPACES, OAR_COUNT(SPACES));
+  buffer.space = space % OAR_SPACE_COUNT;
+  buffer.side = space / OAR_SPACE_COUNT;
   buffer.index = oar_read_index(reader, tensor_counts[buffer.space], "a buffer names no tensor");
   buffer.offset = read_expression_id(reader, entry);
   buffer.size =
@@ -174,7 +172,9 @@ static void read_collective(oar_reader *reader, oar_plan *plan, const oar_entry_
 }
 
 static void read_placement(oar_reader *reader, const oar_entry_point *entry, oar_step *step) {
-  if (oar_read_integer(reader) != 0)
+  int64_t device = oar_read_integer(reader);
+  step->side = device == OAR_ON_HOST && step->kind == OAR_LAUNCH ? OAR_ON_HOST : OAR_ON_DEVICE;
+  if (device != step->side)
     oar_refuse(reader, "ability", "several devices");
   int64_t queue = oar_read_integer(reader);
   step->is_overlapped = queue == 1 && step->kind == OAR_COLLECTIVE;
@@ -261,8 +261,8 @@ static void read_plan(oar_reader *reader, oar_plan *plan) {
   plan->target = oar_read_string(reader);
   plan->device = oar_read_string(reader);
   plan->architecture = oar_read_string(reader);
-  plan->features = read_strings(reader, &plan->feature_count);
-  plan->kernels = read_strings(reader, &plan->kernel_count);
+  plan->features = oar_read_strings(reader, &plan->feature_count);
+  plan->kernels = oar_read_strings(reader, &plan->kernel_count);
   plan->checks = oar_read_list(reader, sizeof *plan->checks, &plan->check_count);
   for (size_t i = 0; i < plan->check_count; ++i) {
     plan->checks[i].kind = oar_read_choice(reader, "check", CHECK_KINDS, OAR_COUNT(CHECK_KINDS));
@@ -295,6 +295,7 @@ oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
                        .error = error};
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
+  OAR_TRY(oar_read_fallback(plan, error));
   OAR_TRY(oar_read_generation_settings(plan, error));
   return oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error);
 }
@@ -306,6 +307,12 @@ oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_e
   const oar_check *check = &plan->checks[fault.code - 1];
   if (check->kind == OAR_CHECK_FINITE)
     return oar_fail(error, OAR_CHECK_FAILED, "a weight is not finite: NaN or infinity in %s",
+                    check->where);
+  if (check->kind == OAR_CHECK_STATUS)
+    return oar_fail(error, OAR_CHECK_FAILED, "the status %" PRId64 " came from %s", fault.value,
+                    check->where);
+  if (check->kind == OAR_CHECK_SIZE)
+    return oar_fail(error, OAR_CHECK_FAILED, "the size %" PRId64 " does not fit %s", fault.value,
                     check->where);
   if (check->kind == OAR_CHECK_DIVISOR)
     return oar_fail(error, OAR_CHECK_FAILED, "integer division by zero in %s", check->where);

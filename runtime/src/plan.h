@@ -4,6 +4,7 @@
 #define OAR_PLAN_H
 
 #include "artifact.h"
+#include "fallback.h"
 #include "generation/settings.h"
 #include "oarlock_device.h"
 #include "ranks/collective.h"
@@ -49,6 +50,7 @@ typedef struct oar_tensor_spec {
   oar_expression_id shape[OAR_MAX_RANK];
   /* Starts with the bytes of the element that fills an input left out. */
   int64_t default_element;
+  oar_sides sides;
 } oar_tensor_spec;
 
 typedef enum oar_space {
@@ -61,6 +63,7 @@ typedef enum oar_space {
 } oar_space;
 
 typedef struct oar_buffer {
+  oar_side side;
   oar_space space;
   size_t index;
   oar_expression_id offset;
@@ -71,6 +74,8 @@ typedef enum oar_step_kind { OAR_LAUNCH, OAR_COPY, OAR_COLLECTIVE, OAR_WAIT } oa
 
 typedef struct oar_step {
   oar_step_kind kind;
+  /* Whose queue it goes to. A copy between the sides is the device's. */
+  oar_side side;
   /* A copy has two: its source and its destination. */
   oar_buffer *buffers;
   size_t buffer_count;
@@ -104,7 +109,13 @@ struct oar_entry_point {
   size_t step_count;
 };
 
-typedef enum oar_check_kind { OAR_CHECK_INDEX, OAR_CHECK_DIVISOR, OAR_CHECK_FINITE } oar_check_kind;
+typedef enum oar_check_kind {
+  OAR_CHECK_INDEX,
+  OAR_CHECK_DIVISOR,
+  OAR_CHECK_FINITE,
+  OAR_CHECK_STATUS,
+  OAR_CHECK_SIZE
+} oar_check_kind;
 
 typedef struct oar_check {
   oar_check_kind kind;
@@ -114,6 +125,7 @@ typedef struct oar_check {
 typedef struct oar_state {
   const char *name;
   size_t initial_weight;
+  oar_sides sides;
 } oar_state;
 
 typedef struct oar_plan {
@@ -137,6 +149,7 @@ typedef struct oar_plan {
   size_t grouping_count;
   size_t last_ticket;
   oar_recipe recipe;
+  oar_fallback fallback;
   oar_generation_settings generation;
 } oar_plan;
 

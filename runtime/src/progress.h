@@ -15,7 +15,7 @@ typedef struct oar_progress {
 void oar_note_outcome(oar_progress *progress, oar_device_status status,
                       const oar_device_error *cause);
 
-/* Waits for the context's queue, and notes its failure or a kernel's failed check. */
+/* Waits for the queue whose turn it is, and notes its failure or a kernel's failed check. */
 void oar_synchronize(oar_context *context, oar_progress *progress);
 
 #endif

@@ -100,3 +100,10 @@ void *oar_read_list(oar_reader *reader, size_t item_size, size_t *count) {
   *count = items ? length : 0;
   return items;
 }
+
+const char **oar_read_strings(oar_reader *reader, size_t *count) {
+  const char **strings = oar_read_list(reader, sizeof *strings, count);
+  for (size_t i = 0; i < *count; ++i)
+    strings[i] = oar_read_string(reader);
+  return strings;
+}

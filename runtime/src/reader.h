@@ -47,4 +47,6 @@ size_t oar_read_choice(oar_reader *reader, const char *what, const char *const *
 /* Reads a list's length, and returns room for its items. */
 void *oar_read_list(oar_reader *reader, size_t item_size, size_t *count);
 
+const char **oar_read_strings(oar_reader *reader, size_t *count);
+
 #endif

@@ -27,7 +27,7 @@ def save_archive(module, path):
 
 
 def test_the_help_lists_the_pipelines_stages():
-    assert [*SHARED_STAGES, *CPU_STAGES] == pipeline.stages_of(pipeline.check_target("cpu"))
+    assert [*SHARED_STAGES, *CPU_STAGES] == pipeline.stages_of("cpu")
 
 
 def test_a_bad_precision_is_refused_before_the_model_is_looked_for(cli):

@@ -26,9 +26,9 @@ def test_gpu_code_agrees_with_the_interpreter(seed):
 def test_each_pass_keeps_the_meaning(seed):
     program, (_, inputs, _) = random_program(seed)
     expected = Interpreter(program)(*inputs)
-    stages = pipeline.passes_by_stage(pipeline.check_target("cpu"))
-    # The last pass leaves linalg, which the interpreter does not run.
-    for step in [*stages["graph"], *stages["kernels"][:-1]]:
+    stages = pipeline.passes_by_stage("cpu")
+    # The interpreter does not run linalg.
+    for step in [*stages["graph"], *stages["kernels"][:-2]]:
         step.apply(program)
         prepared = prepare_weights(program) if PREPARE in program.functions() else []
         weights = {**program.weights, **{weight.name: weight.data for weight in prepared}}

@@ -17,6 +17,7 @@ NOT_IN_THE_GRAPH = {
     "update",
     "append",
     "launch",
+    "transfer",
     "load",
     "read",
     "evaluate",

@@ -70,6 +70,8 @@ class Buffer:
     index: int
     offset: Expression
     size: Expression
+    # In the host's memory, for a kernel that falls back, and not in the device's.
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,13 @@ class Launch:
     scratch_bytes: Expression
     # The layer and source line, for profiles.
     label: str
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
 class Copy:
+    """Each side may be on the host or on the device."""
+
     source: Buffer
     destination: Buffer
 
@@ -169,7 +174,7 @@ class Plan:
     # "x86_64" or "aarch64", and LLVM's names for the extensions that the code uses.
     architecture: str
     features: tuple[str, ...]
-    # The symbols of the kernels in the code.
+    # The symbols of the kernels in the code, and then of those that fall back.
     kernels: tuple[str, ...]
     checks: tuple[Check, ...]
     states: tuple[State, ...]

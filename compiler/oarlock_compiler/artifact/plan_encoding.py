@@ -135,7 +135,7 @@ class _EntryPointEncoder:
             self._body.bits(np.array(tensor.default, dtype).tobytes())
 
     def _buffer(self, buffer: Buffer) -> None:
-        self._body.string(buffer.space)
+        self._body.string(f"host {buffer.space}" if buffer.on_host else buffer.space)
         self._body.integer(0 if buffer.space == "arena" else buffer.index)
         self._expression(buffer.offset)
         self._expression(buffer.size)
@@ -143,7 +143,7 @@ class _EntryPointEncoder:
     def _step(self, step: Step) -> None:
         self._body.string(_STEP_KINDS[type(step)])
         # The device, its queue, and the events to wait for.
-        self._body.integer(0)
+        self._body.integer(isinstance(step, Launch) and step.on_host)
         self._body.integer(isinstance(step, Collective) and step.overlapped)
         self._body.each([step.step] if isinstance(step, Wait) else [], self._body.integer)
         if isinstance(step, Launch):

@@ -56,6 +56,6 @@ class IntegerProgram:
         matrix.index_ = [variable for terms in rows for variable in terms]
         matrix.value_ = [coefficient for terms in rows for coefficient in terms.values()]
         if highspy.HighsStatus.kError in (solver.passModel(model), solver.run()):
-            raise CompileError("HiGHS failed in the search for a sharding")
+            raise CompileError("HiGHS failed to solve an integer program")
         is_feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
         return list(solver.getSolution().col_value) if is_feasible else None

@@ -17,6 +17,14 @@ def LaunchOp : OarOp<"launch", [Pure, DeclareOpInterfaceMethods<SymbolUserOpInte
   }];
 }
 
+def TransferOp : OarOp<"transfer", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "A copy from the device's memory to the host's, or back";
+  let description = "With `oar.fallback`, which marks launches on the CPU too, it is to the host.";
+  let arguments = (ins AnyOarTensor:$input, OptionalAttr<SizesAttr>:$offsets);
+  let results = (outs AnyOarTensor:$result);
+  let assemblyFormat = "$input (`at` custom<Sizes>($offsets)^)? attr-dict `:` type($input)";
+}
+
 def LoadOp : OarOp<"load", [Pure]> {
   let summary = "A kernel's operand, seen through its absorbed views";
   let description = [{

@@ -20,7 +20,7 @@ HOST = "cpu"
 
 
 def graph_passes(recipe: Recipe | None) -> Sequence[Pass]:
-    return pipeline.passes_by_stage(pipeline.check_target(HOST), recipe)["graph"]
+    return pipeline.passes_by_stage(HOST, recipe)["graph"]
 
 
 def compile_plain_call(imported: Program, passes: Iterable[Pass]) -> Contents:

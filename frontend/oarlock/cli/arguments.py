@@ -68,7 +68,7 @@ def _check_compile_options(parser: argparse.ArgumentParser, options: argparse.Na
 
 
 def _check_bench_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    of_the_model = ("inputs", "text", "image", "weights", "runs", "profile")
+    of_the_model = ("inputs", "text", "image", "weights", "device", "runs", "profile")
     for name in of_the_model if options.gemms else ("rows", "precision"):
         if getattr(options, name):
             parser.error(f"--{name} {'does not go with' if options.gemms else 'needs'} --gemms")
@@ -84,7 +84,12 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         default="cpu",
         help="cpu (this machine, the default), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64; "
         "cuda:sm_80, cuda:sm_90, cuda:sm_100 or cuda:sm_120; or simt, simt:sm_80, simt:sm_120 or "
-        "simt:warp64, which run the CUDA source on this machine",
+        "simt:warp64, which run the CUDA source on this machine; or a vendor's backend",
+    )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="refuse if the target does not take every op, instead of running those on the CPU",
     )
     parser.add_argument(
         "--precision",
@@ -180,6 +185,11 @@ def _add_load_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="ARTIFACT", type=Path, help="a compiled model")
     parser.add_argument(
         "--weights", metavar="PATH", help="a safetensors file or folder to use for the artifact's"
+    )
+    parser.add_argument(
+        "--device",
+        metavar="D",
+        help="a device such as cuda:1, or a device library's path (default: the artifact's)",
     )
     parser.add_argument(
         "--threads", metavar="N", type=_positive, help="how many to use (default: one a core)"

@@ -20,6 +20,7 @@ from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
+from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.generation import limit_length
 from oarlock_compiler.passes.sharding.request import ShardingRequest, plan_path
 from oarlock_compiler.recipes import Recipe
@@ -107,6 +108,7 @@ def _emit(
             precision=recipe,
             progress=bar.compiler_pass,
             dump_dir=options.dump_dir,
+            strict=options.strict,
         )
     if options.output:
         with replace_atomically(options.output) as file:
@@ -132,6 +134,7 @@ def _compile(
             options.dump_dir,
             calibration,
             request,
+            options.strict,
         )
         bar.compiler_pass("writing", 1, 1)
         artifact.save(options.output)
@@ -139,6 +142,8 @@ def _compile(
     summary = artifact.summary()
     kernels = summary["kernels"]
     print(f"Wrote {options.output}: {size}, {kernels} kernels, in {time.monotonic() - start:.1f} s")
+    if summary["fallbacks"]:
+        print(report_fallbacks(options.target, summary["fallbacks"]), file=sys.stderr)
     if summary["layers"] is not None:
         found = ", ".join(recipe_lines(summary["layers"]))
         print(f"Layers: {found or 'none to quantize, as no matmul has a constant matrix'}")

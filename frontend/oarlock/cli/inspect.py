@@ -13,12 +13,17 @@ from oarlock.assets import Assets
 from oarlock.cli.formatting import format_bytes, format_shape, format_table
 from oarlock.cli.layers import error_line, recipe_lines
 from oarlock.cli.meshes import collective_lines, mesh_line, prediction_lines, sharding_lines
+from oarlock_compiler.fallback.wording import describe_fallbacks
 from oarlock_runtime import Error
 from oarlock_runtime._sections import read_sections
 
 _VALUE_WIDTH = 86
 _REMARKS_SHOWN = 3
 _TENSORS_SHOWN = 8
+_HOW_COUNTED = (
+    "of the distinct kernels: reused if Oarlock's shared builders made all of it, overridden if "
+    "the backend's or the user's code did, fallen back if it runs on the CPU instead"
+)
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -58,6 +63,10 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
     }
     if known("kernels"):
         topics["kernels"] = [f"{summary['kernels']}, launched {summary['launches']} times a call"]
+    if known("kernel_origins") and summary["target"].partition(":")[0] != "cpu":
+        topics["origins"] = _origins(summary["kernel_origins"])
+    if summary.get("fallbacks"):
+        topics["on the CPU"] = _fallbacks(summary)
     if known("weight_bytes"):
         topics["weights"] = [format_bytes(summary["weight_bytes"]) + _absence(summary)]
     if known("arena_bytes"):
@@ -76,6 +85,28 @@ def _overview(summary: Mapping[str, Any], assets: Sequence[str]) -> str:
         for index, line in enumerate(lines)
     ]
     return "\n".join(format_table(rows))
+
+
+def _origins(counts: Mapping[str, int]) -> list[str]:
+    total = sum(counts.values())
+    shares = ", ".join(
+        f"{count / max(total, 1):.0%} {origin.replace('_', ' ')} ({count})"
+        for origin, count in counts.items()
+    )
+    return [shares, *textwrap.wrap(_HOW_COUNTED, _VALUE_WIDTH)]
+
+
+def _fallbacks(summary: Mapping[str, Any]) -> list[str]:
+    described = describe_fallbacks(summary["fallbacks"])
+    lines = [
+        line
+        for text in described[:_REMARKS_SHOWN]
+        for line in textwrap.wrap(text, _VALUE_WIDTH, subsequent_indent="  ")
+    ]
+    if hidden := len(described[_REMARKS_SHOWN:]):
+        lines.append(f"and {hidden} more (see --json)")
+    copied = format_bytes(sum(transfer["bytes"] for transfer in summary["transfers"]))
+    return [*lines, f"{len(summary['transfers'])} copies to and from it in a call, of {copied}"]
 
 
 def _remarks(remarks: Sequence[Mapping[str, str]]) -> list[str]:

@@ -1,5 +1,7 @@
 #include "cache.h"
 
+#include <string.h>
+
 #include "error.h"
 
 oar_status oar_shape_caches(const oar_plan *plan, oar_frame *frame, int64_t tokens,
@@ -37,11 +39,26 @@ static oar_status grow(oar_context *context, oar_block *block, size_t kept, size
   return status;
 }
 
+static oar_status grow_on_host(oar_block *block, size_t kept, size_t size, oar_error *error) {
+  if (kept == 0 || size <= block->capacity)
+    return oar_reserve_on_host(block, size, error);
+  oar_block larger = {0};
+  OAR_TRY(oar_reserve_on_host(&larger, size, error));
+  memcpy(larger.memory, block->memory, kept);
+  oar_release_on_host(block);
+  *block = larger;
+  return OAR_OK;
+}
+
 oar_status oar_grow_caches(oar_context *context, oar_frame *frame, const oar_tensor *inputs,
                            int64_t past, int64_t tokens, oar_error *error) {
-  for (size_t i = OAR_STEP_FIRST_CACHE; i < frame->entry->input_count; ++i)
-    OAR_TRY(grow(context, &frame->arguments.items[i].on_device, cache_bytes(inputs[i], past),
-                 cache_bytes(inputs[i], tokens), error));
+  for (size_t i = OAR_STEP_FIRST_CACHE; i < frame->entry->input_count; ++i) {
+    oar_argument *cache = &frame->arguments.items[i];
+    size_t kept = cache_bytes(inputs[i], past), size = cache_bytes(inputs[i], tokens);
+    OAR_TRY(oar_home(cache->spec->sides) == OAR_ON_HOST
+                ? grow_on_host(&cache->staging, kept, size, error)
+                : grow(context, &cache->on_device, kept, size, error));
+  }
   /* The mask grows with each token too, and would otherwise be allocated anew for each. */
   const oar_driver *driver = &context->model->driver;
   oar_argument *mask = &frame->arguments.items[OAR_STEP_PAST_MASK];

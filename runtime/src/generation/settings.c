@@ -52,16 +52,15 @@ oar_status oar_read_generation_settings(oar_plan *plan, oar_error *error) {
   oar_artifact *artifact = &plan->artifact;
   plan->generation.obstacle = "only a causal language model can, and only if it is compiled from "
                               "its Hub id or folder without dynamic_shapes";
-  for (size_t i = 0; i < artifact->section_count; ++i)
-    if (strcmp(artifact->sections[i].name, "generation") == 0) {
-      oar_reader reader = {.next = artifact->sections[i].data,
-                           .left = artifact->sections[i].size,
-                           .allocations = &artifact->allocations,
-                           .error = error};
-      read_settings(&reader, plan);
-      return reader.status;
-    }
-  return OAR_OK;
+  const oar_region *section = oar_find_section(artifact, "generation");
+  if (!section)
+    return OAR_OK;
+  oar_reader reader = {.next = section->data,
+                       .left = section->size,
+                       .allocations = &artifact->allocations,
+                       .error = error};
+  read_settings(&reader, plan);
+  return reader.status;
 }
 
 bool oar_is_end_token(const oar_generation_settings *settings, int64_t token) {

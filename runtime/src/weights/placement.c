@@ -7,6 +7,7 @@
 #include "weights/assembly.h"
 #include "weights/matching.h"
 
+/* One for each side. */
 typedef struct placer {
   const oar_plan *plan;
   const oar_driver *driver;
@@ -17,6 +18,9 @@ typedef struct placer {
   oar_block *blocks;
   /* A parameter on its way to a device that has memory of its own. */
   oar_block staging;
+  oar_side side;
+  /* NULL unless something falls back. */
+  struct placer *other;
 } placer;
 
 oar_status oar_open_weights(const oar_plan *plan, const char *path, oar_checkpoint *checkpoint,
@@ -62,14 +66,30 @@ static oar_status place_parameter(placer *self, const oar_parameter *parameter,
   return wait_for_queue(self, status, error);
 }
 
+static oar_status bring_from_other_side(placer *self, size_t index, oar_error *error) {
+  const placer *device = self->side == OAR_ON_DEVICE ? self : self->other;
+  oar_device_buffer buffer = {device->blocks[index].memory, 0,
+                              self->plan->recipe.slots[index].size};
+  void *on_host = device->other->blocks[index].memory;
+  const oar_device_api *api = device->driver->api;
+  oar_device_error cause;
+  oar_device_status status = device == self
+                                 ? api->upload(device->queue, on_host, &buffer, &cause)
+                                 : api->download(device->queue, &buffer, on_host, &cause);
+  return wait_for_queue(device, oar_device_outcome(status, &cause, error), error);
+}
+
 /* Gives a slot its memory and, unless a launch does that, its contents. */
 static oar_status fill(placer *self, size_t index, oar_error *error) {
   const oar_slot *slot = &self->plan->recipe.slots[index];
   oar_block *block = &self->blocks[index];
   if (block->memory || slot->size == 0)
     return OAR_OK;
-  if (slot->is_computed)
-    return oar_reserve_on_device(self->driver, block, slot->size, error);
+  if (slot->is_computed) {
+    OAR_TRY(oar_reserve_on_device(self->driver, block, slot->size, error));
+    bool is_elsewhere = self->other && self->other->blocks[index].memory;
+    return is_elsewhere ? bring_from_other_side(self, index, error) : OAR_OK;
+  }
   const oar_form *form = slot->parameter ? oar_find_form(self->checkpoint, slot->parameter) : NULL;
   return form ? place_parameter(self, slot->parameter, form, block, error)
               : place_own_bytes(self, index, error);
@@ -87,7 +107,7 @@ static oar_status submit(placer *self, const oar_fixed_launch *step, oar_device_
     return OAR_OK;
   oar_device_launch launch = {.struct_size = sizeof launch,
                               .program = self->program,
-                              .kernel = step->kernel,
+                              .kernel = oar_number_on_side(&self->plan->fallback, step->kernel),
                               .buffers = buffers,
                               .buffer_count = step->slot_count,
                               .scalars = step->scalars,
@@ -109,44 +129,74 @@ static oar_status run_launch(placer *self, const oar_fixed_launch *step, oar_err
   for (size_t i = 0; i < step->slot_count; ++i) {
     size_t index = step->slots[i];
     if (index >= self->plan->artifact.weight_count &&
-        self->plan->recipe.slots[index].last_use == step)
+        self->plan->recipe.slots[index].last_use == step) {
       oar_release_on_device(self->driver, &self->blocks[index]);
+      if (self->other)
+        oar_release_on_device(self->other->driver, &self->other->blocks[index]);
+    }
   }
   return status;
 }
 
-static oar_status place_all(placer *self, oar_error *error) {
-  const oar_artifact *artifact = &self->plan->artifact;
-  const oar_recipe *recipe = &self->plan->recipe;
-  if (self->checkpoint) {
+static bool is_wanted(const placer *self, size_t slot) {
+  const oar_plan *plan = self->plan;
+  return slot < plan->artifact.weight_count && plan->fallback.weights[slot].has[self->side];
+}
+
+static oar_status place_all(placer *sides, oar_side side_count, oar_error *error) {
+  const oar_plan *plan = sides->plan;
+  if (sides->checkpoint) {
     /* The checksums have brought in the artifact's own weights, most of which are now of no use. */
-    madvise((void *)artifact->file, artifact->file_size, MADV_DONTNEED);
-    for (size_t i = 0; i < recipe->launch_count; ++i)
-      OAR_TRY(run_launch(self, &recipe->launches[i], error));
+    madvise((void *)plan->artifact.file, plan->artifact.file_size, MADV_DONTNEED);
+    for (size_t i = 0; i < plan->recipe.launch_count; ++i) {
+      const oar_fixed_launch *step = &plan->recipe.launches[i];
+      OAR_TRY(run_launch(&sides[oar_side_of_kernel(&plan->fallback, step->kernel)], step, error));
+    }
   }
-  for (size_t i = 0; i < artifact->weight_count; ++i)
-    OAR_TRY(self->checkpoint ? fill(self, i, error) : place_own_bytes(self, i, error));
+  for (placer *self = sides; self < sides + side_count; ++self)
+    for (size_t i = 0; i < plan->artifact.weight_count; ++i)
+      if (is_wanted(self, i))
+        OAR_TRY(self->checkpoint ? fill(self, i, error) : place_own_bytes(self, i, error));
   return OAR_OK;
 }
 
-oar_status oar_place_weights(oar_model *model, const oar_checkpoint *checkpoint, oar_error *error) {
-  const oar_driver *driver = &model->driver;
-  size_t weight_count = model->plan.artifact.weight_count;
-  size_t slot_count = checkpoint ? model->plan.recipe.slot_count : weight_count;
-  model->weights = calloc(slot_count + 1, sizeof *model->weights);
-  if (!model->weights)
+static oar_status start(placer *self, oar_model *model, size_t slot_count, oar_error *error) {
+  self->driver = oar_driver_on(model, self->side);
+  self->program = model->programs[self->side];
+  self->blocks = model->weights[self->side] = calloc(slot_count + 1, sizeof *self->blocks);
+  if (!self->blocks)
     return oar_fail_to_allocate(error);
-  placer self = {&model->plan, driver, model->program, checkpoint, NULL, model->weights, {0}};
-  if (driver->uses_host_memory && !checkpoint)
-    return place_all(&self, error);
+  bool is_in_place = self->driver->uses_host_memory && !self->checkpoint;
+  return is_in_place ? OAR_OK : oar_create_queue(self->driver, &self->queue, error);
+}
 
-  oar_device_error cause;
-  OAR_TRY(oar_device_outcome(driver->api->create_queue(driver->device, &self.queue, &cause), &cause,
-                             error));
-  oar_status status = wait_for_queue(&self, place_all(&self, error), error);
-  driver->api->destroy_queue(self.queue);
-  for (size_t i = weight_count; i < slot_count; ++i)
-    oar_release_on_device(driver, &self.blocks[i]);
-  oar_release_on_host(&self.staging);
+static oar_status finish(placer *self, size_t slot_count, oar_status status, oar_error *error) {
+  if (self->queue) {
+    status = wait_for_queue(self, status, error);
+    self->driver->api->destroy_queue(self->queue);
+  }
+  for (size_t i = 0; self->blocks && i < slot_count; ++i)
+    if (!is_wanted(self, i))
+      oar_release_on_device(self->driver, &self->blocks[i]);
+  oar_release_on_host(&self->staging);
+  return status;
+}
+
+oar_status oar_place_weights(oar_model *model, const oar_checkpoint *checkpoint, oar_error *error) {
+  const oar_plan *plan = &model->plan;
+  size_t slot_count = checkpoint ? plan->recipe.slot_count : plan->artifact.weight_count;
+  oar_side side_count = oar_side_count(model);
+  placer sides[OAR_SIDE_COUNT];
+  oar_status status = OAR_OK;
+  for (oar_side side = 0; side < side_count; ++side) {
+    placer *other = side_count > 1 ? &sides[!side] : NULL;
+    sides[side] = (placer){.plan = plan, .checkpoint = checkpoint, .side = side, .other = other};
+    if (status == OAR_OK)
+      status = start(&sides[side], model, slot_count, error);
+  }
+  if (status == OAR_OK)
+    status = place_all(sides, side_count, error);
+  for (oar_side side = 0; side < side_count; ++side)
+    status = finish(&sides[side], slot_count, status, error);
   return status;
 }

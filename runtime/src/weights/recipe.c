@@ -1,7 +1,5 @@
 #include "weights/recipe.h"
 
-#include <string.h>
-
 #include "dtype.h"
 
 enum { RECIPE_VERSION = 1 };
@@ -19,13 +17,6 @@ int64_t oar_element_count(const oar_shape *shape) {
 
 static int64_t read_size(oar_reader *reader) {
   return (int64_t)oar_read_index(reader, SIZE_LIMIT, "a size for binding weights is out of range");
-}
-
-static const char **read_names(oar_reader *reader, size_t *count) {
-  const char **names = oar_read_list(reader, sizeof *names, count);
-  for (size_t i = 0; i < *count; ++i)
-    names[i] = oar_read_string(reader);
-  return names;
 }
 
 /* Returns the number of elements. */
@@ -56,7 +47,7 @@ static void read_form(oar_reader *reader, int64_t element_count, oar_form *form)
   form->pieces = oar_read_list(reader, sizeof *form->pieces, &form->piece_count);
   for (size_t i = 0; i < form->piece_count && left >= 0; ++i) {
     oar_piece *piece = &form->pieces[i];
-    piece->names = read_names(reader, &piece->name_count);
+    piece->names = oar_read_strings(reader, &piece->name_count);
     oar_require(reader, piece->name_count > 0, "a piece has no name");
     int64_t stored_count = read_shape(reader, &piece->stored_shape);
     left -= read_shape(reader, &piece->extents);
@@ -86,7 +77,7 @@ void oar_read_parameters(oar_reader *reader, oar_parameters *parameters) {
   parameters->items = oar_read_list(reader, sizeof *parameters->items, &parameters->count);
   for (size_t i = 0; i < parameters->count; ++i)
     read_parameter(reader, &parameters->items[i]);
-  parameters->surplus = read_names(reader, &parameters->surplus_count);
+  parameters->surplus = oar_read_strings(reader, &parameters->surplus_count);
 }
 
 static bool has_own_bytes(const oar_artifact *artifact, size_t slot) {
@@ -181,12 +172,12 @@ static void read_section(oar_reader *reader, const oar_artifact *artifact, size_
 oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, int32_t rank,
                            oar_recipe *recipe, oar_error *error) {
   oar_reader reader = {.allocations = &artifact->allocations, .error = error};
-  for (size_t i = 0; i < artifact->section_count && !reader.next; ++i)
-    if (strcmp(artifact->sections[i].name, "binding") == 0) {
-      reader.next = artifact->sections[i].data;
-      reader.left = artifact->sections[i].size;
-      read_section(&reader, artifact, kernel_count, rank, recipe);
-    }
+  const oar_region *section = oar_find_section(artifact, "binding");
+  if (section) {
+    reader.next = section->data;
+    reader.left = section->size;
+    read_section(&reader, artifact, kernel_count, rank, recipe);
+  }
   for (size_t i = 0; i < artifact->weight_count; ++i)
     oar_require(&reader,
                 recipe->slots ? is_filled(artifact, recipe, i) : has_own_bytes(artifact, i),

@@ -8,6 +8,13 @@ from mlir import ir
 from oarlock_compiler.parameters import BIND
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.fusion import find_groups
+from oarlock_compiler.passes.placement import (
+    FALLBACK,
+    is_fallback,
+    joins_any_kernel,
+    mark_fallback,
+    mark_launch,
+)
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.errors import CompileError
@@ -54,6 +61,11 @@ def compiled_functions(program: Program) -> list[ir.Operation]:
 
 
 def launched_kernels(program: Program) -> dict[str, ir.Operation]:
+    """By name, the kernels that run on the backend's own device."""
+    return {name: op for name, op in all_kernels(program).items() if not is_fallback(op)}
+
+
+def all_kernels(program: Program) -> dict[str, ir.Operation]:
     functions = program.functions()
     body = (op for f in compiled_functions(program) for op in operations.ops_in(operations.body(f)))
     names = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
@@ -65,7 +77,7 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
         if kind_of(op) == Kind.FUSED:
             raise CompileError(f"{operations.where(op)} must be decomposed first")
         if op.name == "oar.update":
-            _snapshot_stored_value(op)
+            snapshot_stored_value(op)
 
     stored: dict[ir.Value, ir.Value] = {}
     for group in find_groups(function, ranges):
@@ -79,13 +91,22 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
             with ir.InsertionPoint(function), principal.location:
                 _outline(kernels[structure], members, inputs, results)
         launch = _launch(kernels[structure], members, inputs, results, principal.location)
+        if is_fallback(members[-1]):
+            mark_launch(launch, _refusals(members))
         for old, new in zip(results, launch.results, strict=True):
             stored[old] = new
     for old, new in stored.items():
         old.replace_all_uses_with(new)
 
 
-def _snapshot_stored_value(update: ir.Operation) -> None:
+def _refusals(members: Sequence[ir.Operation]) -> list[tuple[str, str, str]]:
+    refused = [op for op in members if is_fallback(op) and not joins_any_kernel(op)]
+    return [
+        (op.name, operations.where(op), attribute(op, FALLBACK)) for op in refused or members[-1:]
+    ]
+
+
+def snapshot_stored_value(update: ir.Operation) -> None:
     """Another update may overwrite an input or a state before this one has read it."""
     if kind_of(operations.producer(update.operands[1])) in (None, Kind.STORED):
         with ir.InsertionPoint(update), update.location:
@@ -120,10 +141,10 @@ def _describe(
                 numbers[operand] = len(numbers)
                 inputs.append(operand)
         operands = tuple((numbers[operand], operand.type) for operand in op.operands)
-        attributes = tuple(operations.attributes_of(op).items())
+        attributes = tuple(a for a in operations.attributes_of(op).items() if a[0] != FALLBACK)
         structure.append((op.name, operands, attributes, op.result.type))
         numbers[op.result] = len(numbers)
-    return inputs, (*structure, *(numbers[result] for result in results))
+    return inputs, (is_fallback(members[-1]), *structure, *(numbers[result] for result in results))
 
 
 def _outline(
@@ -133,6 +154,8 @@ def _outline(
     results: Sequence[ir.Value],
 ) -> None:
     function = new_function(name, private=True)
+    if is_fallback(members[-1]):
+        mark_fallback(function)
     block = operations.body(function)
     copies = {value: block.add_argument(value.type, function.location) for value in inputs}
     for op in members:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 
 from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
+from oarlock_compiler.passes.placement import is_fallback, joins_any_kernel
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.ops.attending import is_score_term, scores_shape
 from oarlock_dialects.ranges import Ranges
@@ -128,6 +129,8 @@ class _Fusion:
             return False
         if kind == Kind.VIEW:
             return True
+        if not all(_may_share_a_device(op, group, is_free) for group in accesses):
+            return False
         if kind in (Kind.SEQUENTIAL, Kind.ATTENTION, Kind.BARRIER) or any(
             p.index is None for p in everywhere
         ):
@@ -175,6 +178,11 @@ class _Fusion:
                 known = self._accesses[operand].setdefault(group, set())
                 known -= {old for old in known if old == access and old.reshapes < access.reshapes}
                 known.add(access)
+
+
+def _may_share_a_device(op: ir.Operation, group: Group, is_free: bool) -> bool:
+    on_host = is_fallback(group.ops[0])
+    return is_fallback(op) == on_host or joins_any_kernel(op) or (is_free and on_host)
 
 
 def _is_recomputable(op: ir.Operation) -> bool:
@@ -265,7 +273,9 @@ def _find_epilogues(body: list[ir.Operation]) -> set[ir.Value]:
             kind == Kind.ELEMENTWISE
             and not _only_widens(op)
             and any(
-                operand in epilogues and len(operations.users(operand)) == 1
+                operand in epilogues
+                and len(operations.users(operand)) == 1
+                and is_fallback(operand.owner) == is_fallback(op)
                 for operand in op.operands
             )
         )

@@ -8,7 +8,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.bodies import Bodies, Fetch, Stage, locate
-from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.passes.kernels.form_kernels import all_kernels
 from oarlock_compiler.passes.kernels.loop_shaping import Formula, merge_loops, split_loops
 from oarlock_compiler.passes.kernels.loops import KernelLoops, loop_name, rename, value_name
 from oarlock_compiler.passes.rewriting import clean_up
@@ -46,7 +46,7 @@ class LowerToLinalg(Pass):
 
     def run(self, program: Program) -> None:
         ranges = program.ranges()
-        for function in launched_kernels(program).values():
+        for function in all_kernels(program).values():
             *_, root = results = returned(function)
             terminator = operations.ops_in(operations.body(function))[-1]
             with ir.InsertionPoint(terminator), function.location:

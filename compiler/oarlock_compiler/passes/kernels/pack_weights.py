@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
+from oarlock_compiler.passes.placement import DevicePass
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, I32, DType
@@ -21,7 +21,7 @@ from oarlock_dialects.sizes import Size
 
 
 @dataclass(frozen=True)
-class PackWeights(Pass):
+class PackWeights(DevicePass):
     """Stores the constant right operand of each contraction as panels of whole columns.
 
     `[k, n]` is held as `[n / width, k, width]`, the order in which a register tile reads it. The
@@ -39,7 +39,7 @@ class PackWeights(Pass):
     def run(self, program: Program) -> None:
         for function in program.entry_points():
             constants = find_constants(function)
-            for op in operations.ops_in(operations.body(function)):
+            for op in self.own_ops(function):
                 if not has_factors(op) or op.result in constants:
                     continue
                 if op.name == "oar.scaled_matmul":

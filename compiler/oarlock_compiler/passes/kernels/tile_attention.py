@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.kernels.attention_codes import codes_and_scales, why_not_codes
 from oarlock_compiler.passes.kernels.tile_bounds import TileBounds
+from oarlock_compiler.passes.placement import DevicePass, placed_like
 from oarlock_compiler.passes.remarks import remark
 from oarlock_compiler.passes.rewriting import clean_up, rewrite
 from oarlock_dialects import operations, ops, sizes
@@ -29,7 +29,7 @@ _FEWEST_KEYS_IN_A_PART = 4 * TILE
 
 
 @dataclass(frozen=True)
-class TileAttention(Pass):
+class TileAttention(DevicePass):
     """Turns each `oar.attention` into an `oar.flash`, and works out which of its tiles are hidden.
 
     The kernel also does the cast and the transposition that follow it. If there are too few queries
@@ -47,7 +47,7 @@ class TileAttention(Pass):
         found = [
             op
             for function in program.entry_points()
-            for op in operations.ops_in(operations.body(function))
+            for op in self.own_ops(function)
             if op.name == "oar.attention"
         ]
         is_changed = False
@@ -102,7 +102,7 @@ class TileAttention(Pass):
         parts, is_partial = self._parts(op, ranges), attribute(op, "partial", False)
         if parts != 1 or is_partial:
             weighted, peak, total = attending.merge_parts(
-                attending.flash(op, bias, mask, F32, order, parts, codes)
+                placed_like(op, attending.flash(op, bias, mask, F32, order, parts, codes))
             )
             result = (
                 attending.join_partial(weighted, peak, total)
@@ -117,7 +117,9 @@ class TileAttention(Pass):
                     order[axis]
                     for axis in attribute(users[0], "permutation", range(len(order) + 1))[:-1]
                 ]
-            result = attending.flash(op, bias, mask, dtype(replaced), order, None, codes)
+            result = placed_like(
+                op, attending.flash(op, bias, mask, dtype(replaced), order, None, codes)
+            )
         replaced.replace_all_uses_with(result)
 
 
@@ -171,4 +173,4 @@ def _add_tiles(function: ir.Operation) -> None:
                 ops.full(shape(low), n, np.dtype(np.int8)) for n in (HIDDEN, MIXED, PLAIN)
             )
             tiles = ops.select(is_hidden, hidden, ops.select(is_plain, plain, mixed))
-            op.result.replace_all_uses_with(attending.with_tiles(op, tiles))
+            op.result.replace_all_uses_with(placed_like(op, attending.with_tiles(op, tiles)))

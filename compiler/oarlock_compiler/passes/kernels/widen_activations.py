@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
+from oarlock_compiler.passes.placement import DevicePass, is_fallback, placed_like
 from oarlock_compiler.passes.rewriting import rewrite_if_any
-from oarlock_dialects import dtypes, operations, ops, tensors
+from oarlock_dialects import dtypes, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, F32, I8, I16, I32, U8
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer
@@ -20,7 +20,7 @@ _INTEGERS = {"i16": I16, "i8": I8, "u8": U8}
 
 
 @dataclass(frozen=True)
-class WidenActivations(Pass):
+class WidenActivations(DevicePass):
     """Holds the left factor of each `oar.scaled_matmul` in a type that a CPU multiplies.
 
     Float codes become the f32 values that they stand for, in the kernel that quantizes: a tile
@@ -39,13 +39,14 @@ class WidenActivations(Pass):
     def run(self, program: Program) -> None:
         streamed: set[ir.Value] = set()
         for function in program.entry_points():
-            body = operations.ops_in(operations.body(function))
-            products = [op for op in body if op.name == "oar.scaled_matmul"]
+            products = [op for op in self.own_ops(function) if op.name == "oar.scaled_matmul"]
             constants = find_constants(function) if products else set()
             streamed |= {op.operands[1] for op in products if _can_stream(op, constants)}
         rewrite_if_any(program, "oar.scaled_matmul", lambda op: self._widen(op, streamed))
 
     def _widen(self, op: ir.Operation, streamed: set[ir.Value]) -> ir.Value | None:
+        if is_fallback(op) != bool(self.fallback):
+            return None
         left, right = factors_of(op)
         if right.values not in streamed:
             decompose = RULES[op.name].decompose
@@ -56,21 +57,22 @@ class WidenActivations(Pass):
             return None if element == _INTEGERS[self.integers] else self._integers(op, left, right)
         if left.scales is None and dtypes.is_float(element) and element.itemsize > 1:
             return None
-        return ops.scaled_matmul(Factor(_wide(left)), right, attribute(op, "tf32", False))
+        return placed_like(
+            op, ops.scaled_matmul(Factor(_wide(left)), right, attribute(op, "tf32", False))
+        )
 
     def _integers(self, op: ir.Operation, left: Factor, right: Factor) -> ir.Value:
         held = _INTEGERS[self.integers]
         if tensors.dtype(left.values) != I8 and held != I16:
             return ops.matmul(ops.cast(left.values, I32), ops.cast(right.values, I32))
         if held != U8:
-            return ops.scaled_matmul(
-                Factor(_stored(left.values, lambda v: ops.cast(v, held))), right
-            )
+            widened = _stored(left.values, lambda v: ops.cast(v, held))
+            return placed_like(op, ops.scaled_matmul(Factor(widened), right))
 
         def shifted(codes: ir.Value) -> ir.Value:
             return ops.cast(ops.elementwise("xor", codes, ops.full_like(codes, -128)), U8)
 
-        product = ops.scaled_matmul(Factor(_stored(left.values, shifted)), right)
+        product = placed_like(op, ops.scaled_matmul(Factor(_stored(left.values, shifted)), right))
         sums = ops.reduce("sum", ops.cast(right.values, I32), [0])
         excess = ops.elementwise("mul", sums, ops.full_like(sums, 128))
         shape = tensors.shape(product)

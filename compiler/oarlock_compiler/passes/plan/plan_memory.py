@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.placement import is_fallback
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Atom, Size
 
-ALIGNMENT = 64
-# What a GPU kernel assumes of each of its buffers.
-_BUFFER_ALIGNMENT = 16
+_CACHE_LINE = 64
+_ALIGNMENT = "oar.alignment"
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,21 @@ class PlanMemory(Pass):
 
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
-    function's `oar.arena` is the arena's size.
+    function's `oar.arena` is the arena's size. What falls back to the CPU has an arena of its own.
     """
 
     name = "plan-memory"
+    # What a kernel assumes of each of its buffers.
+    alignment: int = 16
 
     def run(self, program: Program) -> None:
         for function in program.entry_points():
             self._plan(function, program.ranges())
 
     def _plan(self, function: ir.Operation, ranges: Ranges) -> None:
-        blocks = _find_blocks(function, ranges)
+        if self.alignment != PlanMemory.alignment:
+            function.attributes[_ALIGNMENT] = operations.to_attribute(self.alignment)
+        blocks = _find_blocks(function, ranges, max(self.alignment, _CACHE_LINE))
         _place_at_example_sizes(blocks)
         for block in sorted(blocks, key=lambda block: block.example_offset):
             below = (other for other in block.rivals if other.example_offset < block.example_offset)
@@ -42,15 +46,15 @@ class PlanMemory(Pass):
         for launch in (block.value.owner.operation for block in blocks):
             places = [offsets.get(result, 0) for result in launch.results]
             launch.attributes["offsets"] = tensors.sizes_attribute(places)
-        arena = _upper_bound({block.offset + block.size for block in blocks}, ranges)
+        arena = _upper_bound({b.offset + b.size for b in blocks if not b.is_on_host}, ranges)
         function.attributes["oar.arena"] = tensors.sizes_attribute([arena])
 
 
 class _Block:
-    def __init__(self, value: ir.Value, ranges: Ranges) -> None:
-        self.value = value
+    def __init__(self, value: ir.Value, ranges: Ranges, alignment: int) -> None:
+        self.value, self.is_on_host = value, is_fallback(value.owner)
         size = tensors.byte_count(value)
-        self.size = sizes.ceil_div(size, ALIGNMENT) * ALIGNMENT
+        self.size = sizes.ceil_div(size, alignment) * alignment
         # Never empty, so that rivals always have distinct example offsets.
         self.example_size = max(ranges.example(self.size), 1)
         # The blocks that are alive at some same time.
@@ -59,18 +63,26 @@ class _Block:
         self.offset: Size = 0
 
 
+def writes_results(op: ir.Operation) -> bool:
+    """Whether the op is a step that needs memory for its results."""
+    return op.name in ("oar.launch", "oar.transfer") or op.name in COLLECTIVES
+
+
 def appends_in_place(function: ir.Operation) -> dict[ir.Value, ir.Operation]:
     """The results that their launches write straight to a cache, and each one's `oar.append`."""
     found: dict[ir.Value, ir.Operation] = {}
+    alignment = operations.attribute(function, _ALIGNMENT, PlanMemory.alignment)
     for op in operations.ops_in(operations.body(function)):
-        if op.name == "oar.append" and operations.producer(rows := op.operands[1], "oar.launch"):
+        if op.name == "oar.append" and operations.producer(
+            rows := op.operands[1], "oar.launch", "oar.transfer"
+        ):
             row_bytes = sizes.product(tensors.shape(rows)[1:]) * tensors.dtype(rows).itemsize
-            if row_bytes % _BUFFER_ALIGNMENT == 0:
+            if row_bytes % alignment == 0:
                 found.setdefault(rows, op)
     return found
 
 
-def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
+def _find_blocks(function: ir.Operation, ranges: Ranges, alignment: int) -> list[_Block]:
     body = operations.ops_in(operations.body(function))
     outputs = {*returned(function), *appends_in_place(function)}
     times = {op: time for time, op in enumerate(body)}
@@ -86,11 +98,11 @@ def _find_blocks(function: ir.Operation, ranges: Ranges) -> list[_Block]:
     blocks: list[_Block] = []
     alive: list[_Block] = []
     for time, op in enumerate(body):
-        if op.name != "oar.launch" and op.name not in COLLECTIVES:
+        if not writes_results(op):
             continue
         alive = [other for other in alive if last_use.get(other.value, 0) >= time]
-        for block in (_Block(result, ranges) for result in op.results if result not in outputs):
-            for other in alive:
+        for block in (_Block(r, ranges, alignment) for r in op.results if r not in outputs):
+            for other in (other for other in alive if other.is_on_host == block.is_on_host):
                 other.rivals.append(block)
                 block.rivals.append(other)
             alive.append(block)

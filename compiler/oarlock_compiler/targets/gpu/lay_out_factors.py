@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.backend import Pass, clean_up, find_constants
+from oarlock_compiler.backend import DevicePass, clean_up, find_constants
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN
@@ -16,7 +16,7 @@ from oarlock_dialects.rules import Kind, kind_of
 
 
 @dataclass(frozen=True)
-class LayOutFactors(Pass):
+class LayOutFactors(DevicePass):
     """Stores each contraction's factors with the terms of the sum adjacent, where that is free.
 
     Every tier copies that layout in whole vectors, and a tensor map can describe it. A constant
@@ -31,13 +31,12 @@ class LayOutFactors(Pass):
 
     def run(self, program: Program) -> None:
         for function in program.entry_points():
-            _lay_out_factors(function)
+            _lay_out_factors(function, self.own_ops(function))
         clean_up(program)
 
 
-def _lay_out_factors(function: ir.Operation) -> None:
+def _lay_out_factors(function: ir.Operation, body: list[ir.Operation]) -> None:
     constants = find_constants(function)
-    body = operations.ops_in(operations.body(function))
     for matrix, terms_axis in _constant_codes(body, constants).items():
         _lay_out_codes(matrix, terms_axis)
     constants = find_constants(function)

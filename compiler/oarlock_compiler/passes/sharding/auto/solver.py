@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
+from oarlock_compiler.passes.integer_program import IntegerProgram
 from oarlock_compiler.passes.sharding.auto.choices import Choice, unsplit
 from oarlock_compiler.passes.sharding.auto.costs import Costs, Split, Splits, State
-from oarlock_compiler.passes.sharding.auto.integer_program import IntegerProgram
 from oarlock_compiler.passes.sharding.auto.problem import Flow, Node, Problem
 from oarlock_dialects.mesh import Axes, device_count
 
