@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import ClassVar
 
 from mlir import ir
@@ -11,6 +11,7 @@ from oarlock_compiler.backend.code import code_module
 from oarlock_compiler.passes.base import Pass, run_upstream
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.rewriting import Pattern, rewrite
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
 
@@ -30,7 +31,16 @@ class PatternPass(Pass):
 
 @dataclass(frozen=True)
 class NativePass(Pass):
-    """A subclass's `name` is that of a pass in MLIR's registry, which it runs on `@code`."""
+    """A subclass's `name` is that of a pass in MLIR's registry, and its fields are the options."""
+
+    # Whether it runs on `@code`, and not on the whole module.
+    on_code: ClassVar[bool] = True
 
     def run(self, program: Program) -> None:
-        run_upstream(self.name, code_module(program))
+        module = code_module(program) if self.on_code else program.module.operation
+        # In braces, a value may hold spaces and commas.
+        options = " ".join(f"{key.replace('_', '-')}={{{v}}}" for key, v in asdict(self).items())
+        try:
+            run_upstream(f"{self.name}{{{options}}}", module)
+        except ValueError as error:
+            raise CompileError(f"MLIR cannot make the pass {self.name}: {error}") from None
