@@ -1,6 +1,7 @@
 """Installs Oarlock as a user does, in a new environment, and runs it outside the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -55,3 +56,16 @@ def test_an_installation_compiles_and_runs_a_hub_model(requirement, tmp_path):
     assert Path(
         run(programs / "python", "-c", "import oarlock; print(oarlock.__file__)", folder=tmp_path)
     ).is_relative_to(tmp_path)
+    check_a_backend_in_cpp(programs, tmp_path)
+
+
+def check_a_backend_in_cpp(programs, folder):
+    """It builds against the installed headers, and its dialect loads beside Oarlock's."""
+    package = shutil.copytree(CHECKOUT / "examples" / "backends" / "npu", folder / "npu")
+    run(programs / "pip", "install", "oarlock[cpp]", "scikit-build-core", "lit", folder=folder)
+    run(programs / "pip", "install", "--no-build-isolation", "--no-deps", package, folder=folder)
+    run(programs / "lit", "lit_tests", folder=package)
+    oarlock = programs / "oarlock"
+    run(oarlock, "compile", MODEL, "--target", "npu", "-o", "npu.oar", folder=folder)
+    answer = run(oarlock, "run", "npu.oar", "--text", "An oar needs a lock", folder=folder)
+    assert "Embedding of 384 values" in answer
