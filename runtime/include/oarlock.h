@@ -95,7 +95,7 @@ typedef struct oar_model oar_model;
 typedef struct oar_load_options {
   size_t struct_size;
   /* A built-in device's name, or a plug-in's path with a slash in it. NULL follows the artifact.
-   * "cuda:1" is the second GPU. */
+   * A colon and a number choose one of several: "cuda:1" is the second GPU. */
   const char *device;
   /* The most threads that one call uses, the caller included. 0 means one per available core. */
   int32_t threads;

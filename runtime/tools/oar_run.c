@@ -14,7 +14,7 @@ enum { EXIT_REFUSED = 1, EXIT_USAGE = 2, MAX_THREADS = 1024, MAX_COUNT = 100 * 1
 
 static const char USAGE[] =
     "usage: oar-run model.oar [--inputs in.npz] [--outputs out.npz] [--weights PATH]\n"
-    "                         [--threads N] [--repeat N] [--timeout N]\n";
+    "                         [--device D] [--threads N] [--repeat N] [--timeout N]\n";
 
 static const char HELP[] =
     "\n"
@@ -23,6 +23,7 @@ static const char HELP[] =
     "  --inputs FILE   the inputs by name, as numpy.savez writes them\n"
     "  --outputs FILE  write the outputs by name; otherwise a line about each is printed\n"
     "  --weights PATH  a safetensors file or folder to use for the artifact's weights\n"
+    "  --device D      a device such as cuda:1, or a plug-in's path such as ./libnpu_device.so\n"
     "  --threads N     the most threads to use (default: one for each available core)\n"
     "  --repeat N      make the call N times, and print how long one takes\n"
     "  --timeout N     the most seconds that a rank waits for the others (default: 60)\n"
@@ -35,6 +36,7 @@ typedef struct request {
   const char *inputs;
   const char *outputs;
   const char *weights;
+  const char *device;
   int threads;
   /* 0 means one call, not timed. */
   int repeat;
@@ -69,10 +71,15 @@ static int parse_count(const char *option, const char *text, int most) {
 
 static request parse_arguments(int count, char **arguments) {
   static const struct option OPTIONS[] = {
-      {"inputs", required_argument, NULL, 'i'},  {"outputs", required_argument, NULL, 'o'},
-      {"threads", required_argument, NULL, 't'}, {"repeat", required_argument, NULL, 'r'},
-      {"weights", required_argument, NULL, 'w'}, {"timeout", required_argument, NULL, 'T'},
-      {"help", no_argument, NULL, 'h'},          {0},
+      {"inputs", required_argument, NULL, 'i'},
+      {"outputs", required_argument, NULL, 'o'},
+      {"threads", required_argument, NULL, 't'},
+      {"repeat", required_argument, NULL, 'r'},
+      {"weights", required_argument, NULL, 'w'},
+      {"timeout", required_argument, NULL, 'T'},
+      {"device", required_argument, NULL, 'd'},
+      {"help", no_argument, NULL, 'h'},
+      {0},
   };
   request parsed = {0};
   for (int option; (option = getopt_long(count, arguments, "h", OPTIONS, NULL)) != -1;)
@@ -85,6 +92,9 @@ static request parse_arguments(int count, char **arguments) {
       break;
     case 'w':
       parsed.weights = optarg;
+      break;
+    case 'd':
+      parsed.device = optarg;
       break;
     case 't':
       parsed.threads = parse_count("--threads", optarg, MAX_THREADS);
@@ -172,6 +182,7 @@ static oar_status time_calls(int repeat, resources *owned, const oar_call *call,
 
 static oar_status run(const request *wanted, resources *owned, oar_error *error) {
   oar_load_options options = {.struct_size = sizeof options,
+                              .device = wanted->device,
                               .threads = wanted->threads,
                               .weights = wanted->weights,
                               .timeout = wanted->timeout};

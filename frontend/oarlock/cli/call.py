@@ -26,7 +26,11 @@ class Call:
 
 def load_model(options: argparse.Namespace) -> Model:
     return load(
-        options.artifact, threads=options.threads, weights=options.weights, timeout=options.timeout
+        options.artifact,
+        options.device,
+        threads=options.threads,
+        weights=options.weights,
+        timeout=options.timeout,
     )
 
 

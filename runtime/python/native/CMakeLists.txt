@@ -1,5 +1,5 @@
 nanobind_add_module(oarlock_runtime_native NB_DOMAIN oarlock_runtime
-  module.cpp dlpack_dtypes.cpp generation.cpp gpu_outputs.cpp input_view.cpp job.cpp
+  module.cpp devices.cpp dlpack_dtypes.cpp generation.cpp gpu_outputs.cpp input_view.cpp job.cpp
   output_allocator.cpp parameters.cpp)
 set_target_properties(oarlock_runtime_native PROPERTIES OUTPUT_NAME _native)
 target_link_libraries(oarlock_runtime_native PRIVATE oarlock_objects)

@@ -10,6 +10,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 
+#include "devices.h"
 #include "generation.h"
 #include "gpu_outputs.h"
 #include "input_view.h"
@@ -231,6 +232,7 @@ NB_MODULE(_native, module) {
       .def("profile", &Context::profile);
 
   GpuOutputs::bind_tensor_class(module);
+  bind_devices(module);
   bind_job(module);
 
   module.def("read_parameters", &read_parameters);

@@ -171,16 +171,18 @@ class _ShardedModel(Model):
 
 def load(
     path: str | os.PathLike[str],
-    device: str | None = None,
+    device: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     timeout: float = _native.DEFAULT_TIMEOUT,
 ) -> Model:
     """Loads an artifact. It holds machine code, so trust it as you would a shared library.
 
-    `device` follows the artifact's target unless given. `threads` is the most that one call uses,
-    by default one for each available core. `weights` is a safetensors file or folder, whose tensors
-    take the place of the artifact's by name; an artifact compiled without weights needs one.
+    `device` follows the artifact's target unless given. It is the name of a built-in device or an
+    installed backend, or a device library's path with a slash in it; `:1` after either chooses the
+    second of several. `threads` is the most that one call uses, by default one for each available
+    core. `weights` is a safetensors file or folder, whose tensors take the place of the artifact's
+    by name; an artifact compiled without weights needs one.
 
     A sharded artifact needs an MPI job of its mesh's size, in which every rank loads it and makes
     the same calls. `timeout` is the most seconds that a rank waits for the others.
@@ -192,6 +194,8 @@ def load(
     if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise Error(f"timeout must be a number of seconds above 0, not {timeout!r:.80}")
     seconds = float(min(timeout, _LONGEST_TIMEOUT))
+    if isinstance(device, os.PathLike):
+        device = os.path.abspath(device)  # Path("./x.so") has lost its slash.
     encoded_device = None if device is None else encode_path(device, "device")
     encoded_weights = None if weights is None else encode_path(weights, "weights")
     native = _native.Model(
