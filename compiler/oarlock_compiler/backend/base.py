@@ -33,6 +33,8 @@ class Backend(ABC):
     listing_suffix: ClassVar[str] = ".txt"
     # The target that runs what it refuses.
     fallback_target: ClassVar[str] = "cpu"
+    # If it needs a variant, the one that `oarlock backend list` examines.
+    example_variant: ClassVar[str] = ""
 
     # What follows the colon in the target's name, if anything does.
     variant: str = ""

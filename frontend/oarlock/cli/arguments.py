@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from oarlock.cli.backend_arguments import add_backend_actions
+
 _EXAMPLE = """\
 example:
   oarlock compile sentence-transformers/all-MiniLM-L6-v2 -o minilm.oar
@@ -43,6 +45,7 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     _add_bench_options(bench_parser)
     _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
     _add_checkpoint_actions(command("checkpoint", "work on a model's checkpoint"))
+    add_backend_actions(command("backend", "list, start or test a chip's backend"), _positive)
     command("opt", "run passes on a stage's IR")
 
     options = parser.parse_args(argv)

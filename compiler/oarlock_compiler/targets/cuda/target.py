@@ -40,6 +40,7 @@ class CudaTarget(GpuBackend):
 
     api_version = 1
     listing_suffix = ".cu"
+    example_variant = "sm_90"
 
     def __post_init__(self) -> None:
         self._architecture()

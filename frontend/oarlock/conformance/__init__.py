@@ -1,0 +1,1 @@
+"""The conformance suite of `oarlock backend test`. docs/conformance.md describes it."""

@@ -1,0 +1,1 @@
+"""Checks of a device library, which call its table directly."""
