@@ -137,14 +137,15 @@ def many_live_tiles(x):
         (
             lambda x, w: functional.conv2d(x, w, padding=1),
             [(2, 3, 9, 9), (8, 3, 3, 3)],
-            "the DMA engine cannot pad an operand",
+            "the DMA engine cannot pad an image",
         ),
+        (lambda x, w: functional.conv2d(x, w, groups=2), [(2, 6, 9, 9), (8, 3, 3, 3)], None),
         (lambda x: x.T.reshape(5, 7) + 1, [(5, 7)], "the DMA engine needs evenly spaced elements"),
         (lambda x: x.exp(), [(5,)], "the chip has no unit for oar.exp"),
         (lambda x: x.double() + 1, [(5,)], "the chip has no float64"),
         (many_live_tiles, [(2, 1)], "bytes of scratchpad, and the chip has 65536"),
     ],
-    ids=["conv", "padding", "scattered", "op", "dtype", "scratchpad"],
+    ids=["conv", "padding", "groups", "scattered", "op", "dtype", "scratchpad"],
 )
 def test_what_it_refuses_falls_back_with_a_reason(function, shapes, reason, tmp_path):
     inputs = randoms(*shapes)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.backend import Backend, Binary, Chip, CompileError, Pass, Pipeline, Program
+from oarlock_dialects.operations import attribute
 from oarlock_npu import encode
 from oarlock_npu.chip import CHIP
 from oarlock_npu.dialect import Allocate
@@ -36,9 +37,11 @@ class NpuBackend(Backend):
         return CHIP
 
     def refuse_op(self, op: ir.Operation) -> str | None:
-        if op.name.removeprefix("oar.") in _MATRIX_UNIT | _VECTOR_UNIT | _DMA:
-            return None
-        return f"the chip has no unit for {op.name}"
+        if op.name.removeprefix("oar.") not in _MATRIX_UNIT | _VECTOR_UNIT | _DMA:
+            return f"the chip has no unit for {op.name}"
+        if op.name == "oar.conv" and any(attribute(op, "low") + attribute(op, "high")):
+            return "the DMA engine cannot pad an image"
+        return None
 
     def refuse_kernel(self, kernel: ir.Operation, program: Program) -> str | None:
         # By trying it, so that what is taken cannot drift from what the passes can do.
