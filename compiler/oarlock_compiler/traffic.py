@@ -24,7 +24,7 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
     example, body = program.ranges().example, operations.ops_in(operations.body(program.main()))
     return [
         {
-            "kind": _kind(op),
+            "kind": kind_of_collective(op),
             "axes": list(attribute(op, "axes")),
             "bytes": sent_bytes(op, example),
             "where": operations.where(op),
@@ -34,14 +34,18 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _kind(op: ir.Operation) -> str:
+def kind_of_collective(op: ir.Operation) -> str:
     return str(op.name).removeprefix("oar.").removeprefix("ragged_")
 
 
 def sent_bytes(op: ir.Operation, example: Callable[[Size], int]) -> int:
+    return example(sent_size(op))
+
+
+def sent_size(op: ir.Operation) -> Size:
     """The blocks of a ragged all-to-all hold, on average over the devices, one block's rows."""
-    most = max(example(tensors.byte_count(v)) for v in (op.operands[0], op.results[0]))
-    return most // example(tensors.shape(op.operands[0])[0]) if op.name == RAGGED else most
+    most = sizes.maximum(*(tensors.byte_count(v) for v in (op.operands[0], op.results[0])))
+    return most // tensors.shape(op.operands[0])[0] if op.name == RAGGED else most
 
 
 def _row_counts(
@@ -61,7 +65,7 @@ def collective_step(
     """`buffers` are those of its operands, and then of its results."""
     axes = axes_named(op, mesh)
     return plan.Collective(
-        cast(Any, _kind(op)),
+        cast(Any, kind_of_collective(op)),
         tuple(map(mesh.index, axes)),
         tensors.dtype(op.operands[0]).name,
         buffers[0],

@@ -27,6 +27,9 @@ class Source:
 
     @staticmethod
     def of(location: ir.Location) -> Source:
+        """A launch has the fused locations of its ops, and the first is the most telling."""
+        if location.is_a_fused():
+            location = location.locations[0]
         names = []
         while location.is_a_name():
             names.append(location.name_str)

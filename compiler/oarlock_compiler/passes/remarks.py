@@ -1,6 +1,12 @@
-"""What passes tell the user of their decisions. Remarks travel in the IR, as `oar.remarks`."""
+"""What passes tell the user of their decisions. It travels in the IR, on the module.
+
+A remark says that something is slower or wider than the user may expect, and the summary shows it.
+An explanation gives the cause of an ordinary decision, and only `oarlock inspect --remarks` does.
+"""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from mlir import ir
 
@@ -8,6 +14,7 @@ from oarlock_dialects import operations
 from oarlock_dialects.program import Program
 
 _REMARKS = "oar.remarks"
+_EXPLANATIONS = "oar.explanations"
 
 
 def remark(program: Program, pass_name: str, op: ir.Operation, message: str) -> None:
@@ -17,3 +24,13 @@ def remark(program: Program, pass_name: str, op: ir.Operation, message: str) -> 
 
 def remarks_of(program: Program) -> list[dict[str, str]]:
     return [dict(entry) for entry in program.get(_REMARKS, ())]
+
+
+def explain(program: Program, pass_name: str, causes: Iterable[tuple[str, str]]) -> None:
+    """Each cause is a place, as `operations.where` gives it, and a message."""
+    if added := [{"pass": pass_name, "where": where, "message": text} for where, text in causes]:
+        program.set(_EXPLANATIONS, [*explanations_of(program), *added])
+
+
+def explanations_of(program: Program) -> list[dict[str, str]]:
+    return [dict(entry) for entry in program.get(_EXPLANATIONS, ())]

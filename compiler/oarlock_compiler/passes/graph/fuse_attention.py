@@ -8,7 +8,7 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.scores import NearMissError, Scores
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
-from oarlock_compiler.passes.remarks import remark
+from oarlock_compiler.passes.remarks import explain, remark
 from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_dialects import dtypes, operations, ops, tensors
 from oarlock_dialects.program import Program
@@ -34,13 +34,17 @@ class FuseAttention(Pass):
 
     def run(self, program: Program) -> None:
         ranges, is_changed = program.ranges(), False
+        causes = []
         for op in operations.ops_in(operations.body(program.main())):
-            if op.name == "oar.softmax":
+            if cause := _not_the_pattern(op):
+                causes.append((operations.where(op), f"not fused as attention: {cause}"))
+            elif op.name == "oar.softmax":
                 try:
                     is_changed |= _fuse(op, ranges)
                 except NearMissError as miss:
                     remark(program, self.name, op, f"attention is not fused: {miss}")
                     is_changed = True
+        explain(program, self.name, causes)
         if is_changed:
             rewrite(program, *SIMPLIFICATIONS)
 
@@ -73,6 +77,21 @@ def _downstream(value: ir.Value, chain: Chain, seen: set[ir.Value]) -> Chain | N
             if found := _downstream(op.result, longer, seen):
                 return found
     return None
+
+
+def _not_the_pattern(op: ir.Operation) -> str | None:
+    """For what a user may take for attention, though it is no softmax between two matmuls."""
+    if op.name not in ("oar.softmax", "oar.exp"):
+        return None
+    has_first, has_second = any(_upstream([(op, 0)], set())), _downstream(op.result, [], set())
+    if op.name == "oar.exp":
+        is_summed = any(user.name == "oar.reduce" for user in operations.users(op.result))
+        is_like = has_first and has_second and is_summed
+        return "its softmax is written out with exp and a sum; call softmax" if is_like else None
+    steps = f"at most {_LONGEST_CHAIN} elementwise ops and views"
+    if not has_first:
+        return f"no matmul leads to the softmax through {steps}"
+    return None if has_second else f"the softmax leads to no matmul through {steps}"
 
 
 def _fuse(softmax: ir.Operation, ranges: Ranges) -> bool:

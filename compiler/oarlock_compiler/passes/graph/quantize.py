@@ -9,9 +9,9 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
-from oarlock_compiler.passes.graph.layers import LINEAR, Layer, find_layers, weight_of
+from oarlock_compiler.passes.graph.layers import EMBEDDING, LINEAR, Layer, find_layers, weight_of
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
-from oarlock_compiler.passes.remarks import remark
+from oarlock_compiler.passes.remarks import explain, remark
 from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_compiler.recipes import SCHEMES, WIDE, Recipe, Scheme, check_precision
 from oarlock_dialects import dtypes, operations, ops, tensors
@@ -40,6 +40,7 @@ class Quantize(Pass):
     """
 
     name = "quantize"
+    rounds = True
     recipe: str = "fp8"
     # On a command line, `PATTERN:RECIPE,PATTERN:RECIPE`.
     overrides: Mapping[str, str] | str = ""
@@ -58,6 +59,8 @@ class Quantize(Pass):
         layers = find_layers(main, program)
         chosen = self._choose(layers)
         self._explain_the_rest(program, layers)
+        reasons = ((x, self._reason(x, name)) for x, name in chosen.items())
+        explain(program, self.name, [(_place_of(x), reason) for x, reason in reasons if reason])
         for layer, name in chosen.items():
             if name in SCHEMES:
                 _quantize_layer(layer, SCHEMES[name])
@@ -81,6 +84,19 @@ class Quantize(Pass):
             chosen |= dict.fromkeys(matched, name if name in SCHEMES else WIDE)
         return chosen
 
+    def _reason(self, layer: Layer, chosen: str) -> str | None:
+        """Why a layer does not have the recipe."""
+        outcome = "stays wide" if chosen == WIDE else f"is in {chosen}"
+        for pattern, name in reversed(list(self._overrides().items())):
+            if layer.matches(pattern):
+                return f"{outcome}, by the override {pattern}={name}"
+        if chosen == self.recipe or self.recipe not in SCHEMES:
+            return None
+        if layer.kind == LINEAR:
+            return f"{outcome}: the checkpoint has other layers in {self.recipe}, and not this one"
+        kind = "an embedding" if layer.kind == EMBEDDING else "the head"
+        return f"{outcome}: {self.recipe} does so with {kind}, unless an override names it"
+
     def _explain_the_rest(self, program: Program, layers: list[Layer]) -> None:
         main = program.main()
         constants = find_constants(main)
@@ -98,6 +114,10 @@ class Quantize(Pass):
         for reason, (first, *others) in left_out.items():
             more = f", with {len(others)} more like it" if others else ""
             remark(program, self.name, first, f"stays wide{more}: {reason}")
+
+
+def _place_of(layer: Layer) -> str:
+    return operations.where([*layer.matmuls, *layer.gathers][0])
 
 
 def _matches_nothing(pattern: str, layers: list[Layer]) -> str:

@@ -90,7 +90,9 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
             kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
             with ir.InsertionPoint(function), principal.location:
                 _outline(kernels[structure], members, inputs, results)
-        launch = _launch(kernels[structure], members, inputs, results, principal.location)
+        # A shared kernel has the locations of its first launch, so each launch keeps its own.
+        places = ir.Location.fused([op.location for op in (principal, *members)])
+        launch = _launch(kernels[structure], members, inputs, results, places)
         if is_fallback(members[-1]):
             mark_launch(launch, _refusals(members))
         for old, new in zip(results, launch.results, strict=True):

@@ -82,7 +82,8 @@ def appends_in_place(function: ir.Operation) -> dict[ir.Value, ir.Operation]:
     return found
 
 
-def _find_blocks(function: ir.Operation, ranges: Ranges, alignment: int) -> list[_Block]:
+def arena_lives(function: ir.Operation) -> dict[ir.Value, tuple[int, int]]:
+    """For each result in the arena, the positions of the first and the last op that need it."""
     body = operations.ops_in(operations.body(function))
     outputs = {*returned(function), *appends_in_place(function)}
     times = {op: time for time, op in enumerate(body)}
@@ -95,18 +96,27 @@ def _find_blocks(function: ir.Operation, ranges: Ranges, alignment: int) -> list
         # A collective writes even a result that nothing reads.
         touched = (*op.operands, *op.results)
         last_use.update({value: max(until, last_use.get(value, 0)) for value in touched})
+    return {
+        result: (time, last_use[result])
+        for time, op in enumerate(body)
+        if writes_results(op)
+        for result in op.results
+        if result not in outputs
+    }
+
+
+def _find_blocks(function: ir.Operation, ranges: Ranges, alignment: int) -> list[_Block]:
+    lives = arena_lives(function)
     blocks: list[_Block] = []
     alive: list[_Block] = []
-    for time, op in enumerate(body):
-        if not writes_results(op):
-            continue
-        alive = [other for other in alive if last_use.get(other.value, 0) >= time]
-        for block in (_Block(r, ranges, alignment) for r in op.results if r not in outputs):
-            for other in (other for other in alive if other.is_on_host == block.is_on_host):
-                other.rivals.append(block)
-                block.rivals.append(other)
-            alive.append(block)
-            blocks.append(block)
+    for value, (first, _) in lives.items():
+        alive = [other for other in alive if lives[other.value][1] >= first]
+        block = _Block(value, ranges, alignment)
+        for other in (other for other in alive if other.is_on_host == block.is_on_host):
+            other.rivals.append(block)
+            block.rivals.append(other)
+        alive.append(block)
+        blocks.append(block)
     return blocks
 
 

@@ -26,11 +26,16 @@ _MOST_DEVICES = 1 << 20
 
 
 def annotation_of(value: ir.Value, mesh: Axes) -> Annotation | None:
+    found = spelled_annotation(value)
+    return None if found is None else shardings.from_attribute(found, tensors.shape(value), mesh)
+
+
+def spelled_annotation(value: ir.Value) -> ir.Attribute | None:
     """What propagation has left, or else what the user has said."""
     found = _noted(value, SHARDING)
     if found is None and (constraint := producer(value, "oar.shard")):
         found = attribute(constraint, "sharding")
-    return None if found is None else shardings.from_attribute(found, tensors.shape(value), mesh)
+    return found
 
 
 def origin_of(value: ir.Value) -> str | None:

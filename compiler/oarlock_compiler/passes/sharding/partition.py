@@ -6,8 +6,10 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_compiler.passes.sharding import assignments, resharding
+from oarlock_compiler.passes.sharding.causes import Causes
 from oarlock_compiler.passes.sharding.cut_blocks import in_smaller_blocks
 from oarlock_compiler.passes.sharding.local_experts import route_rows
 from oarlock_compiler.passes.sharding.local_ops import Split
@@ -45,11 +47,13 @@ class Partition(Pass):
             return
         if program.get(PARTITIONED):
             raise CompileError("the module is partitioned already")
+        causes = Causes(program.main())
         for function in program.entry_points():
             _Partitioner(function, program.mesh(), program.ranges()).run()
         route_rows(program)
         program.set(PARTITIONED, True)
         rewrite(program, *SIMPLIFICATIONS)
+        explain(program, self.name, causes.of_collectives())
 
 
 class _Partitioner:

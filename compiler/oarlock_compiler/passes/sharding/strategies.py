@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mlir import ir
@@ -9,6 +9,7 @@ from mlir import ir
 from oarlock_compiler.generation import is_for_step_only
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
+from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.projection import find_signature
 from oarlock_dialects import dtypes, layouts, operations, ops, shardings, tensors
@@ -59,6 +60,13 @@ class ApplyStrategies(Pass):
                         )
                     for value, dimension in places:
                         _add_axis(program, value, dimension, axis)
+                    if function == program.main():
+                        explain(program, self.name, _causes(name, axis, places))
+
+
+def _causes(strategy: str, axis: Axis, places: Sequence[_Place]) -> list[tuple[str, str]]:
+    told = f"the strategy {strategy} asks to split its dimension {{}} over {axis.name}"
+    return [(annotating.name_of(value), told.format(dimension)) for value, dimension in places]
 
 
 def _add_axis(program: Program, value: ir.Value, dimension: int, axis: Axis) -> None:
