@@ -3,6 +3,7 @@ project(oarlock_runtime VERSION 0.1.0 LANGUAGES C)
 
 option(OARLOCK_BUILD_TESTS "Build the runtime's C tests" OFF)
 option(OARLOCK_SANITIZE "Build the runtime under ASan and UBSan" OFF)
+option(OARLOCK_FUZZ "With the tests, build the fuzzer of the loader, which needs clang" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT OARLOCK_SANITIZE)
   set(CMAKE_BUILD_TYPE Release)

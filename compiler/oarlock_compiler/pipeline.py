@@ -12,19 +12,22 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from oarlock_compiler import generation, summary
+from oarlock_compiler import generation, inspection, summary
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.backend import Backend, Binary, DevicePass, Pipeline
 from oarlock_compiler.backend.registry import find_backend
 from oarlock_compiler.binding_builder import build_binding
+from oarlock_compiler.custom.kernel import Kernel, checked_kernels
 from oarlock_compiler.fallback.host_code import lower_for_host
 from oarlock_compiler.fallback.refusals import RefuseKernels, RefuseOps, RefuseProducts
 from oarlock_compiler.fallback.save_copies import SaveCopies
 from oarlock_compiler.fallback.wording import report_fallbacks
+from oarlock_compiler.inspection.recorder import Recorder
 from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.bind_kernels import BindKernels
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
@@ -34,6 +37,7 @@ from oarlock_compiler.passes.graph.quantize_attention import QuantizeAttention
 from oarlock_compiler.passes.graph.recognize_experts import RecognizeExperts
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
+from oarlock_compiler.passes.graph.resolve_calls import ResolveCalls
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.passes.graph.simplify import Simplify
 from oarlock_compiler.passes.graph.sink_transposes import SinkTransposes
@@ -43,6 +47,7 @@ from oarlock_compiler.passes.kernels.factor_scales import FactorScales
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
+from oarlock_compiler.passes.kernels.outline_custom import OutlineCustom
 from oarlock_compiler.passes.plan.insert_transfers import InsertTransfers
 from oarlock_compiler.passes.plan.overlap_collectives import OverlapCollectives
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
@@ -60,10 +65,17 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
 _WEIGHTS_FILE = "weights.safetensors"
+# What the listing of the kernels that run on the CPU is called.
+_FALLBACK = "fallback"
 
 # Called before each step with its name, the number of steps done, and the number in all.
 Progress = Callable[[str, int, int], None]
 Folder = str | os.PathLike[str]
+Apply = Callable[[Pass, Program], None]
+
+
+def _apply(step: Pass, program: Program) -> None:
+    step.apply(program)
 
 
 def check_target(name: str) -> Backend:
@@ -75,10 +87,12 @@ def stages_of(target: str) -> list[str]:
 
 
 def passes_by_stage(
-    target_name: str, precision: str | Recipe | None = None
+    target_name: str, precision: str | Recipe | None = None, kernels: tuple[Kernel, ...] = ()
 ) -> dict[str, list[Pass]]:
     backend = find_backend(target_name)
     host = find_backend(backend.fallback_target)
+
+    offered = checked_kernels(backend.kernels())
 
     def for_both(passes: Callable[[Backend], Sequence[Pass]]) -> list[Pass]:
         hosts = [p for p in passes(host) if backend != host and isinstance(p, DevicePass)]
@@ -99,11 +113,13 @@ def passes_by_stage(
             DeriveStep(),
             *_attention_passes(check_precision(precision)),
             ApplyStrategies(),
+            BindKernels(given=kernels, offered=offered),
             ApplyPlan(),
             SearchShardings(target_name),
             PropagateShardings(),
             Partition(),
             MergeCollectives(),
+            ResolveCalls(given=kernels, offered=offered),
             PredictCost(target_name),
         ],
         "kernels": [
@@ -118,6 +134,7 @@ def passes_by_stage(
             DeriveBind(),
             RefuseOps(target_name),
             SaveCopies(),
+            OutlineCustom(),
             FormKernels(),
             LowerToLinalg(),
             RefuseKernels(target_name),
@@ -155,12 +172,25 @@ def emit(
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
     strict: bool = False,
+    kernels: tuple[Kernel, ...] = (),
 ) -> str:
     """The text of a stage. The program is rewritten in place."""
-    run = _Run(program, target, precision, progress, dump_dir, strict)
+    run = _Run(program, target, precision, progress, dump_dir, strict, kernels)
     is_listing = stage == run.target.listing_stage
     run.advance(stage, more_steps=int(is_listing))
     return run.listing() if is_listing else program.text()
+
+
+def record_lowering(program: Program, target: str) -> bytes:
+    """The section `inspection` that compiling would give. It needs no weights, and builds no code."""
+    run = _Run(program, target, None, None, None, strict=False, kernels=())
+    recorder = run.recorder = Recorder()
+    run.advance(run.target.listing_stage, more_steps=0)
+    recorder.add_listing(run.target.listing_stage, run.target.listing_suffix, run.listing())
+    host = find_backend(run.target.fallback_target)
+    if lowered := lower_for_host(program, host):
+        recorder.add_listing(_FALLBACK, host.listing_suffix, host.listing(lowered))
+    return recorder.finish(program)
 
 
 def compile_program(
@@ -171,10 +201,14 @@ def compile_program(
     progress: Progress | None = None,
     dump_dir: Folder | None = None,
     strict: bool = False,
+    kernels: tuple[Kernel, ...] = (),
+    apply: Apply = _apply,
+    inspected: bool = False,
 ) -> Contents:
-    """The program is rewritten in place."""
-    run = _Run(program, target, precision, progress, dump_dir, strict)
-    run.advance(run.target.listing_stage, more_steps=2 + bool(dump_dir))
+    """The program is rewritten in place. `apply` runs each pass."""
+    run = _Run(program, target, precision, progress, dump_dir, strict, kernels)
+    run.recorder = Recorder() if inspected else None
+    run.advance(run.target.listing_stage, more_steps=2 + bool(dump_dir), apply=apply)
     if dump_dir:
         run.listing()
     binary, sections = run.binary(), run.fallback_sections()
@@ -183,6 +217,8 @@ def compile_program(
     names = [weight.name for weight in weights]
     plan, recipe = build_binding(program, build_plan(program, target, binary, names), names)
     sections["summary"] = json.dumps(summary.summarize(program)).encode()
+    if run.recorder:
+        sections[inspection.SECTION] = run.recorder.finish(program)
     if recipe.parameters:
         sections[binding.SECTION] = binding.encode_binding(recipe)
     if settings := generation.Generation.of(program):
@@ -203,6 +239,7 @@ class _Run:
         progress: Progress | None,
         dump_dir: Folder | None,
         strict: bool,
+        kernels: tuple[Kernel, ...],
     ) -> None:
         self.target = check_target(target)
         self._target_name, self._recipe = target, check_precision(precision)
@@ -211,21 +248,27 @@ class _Run:
         self._program, self._progress = program, progress
         self._folder = Path(dump_dir) if dump_dir else None
         self._strict, self._stages = strict, stages_of(target)
+        self._kernels = kernels
         self._done = self._total = 0
+        self.recorder: Recorder | None = None
 
-    def advance(self, last: str, more_steps: int) -> None:
+    def advance(self, last: str, more_steps: int, apply: Apply = _apply) -> None:
         program, order = self._program, self._stages.index
         first = self._first_stage(last)
-        passes = passes_by_stage(self._target_name, self._recipe)
+        passes = passes_by_stage(self._target_name, self._recipe, self._kernels)
         todo = [stage for stage in passes if order(first) < order(stage) <= order(last)]
         self._total = more_steps + sum(len(passes[stage]) for stage in todo)
 
         self._dump_weights()
         self._dump(f"{order(first)}-{first}.mlir", program.text)
+        if self.recorder:
+            self.recorder.begin(program, first)
         for stage in todo:
             for step in passes[stage]:
+                if self.recorder:
+                    self.recorder.before_pass(program, step.name)
                 self.announce(step.name)
-                step.apply(program)
+                apply(step, program)
             program.set("oar.stage", stage)
             if stage == "graph":
                 summary.record_graph(program)
@@ -234,6 +277,8 @@ class _Run:
             else:
                 program.set("oar.target", self._target_name)
             self._dump(f"{order(stage)}-{stage}.mlir", program.text)
+            if self.recorder:
+                self.recorder.after_stage(program, stage)
             self._refuse_fallbacks()
         self._refuse_fallbacks()
 
@@ -258,6 +303,11 @@ class _Run:
             raise CompileError(f"the module names an unknown stage, {stage!r}")
         if self._stages.index(stage) > self._stages.index(last):
             raise CompileError(f"the module is at the stage {stage}, which comes after {last}")
+        if stage != "import" and self._kernels:
+            raise CompileError(
+                f"the kernels of a module at the stage {stage} are settled; "
+                "start from the stage import to bind others"
+            )
         if stage != "import" and self._recipe not in (
             None,
             check_precision(program.get("oar.precision")),
@@ -283,6 +333,7 @@ class _Run:
     def binary(self) -> Binary:
         self.announce("generate-code")
         binary = self.target.binary(self._program)
+        self._record_listing(self.target.listing_stage, self.target, self._program, binary)
         if self._folder is not None:
             for name, data in binary.files.items():
                 self._write(name, functools.partial(Path.write_bytes, data=data))
@@ -292,9 +343,15 @@ class _Run:
         host = find_backend(self.target.fallback_target)
         if (lowered := lower_for_host(self._program, host)) is None:
             return {}
-        self._dump(f"fallback{host.listing_suffix}", lambda: host.listing(lowered))
+        self._dump(f"{_FALLBACK}{host.listing_suffix}", lambda: host.listing(lowered))
         binary, first = host.binary(lowered), len(kernel_symbols(self._program, on_host=False))
+        self._record_listing(_FALLBACK, host, lowered, binary)
         return fallback_sections(first, binary.architecture, binary.features, binary.code)
+
+    def _record_listing(self, name: str, side: Backend, program: Program, binary: Binary) -> None:
+        if self.recorder:
+            text = side.listing(program) if binary.listing is None else binary.listing
+            self.recorder.add_listing(name, side.listing_suffix, text)
 
     def _dump(self, name: str, text: Callable[[], str]) -> None:
         if self._folder is not None:

@@ -13,8 +13,9 @@ from oarlock_compiler.generation import Generation, can_generate, is_for_step_on
 from oarlock_compiler.parameters import WEIGHTLESS, parameter_ops, stored_ops
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph.quantize import LAYERS
+from oarlock_compiler.passes.graph.resolve_calls import CUSTOM_KERNELS
 from oarlock_compiler.passes.placement import is_fallback, refusals_in
-from oarlock_compiler.passes.remarks import remarks_of
+from oarlock_compiler.passes.remarks import explanations_of, remarks_of
 from oarlock_compiler.passes.sharding.auto.plans import Plan
 from oarlock_compiler.passes.sharding.auto.prediction import recorded_prediction
 from oarlock_compiler.passes.sharding.propagate import SHARDINGS
@@ -96,6 +97,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "launches": len(launches) if has_kernels else None,
         "kernel_origins": _origins(program, set(launches)) if has_kernels else None,
         "fallbacks": fallbacks_of(program),
+        "custom_kernels": [{"library": None} | each for each in program.get(CUSTOM_KERNELS, ())],
         "transfers": [
             {
                 "to": "cpu" if is_fallback(op) else "device",
@@ -117,6 +119,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "prediction": prediction,
         "plan": plan and plan.document(prediction),
         "remarks": remarks_of(program),
+        "explanations": explanations_of(program),
     }
 
 

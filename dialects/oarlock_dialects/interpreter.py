@@ -41,11 +41,8 @@ class Interpreter:
                 break
             if op.name == "oar.update":
                 updates.append((op.operands[0], operands[1].copy()))
-            elif op.name == "oar.launch":
-                kernel = self.program.functions()[attribute(op, "kernel")]
-                values.update(zip(op.results, self.run(kernel, operands, dimensions), strict=True))
             else:
-                values[op.result] = self.evaluate(op, operands, dimensions)
+                values.update(zip(op.results, self.results(op, operands, dimensions), strict=True))
             for value in dying:
                 del values[value]
         results = [values[value] for value in returned(function)]
@@ -62,6 +59,13 @@ class Interpreter:
             else:
                 given[target][...] = new
 
+    def results(
+        self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+    ) -> list[Array]:
+        if op.name == "oar.launch":
+            return self.run(self.program.functions()[attribute(op, "kernel")], operands, dimensions)
+        return [self.evaluate(op, operands, dimensions)]
+
     def evaluate(
         self, op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
     ) -> Array:
@@ -73,7 +77,10 @@ class Interpreter:
             cache, rows = operands
             cache[len(cache) - len(rows) :] = rows
             return cache
-        if op.name not in RULES:
+        if op.name == "oar.custom" and "reference" in op.attributes:
+            replaced = self.program.functions()[attribute(op, "reference")]
+            return self.run(replaced, operands, dimensions)[0]
+        if op.name not in RULES or op.name == "oar.custom":
             raise CompileError(f"{operations.where(op)} cannot be interpreted")
         reference = RULES[op.name].reference
         if reference is None:

@@ -37,6 +37,8 @@ class Kind(enum.Enum):
     SEQUENTIAL = enum.auto()
     # Each target has a kernel of its own, in which the ops behind the mask and the bias run.
     ATTENTION = enum.auto()
+    # A user's function is the whole kernel, and only the device can run it.
+    CUSTOM = enum.auto()
     # Always the result of a kernel.
     BARRIER = enum.auto()
     # Says how its operand is sharded, and is gone once the program is partitioned.

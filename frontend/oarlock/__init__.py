@@ -10,9 +10,11 @@ if TYPE_CHECKING:
     from oarlock.constraints import shard as shard
     from oarlock.dimensions import Dim as Dim
     from oarlock.functions import *  # noqa: F403
+    from oarlock.patterns import Pattern as Pattern
     from oarlock.quantizers import dequantize as dequantize
     from oarlock.quantizers import quantize as quantize
     from oarlock.tensor import Tensor as Tensor
+    from oarlock_compiler.custom.kernel import Kernel as Kernel
     from oarlock_compiler.recipes import Recipe as Recipe
     from oarlock_runtime import Error as Error
     from oarlock_runtime import Model as Model
@@ -33,8 +35,10 @@ _EXPORTS = {
     "oarlock.constraints": ("shard",),
     "oarlock.dimensions": ("Dim",),
     "oarlock.functions": _FUNCTIONS,
+    "oarlock.patterns": ("Pattern",),
     "oarlock.quantizers": ("dequantize", "quantize"),
     "oarlock.tensor": ("Tensor",),
+    "oarlock_compiler.custom.kernel": ("Kernel",),
     "oarlock_compiler.recipes": ("Recipe",),
     "oarlock_runtime": ("Error", "Model", "load"),
 }

@@ -14,12 +14,13 @@ from typing import Any, Literal
 from oarlock.assets import to_sections
 from oarlock.calibration.calibrate import Calibration, compile_calibrated
 from oarlock.request import Examples, Trust
-from oarlock.sources import Source, import_model
+from oarlock.sources import Source, blaming_ir, import_model
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.custom.kernel import Kernel, checked_kernels
 from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.generation import limit_length
 from oarlock_compiler.passes.sharding.auto.plans import format_plan
@@ -80,6 +81,8 @@ def compile(
     max_error: float | None = None,
     max_length: int | None = None,
     strict: bool = False,
+    kernels: Sequence[Kernel] = (),
+    inspection: bool = True,
     trust_remote_code: bool = False,
     allow_pickle: bool = False,
 ) -> Artifact:
@@ -118,25 +121,36 @@ def compile(
             It bounds the cache of `generate`, and is by default the model's own maximum.
         strict: Refuse if the target does not take every op. Otherwise such ops run on the CPU,
             with a warning that lists them.
+        kernels: Custom kernels, each an `oarlock.Kernel`. Every one must match in the model.
+        inspection: Keep each pass's IR in the artifact, for `oarlock inspect`. It holds the paths
+            of the model's Python files, and lines of them.
         trust_remote_code: Run the Python code that comes with a Hub model or folder.
         allow_pickle: Read pickled weights, which can run code.
 
     Raises:
         oarlock.Error: The model cannot be compiled. The message says why.
     """
-    with public_errors():
+    with public_errors(), blaming_ir(model):
         recipe = check_choices(target, precision)
         calibration = Calibration.checked(calibrate, max_error, recipe, weights)
         request = ShardingRequest.checked(mesh, sharding, memory_limit, plan_sizes)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
+        custom = checked_kernels(kernels)
         examples = Examples.checked(args, kwargs, dynamic_shapes)
         trust = Trust(trust_remote_code, allow_pickle)
         source = import_model(model, examples, trust, checked_weights(weights))
         if max_length is not None:
             limit_length(source.program, max_length)
         artifact = compile_source(
-            source, target, recipe, calibration=calibration, request=request, strict=strict
+            source,
+            target,
+            recipe,
+            calibration=calibration,
+            request=request,
+            strict=strict,
+            kernels=custom,
+            inspection=inspection,
         )
     if fallbacks := artifact.summary()["fallbacks"]:
         warnings.warn(report_fallbacks(target, fallbacks), stacklevel=2)
@@ -171,6 +185,8 @@ def compile_source(
     calibration: Calibration | None = None,
     request: ShardingRequest | None = None,
     strict: bool = False,
+    kernels: tuple[Kernel, ...] = (),
+    inspection: bool = False,
 ) -> Artifact:
     """The step after importing, for the command line. It raises `CompileError`."""
 
@@ -178,7 +194,14 @@ def compile_source(
         if request is not None:
             request.record(program)
         return pipeline.compile_program(
-            program, target, precision=recipe, progress=progress, dump_dir=dump_dir, strict=strict
+            program,
+            target,
+            precision=recipe,
+            progress=progress,
+            dump_dir=dump_dir,
+            strict=strict,
+            kernels=kernels,
+            inspected=inspection,
         )
 
     def announce(step: str) -> None:
@@ -188,6 +211,8 @@ def compile_source(
     recipe, added = check_precision(precision), to_sections(source.assets)
     if calibration is None:
         contents = build(source.program, recipe)
+    elif kernels:
+        raise CompileError("calibrate measures Oarlock's own kernels, so it takes no custom ones")
     else:
         contents, report = compile_calibrated(source, target, recipe, calibration, build, announce)
         summary = json.loads(contents.sections["summary"]) | {"calibration": report}

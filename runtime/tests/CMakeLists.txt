@@ -18,7 +18,7 @@ set_tests_properties(write_checkpoints write_sharded PROPERTIES
   ENVIRONMENT_MODIFICATION
     PYTHONPATH=path_list_prepend:${root}/compiler:${root}/tests/runtime:${root}/tests/devices)
 
-foreach(name api cores damage gpu_calls gpu_image layout mesh npz plugin pool weights)
+foreach(name api cores damage fuzzer gpu_calls gpu_image layout mesh npz plugin pool weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE oarlock_objects)
   add_test(NAME ${name} COMMAND test_${name})
@@ -39,13 +39,24 @@ foreach(name api ranks)
   target_link_options(test_${name} PRIVATE
     LINKER:--wrap=malloc,--wrap=calloc,--wrap=aligned_alloc,--wrap=posix_memalign,--wrap=mmap)
 endforeach()
+target_sources(test_fuzzer PRIVATE fuzz_loader.c fuzz_mutator.c)
+target_link_options(test_fuzzer PRIVATE LINKER:--wrap=mmap,--wrap=munmap)
+if(OARLOCK_FUZZ)
+  add_executable(fuzz_loader fuzz_loader.c fuzz_mutator.c)
+  target_link_libraries(fuzz_loader PRIVATE oarlock_objects)
+  target_link_options(fuzz_loader PRIVATE -fsanitize=fuzzer LINKER:--wrap=mmap,--wrap=munmap)
+  target_compile_options(oarlock_objects PRIVATE -fsanitize=fuzzer-no-link)
+  # Tracing each step of a hash would take most of the time, and teach the fuzzer nothing.
+  set_property(SOURCE ../src/checksum.c DIRECTORY .. PROPERTY COMPILE_OPTIONS -fno-sanitize=all)
+  set_property(SOURCE fuzz_loader.c PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
+endif()
 target_sources(test_npz PRIVATE ../tools/atomic_file.c ../tools/npy.c ../tools/npz.c ../tools/zip.c)
 target_include_directories(test_npz PRIVATE ../tools)
 
 # A working plug-in, and three with one fault each.
 foreach(variant working newer_major short_table no_symbol)
   add_library(${variant} MODULE remote_device.c
-    ../devices/cpu/library.c ../devices/cpu/processor.c ../devices/cpu/program.c)
+    ../devices/cpu/imports.c ../devices/cpu/library.c ../devices/cpu/processor.c ../devices/cpu/program.c)
   target_include_directories(${variant} PRIVATE ../include ../devices)
   string(TOUPPER ${variant} macro)
   target_compile_definitions(${variant} PRIVATE ${macro})

@@ -143,7 +143,7 @@ Step = Launch | Copy | Collective | Wait
 class Check:
     """What the error code `1 + index in Plan.checks` means. `where` names the op and its line."""
 
-    kind: Literal["index", "divisor", "finite"]
+    kind: Literal["index", "divisor", "finite", "status", "size"]
     where: str
 
 

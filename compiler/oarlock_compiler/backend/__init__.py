@@ -15,6 +15,10 @@ from oarlock_compiler.backend.code import (
     new_code_module,
 )
 from oarlock_compiler.backend.stages import Pipeline
+from oarlock_compiler.custom.call import Call, custom_op
+from oarlock_compiler.custom.kernel import Kernel
+from oarlock_compiler.custom.libraries import require_function
+from oarlock_compiler.custom.prototype import Parameter
 from oarlock_compiler.passes.base import Pass, run_upstream
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.kernels.attention_codes import RUN, padded_keys, slot_of_key
@@ -39,13 +43,16 @@ __all__ = [
     "TF32",
     "Backend",
     "Binary",
+    "Call",
     "Chip",
     "CompileError",
     "DevicePass",
+    "Kernel",
     "LaunchShape",
     "LayOutImages",
     "NativePass",
     "PackWeights",
+    "Parameter",
     "Pass",
     "PatternPass",
     "Pipeline",
@@ -55,6 +62,7 @@ __all__ = [
     "WordWriter",
     "clean_up",
     "code_module",
+    "custom_op",
     "declare_kernel",
     "find_constants",
     "launched_kernels",
@@ -63,6 +71,7 @@ __all__ = [
     "padded_keys",
     "remark",
     "rename",
+    "require_function",
     "run_upstream",
     "slot_of_key",
     "terms_in_a_group",

@@ -12,6 +12,7 @@ from mlir import ir
 from oarlock_compiler.backend.chip import Chip
 from oarlock_compiler.backend.code import Binary
 from oarlock_compiler.backend.stages import Pipeline
+from oarlock_compiler.custom.kernel import Kernel
 from oarlock_compiler.passes.base import Pass
 from oarlock_dialects.program import Program
 
@@ -33,6 +34,8 @@ class Backend(ABC):
     listing_suffix: ClassVar[str] = ".txt"
     # The target that runs what it refuses.
     fallback_target: ClassVar[str] = "cpu"
+    # The custom kernels that its stages build, of "c" and "cuda". Those in C otherwise fall back.
+    custom_languages: ClassVar[tuple[str, ...]] = ()
     # If it needs a variant, the one that `oarlock backend list` examines.
     example_variant: ClassVar[str] = ""
 
@@ -53,6 +56,10 @@ class Backend(ABC):
     def refuse_kernel(self, kernel: ir.Operation, program: Program) -> str | None:
         """The same for a whole kernel in linalg, whose addresses are known."""
         return None
+
+    def kernels(self) -> Sequence[Kernel]:
+        """Custom kernels for every model. The user's come first, and these need not match."""
+        return []
 
     def fused_passes(self) -> Sequence[Pass]:
         """Claim the fused ops that the chip has kernels for. The others are decomposed."""

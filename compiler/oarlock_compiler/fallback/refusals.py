@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.backend import Backend
+from oarlock_compiler.backend import Backend, Call
 from oarlock_compiler.backend.registry import find_backend
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.form_kernels import (
@@ -14,6 +14,7 @@ from oarlock_compiler.passes.kernels.form_kernels import (
     launched_kernels,
     snapshot_stored_value,
 )
+from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION
 from oarlock_compiler.passes.placement import is_fallback, mark_fallback, mark_launch
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
@@ -63,11 +64,25 @@ class RefuseKernels(_AsksBackend):
         for name, kernel in launched_kernels(program).items():
             if reason := _checked(backend.refuse_kernel(kernel, program)):
                 mark_fallback(kernel)
+                _make_plain(kernel)
                 reasons[name] = reason
         for op in _ops(program) if reasons else ():
             if op.name == "oar.launch" and (name := operations.attribute(op, "kernel")) in reasons:
                 principal = f"oar.{name.rpartition('_')[0]}"
                 mark_launch(op, [(principal, operations.where(op), reasons[name])])
+
+
+def _make_plain(kernel: ir.Operation) -> None:
+    """The CPU's tiles take padding and codes only as its own passes lay them out."""
+    for op in operations.ops_in(operations.body(kernel)):
+        if CONTRACTION in op.attributes:
+            loads = filter(None, (operations.producer(v, "oar.load") for v in op.operands))
+            if BLOCKS in op.attributes or any(operations.attribute(x, "guards") for x in loads):
+                del op.attributes[CONTRACTION]
+        elif op.name == "oar.flash" and tensors.dtype(op.operands[0]).itemsize == 1:
+            raise CompileError(
+                f"the CPU has no kernel for {operations.where(op)} in FP8; refuse it in refuse_op"
+            )
 
 
 def _ops(program: Program) -> list[ir.Operation]:
@@ -80,10 +95,27 @@ def _mark_refused(backend: Backend, ops: list[ir.Operation]) -> None:
     for op in ops:
         if is_fallback(op):
             continue
-        used = map(tensors.dtype, (*op.operands, *op.results)) if dtypes is not None else ()
+        if kind_of(op) == Kind.CUSTOM:
+            _place_custom(backend, op)
+            continue
+        # Attention's mask is judged by the ops that come to read it.
+        operands = list(op.operands)[: 3 if op.name == "oar.attention" else None]
+        used = map(tensors.dtype, (*operands, *op.results)) if dtypes is not None else ()
         lacking = (f"the chip has no {dtype}" for dtype in used if dtype not in (dtypes or ()))
         if reason := next(lacking, None) or _checked(backend.refuse_op(op)):
             mark_fallback(op, reason)
+
+
+def _place_custom(backend: Backend, op: ir.Operation) -> None:
+    call = Call.of(op)
+    if call.language in backend.custom_languages:
+        return
+    if call.library is None:
+        raise CompileError(
+            f"{operations.where(op)}: the custom kernel {call.prototype.name} is in CUDA, which "
+            "this target cannot build; choose cuda or simt, or bind a function of a C library"
+        )
+    mark_fallback(op, f"{call.prototype.name} is a function of the C library {call.library}")
 
 
 def _checked(reason: object) -> str | None:

@@ -19,7 +19,7 @@ def find_constants(function: ir.Operation) -> set[ir.Value]:
     for op in operations.ops_in(operations.body(function)):
         kind = kind_of(op)
         if (
-            kind is None
+            kind in (None, Kind.CUSTOM)
             or op.name == "oar.state"
             or not all(map(is_coordinate, mentioned_dimensions(op)))
         ):

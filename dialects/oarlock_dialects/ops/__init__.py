@@ -9,6 +9,7 @@ from oarlock_dialects.ops.attending import attention
 from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
 from oarlock_dialects.ops.collectives import shard
 from oarlock_dialects.ops.contractions import conv, matmul
+from oarlock_dialects.ops.custom import custom
 from oarlock_dialects.ops.experts import routed_matmul
 from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
@@ -39,6 +40,7 @@ __all__ = [
     "compare",
     "concat",
     "conv",
+    "custom",
     "dequantize",
     "elementwise",
     "full",

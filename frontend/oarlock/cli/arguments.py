@@ -16,6 +16,10 @@ example:
 SHARED_STAGES = ("import", "graph", "kernels", "plan")
 CPU_STAGES = ("vector", "llvm", "assembly")
 GPU_STAGES = ("gpu", "source")
+_STAGES = {
+    "cpu": (*SHARED_STAGES, *CPU_STAGES),
+    **dict.fromkeys(("cuda", "simt"), (*SHARED_STAGES, *GPU_STAGES)),
+}
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
@@ -39,13 +43,17 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
     compile_parser = command("compile", "compile a model into an artifact")
     _add_compile_options(compile_parser)
+    _add_destinations(compile_parser)
     _add_run_options(command("run", "run an artifact once, and show the result"))
     _add_generate_options(command("generate", "continue a text with a language model"))
     bench_parser = command("bench", "time an artifact, on made-up inputs unless given any")
     _add_bench_options(bench_parser)
-    _add_inspect_options(command("inspect", "describe an artifact or a stage's IR"))
+    inspect_parser = command("inspect", "describe an artifact or a stage's IR")
+    _add_inspect_options(inspect_parser)
     _add_checkpoint_actions(command("checkpoint", "work on a model's checkpoint"))
     add_backend_actions(command("backend", "list, start or test a chip's backend"), _positive)
+    verify_parser = command("verify", "find where a compiled model departs from PyTorch")
+    _add_verify_options(verify_parser)
     command("opt", "run passes on a stage's IR")
 
     options = parser.parse_args(argv)
@@ -53,41 +61,66 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         parser.error(f"choose a command: {', '.join(commands.choices)}")
     if options.command == "compile":
         _check_compile_options(compile_parser, options)
+    if options.command == "verify":
+        _check_precision_options(verify_parser, options)
     if options.command == "bench":
         _check_bench_options(bench_parser, options)
+    if options.command == "inspect":
+        _check_inspect_options(inspect_parser, options)
     return options
 
 
 def _check_compile_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if not (options.output or options.emit):
         parser.error("give -o FILE for the artifact, or --emit STAGE to print the IR")
+    stages = _STAGES.get(options.target.partition(":")[0])
+    if options.emit and stages and options.emit not in (*SHARED_STAGES, *CPU_STAGES, *GPU_STAGES):
+        parser.error(f"--emit: invalid choice {options.emit!r}; choose from {', '.join(stages)}")
     if options.emit and options.calibrate:
         parser.error("--calibrate reports on an artifact, so it does not go with --emit")
     if options.emit and options.save_plan:
         parser.error("--save-plan saves an artifact's plan, so it does not go with --emit")
+    _check_precision_options(parser, options)
+
+
+def _check_precision_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     for name in ("override", "wide", "attention"):
         if getattr(options, name) and not options.precision:
             parser.error(f"--{name} changes a precision, so it needs --precision")
 
 
 def _check_bench_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    of_the_model = ("inputs", "text", "image", "weights", "device", "runs", "profile")
+    of_the_model = ("inputs", "text", "image", "weights", "device", "runs", "profile", "trace")
     for name in of_the_model if options.gemms else ("rows", "precision"):
         if getattr(options, name):
             parser.error(f"--{name} {'does not go with' if options.gemms else 'needs'} --gemms")
+
+
+def _check_inspect_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.profile and not options.html:
+        parser.error("--profile needs --html; oarlock bench --profile prints one")
+    if options.layer is not None and (options.json or options.html):
+        parser.error(f"--layer does not go with --{'json' if options.json else 'html'}")
+    if options.target is not None and options.file.suffix != ".mlir":
+        parser.error("--target is for a .mlir file; an artifact has its own")
 
 
 def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hub id, a model folder, a .pt2 file or a .mlir file"
     )
-    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="the file to write")
     parser.add_argument(
         "--target",
         default="cpu",
         help="cpu (this machine, the default), cpu:x86-64-v3, cpu:x86-64-v4 or cpu:aarch64; "
         "cuda:sm_80, cuda:sm_90, cuda:sm_100 or cuda:sm_120; or simt, simt:sm_80, simt:sm_120 or "
         "simt:warp64, which run the CUDA source on this machine; or a vendor's backend",
+    )
+    parser.add_argument(
+        "--kernels",
+        type=Path,
+        metavar="FILE.py",
+        help="run this file, and use the custom kernels in its list KERNELS",
     )
     parser.add_argument(
         "--strict",
@@ -144,12 +177,6 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="predict time and memory at these, such as batch=8,sequence=512 (default: examples)",
     )
     parser.add_argument(
-        "--save-plan",
-        metavar="FILE",
-        type=Path,
-        help="where to write the plan that auto chooses (default: NAME.plan.json, beside NAME.oar)",
-    )
-    parser.add_argument(
         "--max-length",
         metavar="N",
         type=_positive,
@@ -167,20 +194,55 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="leave the weights out, to be given at load; a Hub model then needs only its config",
     )
     parser.add_argument(
-        "--emit",
-        metavar="STAGE",
-        choices=(*SHARED_STAGES, *CPU_STAGES, *GPU_STAGES),
-        help=f"stop after a stage, and print its text: {', '.join(SHARED_STAGES)}; then for cpu "
-        f"{', '.join(CPU_STAGES)}; for cuda and simt {', '.join(GPU_STAGES)}",
+        "--dump-dir", metavar="DIR", type=Path, help="keep each stage's text, and the weights, here"
     )
     parser.add_argument(
-        "--dump-dir", metavar="DIR", type=Path, help="keep each stage's text, and the weights, here"
+        "--no-inspection",
+        dest="inspection",
+        action="store_false",
+        help="leave out the IR that inspect shows, which holds paths and lines of the model's code",
     )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run Python code that comes with the model"
     )
     parser.add_argument(
         "--allow-pickle", action="store_true", help="read pickled weights, which can run code"
+    )
+
+
+def _add_destinations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, help="the file to write")
+    parser.add_argument(
+        "--emit",
+        metavar="STAGE",
+        help=f"stop after a stage, and print its text: {', '.join(SHARED_STAGES)}; then for cpu "
+        f"{', '.join(CPU_STAGES)}; for cuda and simt {', '.join(GPU_STAGES)}",
+    )
+    parser.add_argument(
+        "--save-plan",
+        metavar="FILE",
+        type=Path,
+        help="where to write the plan that auto chooses (default: NAME.plan.json, beside NAME.oar)",
+    )
+
+
+def _add_verify_options(parser: argparse.ArgumentParser) -> None:
+    _add_compile_options(parser)
+    _add_input_options(parser)
+    parser.add_argument(
+        "--sizes", type=_sizes, help="of the inputs that are made up, such as batch=1,sequence=300"
+    )
+    parser.add_argument(
+        "--tolerance",
+        metavar="E",
+        type=float,
+        help="allow at least this relative error in the outputs (default: by the model's dtypes)",
+    )
+    parser.add_argument(
+        "--reproducer",
+        metavar="DIR",
+        type=Path,
+        help="the new folder for a reproducer, if anything diverges (default: ./reproducer)",
     )
 
 
@@ -207,6 +269,10 @@ def _add_load_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_call_options(parser: argparse.ArgumentParser) -> None:
     _add_load_options(parser)
+    _add_input_options(parser)
+
+
+def _add_input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", metavar="FILE.npz", type=Path, help="arrays by input name")
     parser.add_argument(
         "--text", action="append", default=[], help="text to tokenize; repeat it for a batch"
@@ -256,7 +322,17 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--runs", metavar="N", type=_positive, help="calls to time (default: 2 seconds' worth)"
     )
-    parser.add_argument("--profile", action="store_true", help="show the time of each kernel")
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="show each kernel's and layer's time and rates, against this machine's limits",
+    )
+    parser.add_argument(
+        "--trace",
+        metavar="FILE",
+        type=Path,
+        help="profile, and write a trace for Perfetto and for inspect --html",
+    )
     parser.add_argument(
         "--gemms", action="store_true", help="instead, time each matmul shape in each precision"
     )
@@ -277,7 +353,21 @@ def _add_bench_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", type=Path, help="an artifact or a .mlir file")
-    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    view = parser.add_mutually_exclusive_group()
+    view.add_argument("--json", action="store_true", help="print the whole summary, as JSON")
+    view.add_argument("--stage", help="print a stage's IR or code, such as graph or assembly")
+    view.add_argument("--diff", metavar="PASS", help="show what a pass changed")
+    view.add_argument("--remarks", action="store_true", help="say why the passes decided as they did")
+    view.add_argument("--html", metavar="FILE", type=Path, help="write a page that shows it all")
+    parser.add_argument(
+        "--layer",
+        metavar="NAME",
+        help="follow a module down to its kernels' code, or narrow --stage, --diff or --remarks",
+    )
+    parser.add_argument(
+        "--profile", metavar="FILE", type=Path, help="with --html, a trace from bench --trace"
+    )
+    parser.add_argument("--target", help="what to lower a .mlir file for (default: its own, or cpu)")
 
 
 def _add_checkpoint_actions(parser: argparse.ArgumentParser) -> None:

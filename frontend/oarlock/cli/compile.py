@@ -10,18 +10,15 @@ from pathlib import Path
 
 from oarlock.api import Artifact, check_choices, compile_source, public_errors
 from oarlock.calibration.calibrate import Calibration
+from oarlock.cli.compilation import import_source, kernels_of, recipe_of
 from oarlock.cli.destinations import check_output_file, create_folder
 from oarlock.cli.formatting import format_bytes, indented
 from oarlock.cli.layers import calibration_lines, recipe_lines
 from oarlock.cli.meshes import collective_lines, mesh_line, plan_lines, prediction_lines
 from oarlock.cli.progress import ProgressBar
-from oarlock.request import Examples, Trust
-from oarlock.sources import Source, import_model
-from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.fallback.wording import report_fallbacks
-from oarlock_compiler.generation import limit_length
 from oarlock_compiler.passes.sharding.request import ShardingRequest, plan_path
 from oarlock_compiler.recipes import Recipe
 from oarlock_runtime import Error
@@ -29,7 +26,7 @@ from oarlock_runtime import Error
 
 def execute(options: argparse.Namespace) -> None:
     with public_errors():
-        recipe = check_choices(options.target, _recipe(options), builds_code=not options.emit)
+        recipe = check_choices(options.target, recipe_of(options), builds_code=not options.emit)
         calibration = Calibration.checked(
             options.calibrate, options.max_error, recipe, options.weights
         )
@@ -38,6 +35,7 @@ def execute(options: argparse.Namespace) -> None:
         )
         if options.output:
             check_output_file(options.output, options.model)
+            check_output_file(options.output, options.kernels or options.model)
             check_output_file(options.output, plan_path(options.sharding) or options.model)
         if options.save_plan:
             _check_plan_file(options.save_plan, options, request)
@@ -73,32 +71,12 @@ def _save_plan(artifact: Artifact, options: argparse.Namespace, request: Shardin
         print(f"Wrote {path}; edit it, and give it as --sharding")
 
 
-def _recipe(options: argparse.Namespace) -> Recipe | None:
-    if options.precision is None:
-        return None
-    # A pattern that is given twice takes its later place.
-    overrides: dict[str, str] = {}
-    for pattern, name in options.override:
-        overrides.pop(pattern, None)
-        overrides[pattern] = name
-    wide = "f32" if options.wide is None else options.wide
-    return Recipe(options.precision, overrides, wide=wide, attention=options.attention)
-
-
-def _import(options: argparse.Namespace, bar: ProgressBar) -> Source:
-    trust = Trust(options.trust_remote_code, options.allow_pickle)
-    weights = checked_weights(options.weights)
-    source = import_model(options.model, Examples(), trust, weights, bar.frontend_step)
-    if options.max_length is not None:
-        limit_length(source.program, options.max_length)
-    return source
-
-
 def _emit(
     options: argparse.Namespace, recipe: Recipe | None, request: ShardingRequest | None
 ) -> None:
+    kernels = kernels_of(options)
     with ProgressBar() as bar:
-        program = _import(options, bar).program
+        program = import_source(options, bar).program
         if request is not None:
             request.record(program)
         text = pipeline.emit(
@@ -109,6 +87,7 @@ def _emit(
             progress=bar.compiler_pass,
             dump_dir=options.dump_dir,
             strict=options.strict,
+            kernels=kernels,
         )
     if options.output:
         with replace_atomically(options.output) as file:
@@ -123,9 +102,9 @@ def _compile(
     calibration: Calibration | None,
     request: ShardingRequest | None,
 ) -> None:
-    start = time.monotonic()
+    start, kernels = time.monotonic(), kernels_of(options)
     with ProgressBar() as bar:
-        source = _import(options, bar)
+        source = import_source(options, bar)
         artifact = compile_source(
             source,
             options.target,
@@ -135,13 +114,15 @@ def _compile(
             calibration,
             request,
             options.strict,
+            kernels,
+            options.inspection,
         )
         bar.compiler_pass("writing", 1, 1)
         artifact.save(options.output)
     size = format_bytes(options.output.stat().st_size)
     summary = artifact.summary()
-    kernels = summary["kernels"]
-    print(f"Wrote {options.output}: {size}, {kernels} kernels, in {time.monotonic() - start:.1f} s")
+    count = summary["kernels"]
+    print(f"Wrote {options.output}: {size}, {count} kernels, in {time.monotonic() - start:.1f} s")
     if summary["fallbacks"]:
         print(report_fallbacks(options.target, summary["fallbacks"]), file=sys.stderr)
     if summary["layers"] is not None:

@@ -18,6 +18,7 @@ from oarlock.functional.promotion import convert
 from oarlock.functional.scope import SizeError
 from oarlock.torch_import import decomposition, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
+from oarlock.torch_import.custom_ops import import_custom, is_custom, refuse_writing
 from oarlock.torch_import.decomposition import Decomposition
 from oarlock.torch_import.failures import Failure, source_of
 from oarlock.torch_import.lowerings import LOWERINGS, call_lowering
@@ -68,6 +69,8 @@ class GraphImporter:
         self.failures: list[Failure] = []
         # 0-d tensors that are true, or else fail the call: the model's assertions on its data.
         self.checks: list[ir.Value] = []
+        # Of the graph that has finished last, which is the outermost.
+        self.values: dict[fx.Node, Any] = {}
         self._decompositions: dict[object, Decomposition] = {}
 
     def run(
@@ -96,6 +99,7 @@ class GraphImporter:
                 values[node] = self._import(node, read, symbols)
             else:
                 values[node] = self._import_or_record(node, read, symbols)
+        self.values = values
         return list(fx.node.map_arg(pytree.tree_leaves(output.args), read))
 
     def _import_or_record(
@@ -136,6 +140,7 @@ class GraphImporter:
         if str(target) in _REGIONS:
             region, *operands = args[_REGIONS[str(target)] :]
             return self.run(region, operands, symbols)
+        refuse_writing(target, args)
         if not isinstance(target, OpOverload):
             raise CompileError("is not supported")
         for tensor in _tensors(traced):
@@ -143,6 +148,8 @@ class GraphImporter:
             to_dtype(tensor.dtype)
         if target in _STRIDED:
             _require_row_major(node)
+        if is_custom(target):
+            return import_custom(target, args, kwargs, traced, symbols)
         result = self._apply(_functional(target), args, kwargs)
         if target._schema.is_mutable:
             result = ops.cast(result, to_dtype(traced.dtype))
@@ -172,7 +179,7 @@ class GraphImporter:
 
     def _probe(self, node: fx.Node) -> None:
         """Finds out if an op is supported, although the sizes of its operands are unknown."""
-        if (op := _lacking_lowering(node)) is not None:
+        if (op := _lacking_lowering(node)) is not None and not is_custom(op):
             self._decompose(op, *fx.node.map_arg((node.args, node.kwargs), _sample))
 
 

@@ -99,6 +99,9 @@ oar_device_status oar_cpu_check_processor(const oar_device_code *code, oar_devic
                            code->architecture, ARCHITECTURE, REMEDY);
   char missing[256] = "";
   for (size_t i = 0; i < code->feature_count; ++i) {
+    /* It asks nothing of the processor, but makes a runtime without imports.c refuse the code. */
+    if (strcmp(code->features[i], "imports") == 0)
+      continue;
     const feature *wanted = find_feature(code->features[i]);
     if (!wanted)
       return oar_device_fail(

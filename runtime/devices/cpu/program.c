@@ -3,11 +3,13 @@
 #include <stdlib.h>
 
 #include "failure.h"
+#include "imports.h"
 #include "processor.h"
 
 static oar_device_status link_kernels(const oar_device_code *code, oar_device_program *program,
                                       oar_device_error *error) {
   OAR_DEVICE_TRY(oar_cpu_open_library(code->data, code->size, &program->library, error));
+  OAR_DEVICE_TRY(oar_cpu_resolve_imports(&program->library, error));
   for (size_t i = 0; i < code->symbol_count; ++i) {
     void *kernel;
     OAR_DEVICE_TRY(oar_cpu_find_kernel(&program->library, code->symbols[i], &kernel, error));

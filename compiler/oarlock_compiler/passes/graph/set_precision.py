@@ -32,6 +32,7 @@ class SetPrecision(Pass):
     """
 
     name = "set-precision"
+    rounds = True
     precision: str = "f32"
 
     def __post_init__(self) -> None:
@@ -61,7 +62,7 @@ def _widen(function: ir.Operation) -> None:
     wide: dict[ir.Value, ir.Value] = {}
     for op in _body(function):
         with ir.InsertionPoint(op), op.location:
-            if op.name not in RULES:
+            if kind_of(op) in (None, Kind.CUSTOM):
                 for position, operand in enumerate(op.operands):
                     if operand in wide:
                         op.operands[position] = ops.cast(wide[operand], tensors.dtype(operand))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.custom.call import custom_op
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.bodies import Bodies, Fetch, Stage, locate
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
@@ -47,6 +48,8 @@ class LowerToLinalg(Pass):
     def run(self, program: Program) -> None:
         ranges = program.ranges()
         for function in all_kernels(program).values():
+            if custom_op(function):
+                continue
             *_, root = results = returned(function)
             terminator = operations.ops_in(operations.body(function))[-1]
             with ir.InsertionPoint(terminator), function.location:

@@ -13,7 +13,7 @@ from oarlock_dialects.rules import Kind, kind_of
 _SMALL = 1 << 16
 # It bounds the work that is done again for each sharding, and the depth of the recursion.
 _LONGEST_DERIVATION = 48
-_COSTLY = (None, Kind.STORED, Kind.CONTRACTION, Kind.CONSTRAINT)
+_COSTLY = (None, Kind.STORED, Kind.CONTRACTION, Kind.CONSTRAINT, Kind.CUSTOM)
 
 
 class Provenance:

@@ -17,6 +17,7 @@ from oarlock_compiler.backend import (
     code_module,
 )
 from oarlock_compiler.targets.cpu import tiling, toolchain
+from oarlock_compiler.targets.cpu.custom_kernel import has_imports
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cpu.to_llvm import ToLlvm
 from oarlock_compiler.targets.cpu.vectorize import Vectorize
@@ -30,6 +31,7 @@ class CpuTarget(Backend):
     api_version = 1
     listing_stage = "assembly"
     listing_suffix = ".s"
+    custom_languages = ("c",)
 
     def __post_init__(self) -> None:
         find_processor(self.variant)
@@ -54,8 +56,11 @@ class CpuTarget(Backend):
 
     def binary(self, program: Program) -> Binary:
         processor = find_processor(self.variant)
-        code = toolchain.shared_object(_llvm_ir(program), processor)
-        return Binary(code, "cpu", processor.architecture, processor.features)
+        assembly = toolchain.assembly(_llvm_ir(program), processor)
+        code = toolchain.shared_object(assembly, processor)
+        needs = ["imports"] if has_imports(code_module(program)) else []
+        features = (*processor.features, *needs)
+        return Binary(code, "cpu", processor.architecture, features, listing=assembly)
 
 
 def _llvm_ir(program: Program) -> str:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.backend import (
+    Call,
     LaunchShape,
     Pass,
+    custom_op,
     declare_kernel,
     launched_kernels,
     new_code_module,
@@ -15,6 +17,7 @@ from oarlock_compiler.backend import (
 )
 from oarlock_compiler.targets.cpu.attention_kernel import build_attention_kernel
 from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_kernel
+from oarlock_compiler.targets.cpu.custom_kernel import Imports, build_custom_kernel
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.grouped_kernels import build_single_rows, build_tiled_groups
@@ -47,15 +50,17 @@ class Vectorize(Pass):
 
     def run(self, program: Program) -> None:
         ranges, code = program.ranges(), new_code_module(program, "builtin.module")
+        processor, imports = find_processor(self.processor), Imports()
         with ir.InsertionPoint(operations.body(code)):
             for name, kernel in launched_kernels(program).items():
                 with kernel.location:
-                    builds = _functions(kernel, ranges, find_processor(self.processor)).items()
+                    builds = _functions(kernel, ranges, processor, imports).items()
                     launches = [
                         self._launch(name + suffix, kernel, ranges, build)
                         for suffix, build in builds
                     ]
                     declare_kernel(kernel, launches)
+            imports.define()
         run_upstream("canonicalize, cse", code)
 
     def _launch(
@@ -68,8 +73,12 @@ class Vectorize(Pass):
         return LaunchShape(symbol, scalars, work, grain, frame.scratch_bytes)
 
 
-def _functions(kernel: ir.Operation, ranges: Ranges, processor: Processor) -> dict[str, Build]:
+def _functions(
+    kernel: ir.Operation, ranges: Ranges, processor: Processor, imports: Imports
+) -> dict[str, Build]:
     """By the suffix of each one's name."""
+    if custom := custom_op(kernel):
+        return {"": lambda frame: build_custom_kernel(frame, kernel, Call.of(custom), imports)}
     if tensors.element_count(returned(kernel)[-1]) == 0:
         return {}
     if flash := flash_op(kernel):

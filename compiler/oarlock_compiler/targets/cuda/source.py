@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mlir import ir
 
+from oarlock_compiler.targets.cuda import custom_source
 from oarlock_compiler.targets.cuda.architectures import Architecture
 from oarlock_compiler.targets.cuda.spellings import CUDA
 from oarlock_compiler.targets.gpu.printer import print_kernels
@@ -35,6 +36,7 @@ def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
         dict.fromkeys(header for name in templates for header in _TEMPLATES[name][kind])
         for kind in (0, 1)
     )
+    calls = custom_source.custom_calls(module)
     generate = f"-gencode=arch=compute_{architecture.code[3:]},code={architecture.code}"
     return "\n".join(
         [
@@ -45,7 +47,10 @@ def cuda_source(module: ir.Operation, architecture: Architecture) -> str:
             *map(_header, ["primitives", *primitives]),
             "#endif\n",
             *map(_header, [*shared, *templates]),
+            *custom_source.declarations(calls),
             print_kernels(module, CUDA),
+            *([_header("custom")] if calls else []),
+            *custom_source.definitions(calls),
         ]
     )
 

@@ -40,6 +40,7 @@ class CudaTarget(GpuBackend):
 
     api_version = 1
     listing_suffix = ".cu"
+    custom_languages = ("cuda",)
     example_variant = "sm_90"
 
     def __post_init__(self) -> None:
@@ -69,11 +70,11 @@ class CudaTarget(GpuBackend):
         nvrtc.require_nvrtc()
 
     def binary(self, program: Program) -> Binary:
-        code = self._architecture().code
-        cubin = nvrtc.compile_cubin(self.listing(program), code)
+        code, source = self._architecture().code, self.listing(program)
+        cubin = nvrtc.compile_cubin(source, code)
         image = self.image(program, cubin.code)
         files = {"kernels.cubin": cubin.code, "ptxas.log": cubin.log.encode()}
-        return Binary(image, "cuda", code, (), files)
+        return Binary(image, "cuda", code, (), files, source)
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,7 @@ class SimtTarget(CudaTarget):
             if not any(op.name in _COOPERATIVE_OPS for op in operations.nested_ops(function))
         ]
         warp_size, processor = self.lowering().warp_size, find_processor("")
-        module = host_compiler.compile_for_host(self.listing(program), symbols, warp_size, plain)
-        image = self.image(program, module)
-        return Binary(
-            image, "simt", processor.architecture, processor.features, {"kernels.so": module}
-        )
+        source = self.listing(program)
+        module = host_compiler.compile_for_host(source, symbols, warp_size, plain)
+        image, files = self.image(program, module), {"kernels.so": module}
+        return Binary(image, "simt", processor.architecture, processor.features, files, source)

@@ -13,6 +13,7 @@ from mlir import ir
 from oarlock_compiler.backend import (
     LaunchShape,
     Pass,
+    custom_op,
     declare_kernel,
     launched_kernels,
     new_code_module,
@@ -20,6 +21,7 @@ from oarlock_compiler.backend import (
     run_upstream,
 )
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
+from oarlock_compiler.targets.gpu.custom_kernel import build_custom_kernel
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.few_queries import few_queries
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
@@ -90,6 +92,10 @@ class LowerToGpu(Pass):
         with ir.InsertionPoint(operations.body(code)):
             for op in launched_kernels(program).values():
                 with op.location:
+                    if custom := custom_op(op):
+                        launch = build_custom_kernel(Kernel(op, gpu, ranges, I64), custom)
+                        declare_kernel(op, [launch])
+                        continue
                     launches, builders = self._build(program, op, gpu, ranges)
                     declare_kernel(op, launches, reused=all(map(_is_of_the_kit, builders)))
         for function in operations.ops_in(operations.body(code)):
