@@ -87,5 +87,5 @@ def case(build: Callable[[], Case]):
         torch.manual_seed(0)
         return build()
 
-    CASES[f"{build.__module__.removesuffix('_cases')}.{build.__name__}"] = seeded
+    CASES[f"{build.__module__.partition('_cases')[0]}.{build.__name__}"] = seeded
     return build
