@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from compiled import assert_close
-from custom_declarations import SGEMM, bias_relu, calls, extremes, kernel, loaded, normal
+from custom_declarations import SGEMM, bias_relu, calls, extremes, kernel, loaded, normal, root
 from mpi_jobs import shared_job
 from torch import Tensor
 
@@ -160,3 +160,17 @@ def test_sharded_kernels_run_on_real_ranks(tmp_path):
     results = shared_job(2).run(tmp_path / "model.oar", x)
     for actual, wanted in zip(results, model(torch.from_numpy(x)), strict=True):
         assert_close(actual, wanted.detach().numpy())
+
+
+def test_the_padding_of_an_uneven_share_is_zeros(tmp_path):
+    x, kernels = np.arange(1, 6, dtype=np.float32), [root(sharding="n->n")]
+    artifact = oarlock.compile(
+        lambda x: oarlock.sqrt(x - 1),
+        (x,),
+        mesh={"tp": 2},
+        sharding={"x": ("tp",)},
+        kernels=kernels,
+    )
+    assert len(artifact.summary()["deliveries"]) == 1
+    artifact.save(tmp_path / "model.oar")
+    assert_close(shared_job(2).run(tmp_path / "model.oar", x), np.sqrt(x - 1))

@@ -89,7 +89,9 @@ class Split:
         for dimension in () if check else self.signature.tensors[number]:
             for factor in factors_in(dimension):
                 is_combined = factor.role == Role.REDUCED or factor in in_blocks
-                if is_combined and layouts.is_padded(self.assignment.get(factor, ())):
+                # A user's function may fail on a stray value, or index memory with it.
+                is_read = is_combined or self.op.name == "oar.custom"
+                if is_read and layouts.is_padded(self.assignment.get(factor, ())):
                     is_plain = self.op.name == "oar.reduce"
                     return reductions.identity(factor.combiner, element) if is_plain else 0
         return None
