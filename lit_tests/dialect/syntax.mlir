@@ -1,6 +1,6 @@
 // Printing is the inverse of parsing.
 // RUN: oarlock opt %s > %t && oarlock opt %t | diff %t - && FileCheck %s < %t
-// RUN: oarlock opt %s --print-locations | FileCheck %s --check-prefix=LOCATION
+// RUN: oarlock opt %s --mlir-print-debuginfo | FileCheck %s --check-prefix=LOCATION
 
 !rows = tensor<?x4xf32, #oar.sizes<n, 4>>
 !m = tensor<2x4xf32>

@@ -7,7 +7,7 @@
 // PASS: --no-such-pass is not a pass of Oarlock or MLIR
 
 // RUN: not oarlock opt %s --pack-weights=width=3 2>&1 | FileCheck %s --check-prefix=OPTION
-// OPTION: --pack-weights has no option 'width'; it has: panel-bytes
+// OPTION: --pack-weights has no option 'width'; it has: fallback, panel-bytes
 
 // RUN: not oarlock opt %s.missing 2>&1 | FileCheck %s --check-prefix=FILE
 // FILE: cannot read

@@ -189,6 +189,18 @@ def test_a_dtype_that_the_chip_lacks_and_a_refused_kernel_fall_back(lazy):
     )
 
 
+@pytest.mark.parametrize("precision", [None, "int8", "fp8"])
+def test_the_cpu_takes_a_refused_kernel_that_was_not_laid_out_for_it(lazy, precision):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3, padding=1), torch.nn.Linear(24, 24))
+    image = torch.randn(1, 3, 5, 24)
+    plain = dict.fromkeys(["fused_passes", "layout_passes"], lambda self: [])
+    with picky(refuse_kernel=lambda self, kernel, program: "it is too late", **plain) as target:
+        split = lazy.load(oarlock.compile(layers, (image,), target=target, precision=precision))
+    whole = oarlock.load(lazy.save(oarlock.compile(layers, (image,), precision=precision)))
+    assert_close(split(image), whole(image))
+
+
 class Counter(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -259,7 +271,7 @@ def test_a_gpus_layouts_leave_what_falls_back_alone(lazy, llama, precision, refu
             oarlock.load(
                 lazy.save(pipeline.compile_program(llama[2].copy(), name, precision=precision))
             )(input_ids=ids)["logits"]
-            for name in (target, "cpu")
+            for name in (target, "cpu" if "matmul" in refused else "simt")
         )
     assert_close(split, whole, 2.0**-7)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar
 
 from mlir import ir
@@ -23,6 +23,8 @@ class Pass(ABC):
     """Fields are the pass's options. Its docstring says what IR it takes and leaves."""
 
     name: ClassVar[str]
+    # Whether it is meant to change results, by rounding them. `oarlock verify` then allows that.
+    rounds: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -30,6 +32,15 @@ class Pass(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+    def flag(self) -> str:
+        """What has `oarlock opt` run it, with those options that are plain and not the default."""
+        options = [
+            f"{field.name.replace('_', '-')}={value}"
+            for field in fields(self)
+            if isinstance(value := getattr(self, field.name), str | int) and value != field.default
+        ]
+        return f"--{self.name}" + f"={' '.join(options)}" * bool(options)
 
     @abstractmethod
     def run(self, program: Program) -> None: ...

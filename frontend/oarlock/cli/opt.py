@@ -3,9 +3,9 @@
 import argparse
 
 from oarlock.api import public_errors
-from oarlock_compiler import opt
+from oarlock_compiler.opt import driver
 
 
 def execute(options: argparse.Namespace) -> int:
     with public_errors():
-        return opt.main(options.arguments)
+        return driver.main(options.arguments)

@@ -1,0 +1,1 @@
+"""`oarlock opt`: runs passes on IR and prints the result."""
