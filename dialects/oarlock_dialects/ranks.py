@@ -33,7 +33,8 @@ def simulate(
     """The plain call. Every device is given the whole inputs. It updates those, and `state`."""
     main = program.main()
     given = [Shards((), [data]) for data in inputs]
-    return run_on_mesh(program, main, given, bind_dimensions(main, inputs), state)
+    interpreter = Interpreter(program, {} if state is None else state)
+    return run_on_mesh(program, main, given, bind_dimensions(main, inputs), interpreter)
 
 
 def run_on_mesh(
@@ -41,11 +42,15 @@ def run_on_mesh(
     function: ir.Operation,
     inputs: Sequence[Shards],
     dimensions: Mapping[str, int],
-    state: dict[str, Array] | None = None,
+    interpreter: Interpreter | None = None,
+    prepared: Mapping[str, Shards] = {},
 ) -> list[Shards]:
-    """Work that no coordinate bears on is done once. Updates are those of the last device."""
+    """Work that no coordinate bears on is done once. Updates are those of the last device.
+
+    `prepared` holds the results of `@prepare`, by name.
+    """
     mesh, block = program.mesh(), operations.body(function)
-    interpreter, updates = Interpreter(program, {} if state is None else state), []
+    interpreter, updates = interpreter or Interpreter(program), []
     values = dict(zip(block.arguments, inputs, strict=True))
     given = {value: shards.parts[-1] for value, shards in values.items()}
     for op, dying in with_last_uses(operations.ops_in(block)):
@@ -53,10 +58,13 @@ def run_on_mesh(
             updates.append((op.operands[0], values[op.operands[1]].parts[-1].copy()))
         if not op.results:
             continue
+        if op.name == "oar.weight" and attribute(op, "name") in prepared:
+            values[op.result] = prepared[attribute(op, "name")]
+            continue
         operands = [values[operand] for operand in op.operands]
         group = axes_named(op, mesh) if op.name in COLLECTIVES else ()
         bearing = {*group, *(axis for operand in operands for axis in operand.axes)}
-        mentioned = mentioned_dimensions(op) if mesh else frozenset()
+        mentioned = _mentioned_by_step(program, op) if mesh else frozenset()
         axes = tuple(axis for axis in mesh if axis in bearing or axis.coordinate in mentioned)
         parts = []
         for device in devices(axes):
@@ -66,7 +74,7 @@ def run_on_mesh(
                 parts.append(receive(op, sent, place))
             else:
                 local = [operand.on(device) for operand in operands]
-                parts.append([interpreter.evaluate(op, local, {**dimensions, **device})])
+                parts.append(interpreter.results(op, local, {**dimensions, **device}))
         for number, result in enumerate(op.results):
             values[result] = Shards(axes, [part[number] for part in parts])
         for value in dying:
@@ -80,6 +88,13 @@ def run_on_mesh(
 
 def axes_named(collective: ir.Operation, mesh: Axes) -> Axes:
     return tuple(a for name in attribute(collective, "axes") for a in mesh if a.name == name)
+
+
+def _mentioned_by_step(program: Program, op: ir.Operation) -> frozenset[str]:
+    if op.name != "oar.launch":
+        return mentioned_dimensions(op)
+    members = operations.nested_ops(program.functions()[attribute(op, "kernel")])
+    return frozenset().union(*map(mentioned_dimensions, members))
 
 
 def mentioned_dimensions(op: ir.Operation) -> frozenset[str]:

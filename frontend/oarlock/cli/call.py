@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,9 +39,17 @@ def prepare_call(options: argparse.Namespace) -> Call:
     model = load_model(options)
     has_media = options.text or options.image
     assets = Assets(model._native.sections() if has_media else {})
-    call = Call(model, assets, texts=options.text, images=[str(path) for path in options.image])
     dtypes = {tensor.name: tensor.dtype for tensor in model.inputs}
+    inputs, tokenizer = read_inputs(options, dtypes, assets)
+    return Call(model, assets, inputs, options.text, list(map(str, options.image)), tokenizer)
 
+
+def read_inputs(
+    options: argparse.Namespace, dtypes: Mapping[str, str], assets: Assets
+) -> tuple[Arrays, Tokenizer | None]:
+    """`dtypes` has an entry for each of the model's inputs."""
+    inputs: Arrays = {}
+    tokenizer = None
     for option, name, given in (
         ("--text", "input_ids", options.text),
         ("--image", "pixel_values", options.image),
@@ -48,19 +57,19 @@ def prepare_call(options: argparse.Namespace) -> Call:
         if given and name not in dtypes:
             raise Error(f"the model takes no {option}; its inputs are: {', '.join(dtypes)}")
     if options.text:
-        call.tokenizer = Tokenizer(assets)
-        encoded = call.tokenizer.encode(options.text)
-        call.inputs |= {name: array for name, array in encoded.items() if name in dtypes}
+        tokenizer = Tokenizer(assets)
+        encoded = tokenizer.encode(options.text)
+        inputs |= {name: array for name, array in encoded.items() if name in dtypes}
     if options.image:
-        call.inputs |= process_images(options.image, assets)
+        inputs |= process_images(options.image, assets)
     if options.inputs:
         arrays = read_npz(options.inputs, dtypes)
-        if twice := sorted(arrays.keys() & call.inputs.keys()):
+        if twice := sorted(arrays.keys() & inputs.keys()):
             raise Error(f"{options.inputs} holds {twice[0]}, which --text or --image gives too")
-        call.inputs |= arrays
-    if has_media and "decoder_input_ids" in dtypes.keys() - call.inputs.keys():
-        call.inputs |= _decoder_start(assets, batch=len(options.text or options.image))
-    return call
+        inputs |= arrays
+    if (options.text or options.image) and "decoder_input_ids" in dtypes.keys() - inputs.keys():
+        inputs |= _decoder_start(assets, batch=len(options.text or options.image))
+    return inputs, tokenizer
 
 
 def _decoder_start(assets: Assets, batch: int) -> Arrays:

@@ -28,7 +28,9 @@ _TOKENS = -2
 @torch.library.custom_op("oarlock::after_past", mutates_args=())
 def _after_past(new: torch.Tensor, past_mask: torch.Tensor, number: int) -> torch.Tensor:
     """Stands for `cat([cache, new])`. The cache's shape is thus learned from the export itself."""
-    raise NotImplementedError("this op exists only to be exported")
+    if past_mask.shape[1]:
+        raise NotImplementedError("PyTorch can run this op only with no past")
+    return new.clone()
 
 
 @_after_past.register_fake

@@ -25,6 +25,8 @@ from oarlock.torch_import.input_sizes import find_dimensions
 from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.stored import STATE_UPDATES, STORED, StoredTensors
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
+from oarlock.torch_import.witness import Witness
+from oarlock.witnessing import WITNESSES
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
@@ -154,6 +156,10 @@ class _ProgramImporter:
                 raise CompileError(failures.report(importer.failures))
             outputs, tree = self._outputs(self._apply_updates(results, values), importer.checks)
             program = builder.finish(outputs, {"parameters": self._parameters, "result": tree})
+        if (witnesses := WITNESSES.get()) is not None:
+            names = {node: name for name, node in self._inputs.tensors.items()}
+            witnesses.append(Witness(self._exported, names | stored.names))
+            witnesses[-1].mark(importer.values)
         stored.record(program)
         return program
 

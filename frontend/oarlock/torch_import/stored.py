@@ -38,7 +38,9 @@ class StoredTensors:
             if spec.kind in STORED:
                 tied.setdefault(_identity(self._tensor(spec)) or node, []).append(node)
         self.values: dict[fx.Node, Deferred] = {}
+        self.names: dict[fx.Node, str] = {}
         for nodes in tied.values():
+            self.names.update(dict.fromkeys(nodes, str(specs[nodes[0]].target)))
             build = functools.partial(self._store, [specs[node] for node in nodes])
             self.values.update(dict.fromkeys(nodes, Deferred(functools.cache(build))))
 

@@ -65,8 +65,19 @@ struct Model {
     call_without_gil(
         [&](oar_error *error) { return oar_model_load(file, &options, &loaded, error); });
     model.reset(loaded);
-    entry_point = oar_model_entry_point(loaded, nullptr);
+    use_entry_point(nullptr);
+  }
 
+  // Contexts that were made before it must not be used again.
+  void use_entry_point(const char *name) {
+    const oar_entry_point *chosen = oar_model_entry_point(model.get(), name);
+    if (!chosen)
+      throw nb::value_error("the model has no such entry point");
+    entry_point = chosen;
+    inputs = nb::list();
+    outputs = nb::list();
+    input_dtypes.clear();
+    output_dtypes.clear();
     for (size_t i = 0; const oar_tensor_info *info = oar_input_info(entry_point, i); ++i) {
       inputs.append(describe(*info));
       input_dtypes.push_back(numpy_dtype(info->dtype));
@@ -213,6 +224,7 @@ NB_MODULE(_native, module) {
                     const std::optional<nb::bytes> &, double>(),
            nb::arg("path"), nb::arg("device").none(), nb::arg("threads"), nb::arg("weights").none(),
            nb::arg("timeout"))
+      .def("use_entry_point", &Model::use_entry_point)
       .def_ro("inputs", &Model::inputs)
       .def_ro("outputs", &Model::outputs)
       .def_prop_ro("has_state",

@@ -32,6 +32,7 @@ class QuantizeAttention(Pass):
     """
 
     name = "quantize-attention"
+    rounds = True
 
     def run(self, program: Program) -> None:
         found = [
