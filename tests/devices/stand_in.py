@@ -33,6 +33,17 @@ def build(folder: Path) -> Path:
     return library
 
 
+def build_with_nccl(folder: Path) -> tuple[Path, Path]:
+    tests = Path(__file__).parents[1]
+    driver, nccl = build(folder), folder / "libnccl.so.2"
+    headers = [TOOLKIT / "include", Path(sys.prefix, "oracles/nvidia/nccl/include")]
+    flags = ["-std=c++17", "-Wall", "-Wextra", "-fwrapv", "-shared", "-fPIC"]
+    flags += [*(f"-isystem{path}" for path in headers), "-I", tests.parent / "runtime/devices"]
+    linking = [driver, "-Wl,-soname,libnccl.so.2", "-o", nccl]
+    subprocess.run(["c++", *flags, tests / "ranks/nccl_stand_in.cpp", *linking], check=True)
+    return driver, nccl
+
+
 class Driver:
     """Once this has been used, the runtime finds the stand-in under the driver's name."""
 

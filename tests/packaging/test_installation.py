@@ -57,6 +57,7 @@ def test_an_installation_compiles_and_runs_a_hub_model(requirement, tmp_path):
         run(programs / "python", "-c", "import oarlock; print(oarlock.__file__)", folder=tmp_path)
     ).is_relative_to(tmp_path)
     check_a_backend_in_cpp(programs, tmp_path)
+    check_a_new_backend(programs, tmp_path)
 
 
 def check_a_backend_in_cpp(programs, folder):
@@ -69,3 +70,10 @@ def check_a_backend_in_cpp(programs, folder):
     run(oarlock, "compile", MODEL, "--target", "npu", "-o", "npu.oar", folder=folder)
     answer = run(oarlock, "run", "npu.oar", "--text", "An oar needs a lock", folder=folder)
     assert "Embedding of 384 values" in answer
+
+
+def check_a_new_backend(programs, folder):
+    """The wheel has the template and the suite, which needs no pytest."""
+    run(programs / "oarlock", "backend", "new", "chip", folder=folder)
+    run(programs / "pip", "install", "--no-build-isolation", "--no-deps", "./chip", folder=folder)
+    assert " 0 failed" in run(programs / "oarlock", "backend", "test", "chip", folder=folder)

@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -23,14 +22,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nccl")
-    driver, nccl = stand_in.build(folder), folder / "libnccl.so.2"
-    headers = [stand_in.TOOLKIT / "include", Path(sys.prefix, "oracles/nvidia/nccl/include")]
-    flags = ["-std=c++17", "-Wall", "-Wextra", "-fwrapv", "-shared", "-fPIC"]
-    flags += [*(f"-isystem{path}" for path in headers), "-I", HERE.parents[1] / "runtime/devices"]
-    linking = [driver, "-Wl,-soname,libnccl.so.2", "-o", nccl]
-    subprocess.run(["c++", *flags, HERE / "nccl_stand_in.cpp", *linking], check=True)
-    return driver, nccl
+    return stand_in.build_with_nccl(tmp_path_factory.mktemp("nccl"))
 
 
 def start(count, libraries):

@@ -43,6 +43,9 @@ def add_backend_actions(parser: argparse.ArgumentParser, positive: Callable[[str
         "-v", "--verbose", action="store_true", help="print every case, and why one is unsupported"
     )
     test.add_argument(
+        "-x", "--exit-first", action="store_true", help="start no more work after a failure"
+    )
+    test.add_argument(
         "--device", metavar="D", help="a numbered device, or a device library's path, to run on"
     )
     test.add_argument(

@@ -66,7 +66,9 @@ def _run(subject: Subject, names: Sequence[str], options: argparse.Namespace) ->
             if obstacle is not None:
                 report(setup := Outcome(reports.SETUP, Status.FAILED, f"cannot {verb}: {obstacle}"))
                 return [setup]
-        return suite.Suite(subject, report).run(names, processes, options.timeout)
+        return suite.Suite(subject, report, options.exit_first).run(
+            names, processes, options.timeout
+        )
 
 
 def _summarize(subject: Subject, outcomes: Sequence[Outcome], seconds: float) -> list[str]:
@@ -75,5 +77,5 @@ def _summarize(subject: Subject, outcomes: Sequence[Outcome], seconds: float) ->
     rows = [[group, *(str(counts[group, status]) for status in Status)] for group in groups]
     totals = Counter(outcome.status for outcome in outcomes)
     total = ", ".join(f"{totals[status]} {status}" for status in Status)
-    table = format_table([["", *Status], *rows], right=(1, 2, 3))
+    table = format_table([["group", *Status], *rows], right=(1, 2, 3))
     return [*table, f"{subject.target}: {total} in {seconds:.1f} s"]

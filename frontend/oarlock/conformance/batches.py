@@ -25,8 +25,8 @@ from oarlock_dialects.program import Program, output_names
 from oarlock_runtime import Error, load
 
 
-def compile_batch(batch: Batch, subject: Subject, binds: bool = False) -> Contents:
-    program = batch.program.copy()
+def compile_copy(original: Program, subject: Subject, binds: bool = False) -> Contents:
+    program = original.copy()
     if not binds:
         fix_weights(program)
     return pipeline.compile_program(
@@ -35,14 +35,14 @@ def compile_batch(batch: Batch, subject: Subject, binds: bool = False) -> Conten
 
 
 def fallbacks_of(contents: Contents) -> list[dict[str, str]]:
-    return json.loads(contents.sections["summary"]).get("fallbacks") or []
+    return list(json.loads(contents.sections["summary"])["fallbacks"])
 
 
 def run_batch(subject: Subject, names: Sequence[str]) -> Iterator[Outcome]:
     """It raises if the fault cannot be put down to one case. The caller then splits the batch."""
     start, binds = time.monotonic(), names[0].startswith("models/")
     batch = Batch.of([CASES[name] for name in names])
-    contents = compile_batch(batch, subject, binds)
+    contents = compile_copy(batch.program, subject, binds)
     failures: dict[str, str] = {}
     with tempfile.TemporaryDirectory() as folder:
         write_artifact(contents, artifact := Path(folder, "cases.oar"))
@@ -61,15 +61,18 @@ def run_batch(subject: Subject, names: Sequence[str]) -> Iterator[Outcome]:
 
     seconds, fallbacks = (time.monotonic() - start) / len(names), fallbacks_of(contents)
     for name in names:
-        reasons = (f"{f['op']}: {f['reason']}" for f in fallbacks if name in f["where"].split())
-        fell_back = "; ".join(dict.fromkeys(reasons))
-        if name in failures:
-            note = f"\nsome of it ran on the CPU: {fell_back}" if fell_back else ""
-            yield Outcome(name, Status.FAILED, failures[name] + note, seconds)
-        else:
-            yield Outcome(
-                name, Status.UNSUPPORTED if fell_back else Status.PASSED, fell_back, seconds
-            )
+        yield judge(name, failures.get(name), fallbacks, seconds)
+
+
+def judge(
+    name: str, failure: str | None, fallbacks: Sequence[Mapping[str, str]], seconds: float
+) -> Outcome:
+    reasons = (f"{f['op']}: {f['reason']}" for f in fallbacks if name in f["where"].split())
+    fell_back = "; ".join(dict.fromkeys(reasons))
+    if failure is None:
+        return Outcome(name, Status.UNSUPPORTED if fell_back else Status.PASSED, fell_back, seconds)
+    note = f"\nsome of it ran on the CPU: {fell_back}" if fell_back else ""
+    return Outcome(name, Status.FAILED, failure + note, seconds)
 
 
 class _Trial:

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from oarlock.conformance import generation
 from oarlock.conformance.abi import (  # noqa: F401
     collective_checks,
     launch_checks,
@@ -28,7 +29,9 @@ _BATCH_SIZE = 48
 
 def select(patterns: Sequence[str]) -> list[str]:
     """A pattern is a case's whole name, or else a part of names, perhaps with wildcards."""
-    names = sorted([*CHECKS, *CASES], key=lambda name: GROUPS.index(group_of(name)))
+    names = sorted(
+        [*CHECKS, *CASES, generation.NAME], key=lambda name: GROUPS.index(group_of(name))
+    )
     chosen: set[str] = set()
     for pattern in patterns:
         matches = [pattern] if pattern in names else fnmatch.filter(names, f"*{pattern}*")
@@ -43,8 +46,11 @@ def group_of(name: str) -> str:
 
 
 class Suite:
-    def __init__(self, subject: Subject, report: Callable[[Outcome], None]) -> None:
-        self._subject, self._report = subject, report
+    def __init__(
+        self, subject: Subject, report: Callable[[Outcome], None], exit_first: bool
+    ) -> None:
+        self._subject, self._report, self._exit_first = subject, report, exit_first
+        self._has_stopped = False
         self._outcomes: dict[str, Outcome] = {}
         self._queue: deque[Job] = deque()
         # Each job that was split, and why.
@@ -54,20 +60,29 @@ class Suite:
         abi, ops, models = ([n for n in names if group_of(n) == group] for group in GROUPS)
         count = math.ceil(len(ops) / _BATCH_SIZE)
         # Dealt in turn, which spreads the slow kernels.
-        batches = [abi, models, *(ops[first::count] for first in range(count))]
+        batches = [abi, *(ops[first::count] for first in range(count))]
+        batches += [[name for name in models if name in CASES], [*set(models) - set(CASES)]]
         self._queue += map(self._job, filter(None, batches))
         run_jobs(self._queue, processes, timeout)
-        self._report_unexplained()
-        return [self._outcomes[name] for name in names]
+        if not self._has_stopped:
+            self._report_unexplained()
+        return [self._outcomes[name] for name in names if name in self._outcomes]
 
     def _job(self, names: Sequence[str]) -> Job:
-        run = run_checks if names[0] in CHECKS else run_batch
-        work = functools.partial(run, self._subject, names)
+        if names[0] in CHECKS:
+            work = functools.partial(run_checks, self._subject, names)
+        elif names[0] in CASES:
+            work = functools.partial(run_batch, self._subject, names)
+        else:
+            work = functools.partial(generation.run_generation, self._subject)
         return Job(work, self._record, functools.partial(self._split, names))
 
     def _record(self, outcome: Outcome) -> None:
         self._outcomes[outcome.name] = outcome
         self._report(outcome)
+        if self._exit_first and outcome.status == Status.FAILED:
+            self._has_stopped = True
+            self._queue.clear()
 
     def _split(self, names: Sequence[str], reason: str) -> None:
         left = [name for name in names if name not in self._outcomes]
@@ -78,7 +93,8 @@ class Suite:
         else:
             self._splits.append((names, reason))
             halves = [left[len(left) // 2 :], left[: len(left) // 2]]
-        self._queue.extendleft(map(self._job, filter(None, halves)))
+        if not self._has_stopped:
+            self._queue.extendleft(map(self._job, filter(None, halves)))
 
     def _report_unexplained(self) -> None:
         """A batch may fail although each half of it passes, and that is a failure too."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from oarlock.conformance.abi import structures
 from oarlock.conformance.abi.device import Device, Library, Queue, call, expire, part
-from oarlock.conformance.batches import compile_batch, fallbacks_of
+from oarlock.conformance.batches import compile_copy, fallbacks_of
 from oarlock.conformance.cases import CASES
 from oarlock.conformance.cases.drafting import Batch, Sizes
 from oarlock.conformance.outcomes import Subject, UnsupportedError
@@ -141,7 +141,7 @@ def _launch(
 def _compile(subject: Subject, name: str) -> Probe:
     batch = Batch.of([CASES[f"ops/{name}"]])
     alignment = find_backend(subject.target).chip().alignment
-    return Probe(batch, compile_batch(batch, subject), alignment)
+    return Probe(batch, compile_copy(batch.program, subject), alignment)
 
 
 def find_probe(subject: Subject, can_fail: bool) -> Probe:
