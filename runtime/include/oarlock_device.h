@@ -1,4 +1,4 @@
-/* Oarlock's device ABI, for plug-ins.
+/* Oarlock's device ABI, for plug-ins. docs/device-abi.md is its reference.
  *
  * A plug-in is a shared library that exports `oar_device_plugin`. The built-in devices fill in the
  * same table. A struct that starts with `struct_size` gains fields only at its end, with a new
@@ -264,7 +264,7 @@ typedef struct oar_device_api {
                                 void *destination, oar_device_error *error);
 
   /* Waits for the queue, then reports its fault and clears it. Ends every call, failed or not,
-   * and precedes each collective that goes through the host. */
+   * and precedes each collective that goes through the host and each turn of the CPU. */
   oar_device_status (*synchronize)(oar_device_queue *queue, oar_device_fault *fault,
                                    oar_device_error *error);
 } oar_device_api;
