@@ -33,6 +33,7 @@ from oarlock_dialects.operations import attribute
 _LANE = "lane"
 _STORES = ("llvm.store", "llvm.intr.masked.store")
 _INDENT = "  "
+_TEST, _BRANCH = Spellings.uniform_test, Spellings.uniform_branch
 
 
 def print_kernels(module: ir.Operation, spellings: Spellings) -> str:
@@ -55,6 +56,14 @@ def _space(value: ir.Value) -> int | None:
     """None if it is no pointer."""
     kind = element_type(value.type)
     return llvm.PointerType(kind).address_space if str(kind).startswith("!llvm.ptr") else None
+
+
+def _has_barrier(region: ir.Region) -> bool:
+    return any(
+        op.name == "gpu.barrier" or any(map(_has_barrier, op.regions))
+        for block in region
+        for op in operations.ops_in(block)
+    )
 
 
 class _Printer:
@@ -333,6 +342,8 @@ class _Printer:
         self._assign(carried, initial)
         name, kind = self._name(counter), c_type(counter.type)
         test = f"{signed(name, kind)} < {signed(self._texts[stop], kind)}"
+        if self._spellings.uniform_test != _TEST and _has_barrier(op.regions[0]):
+            test = self._spellings.uniform_test.format(test)
         head = f"for ({kind} {name} = {self._texts[start]}; {test}; {name} += {self._texts[step]})"
         with self._nested(head):
             self._block(operations.body(op), carried)
@@ -349,9 +360,14 @@ class _Printer:
 
     def _if(self, op: ir.Operation) -> None:
         self._variables(list(op.results))
-        for head, region in zip(
-            (f"if ({self._texts[op.operands[0]]})", "else"), op.regions, strict=True
-        ):
+        condition, uniform = self._texts[op.operands[0]], self._spellings.uniform_branch
+        heads = [f"if ({condition})", "else"]
+        if uniform != _BRANCH and any(map(_has_barrier, op.regions)):
+            heads = [
+                (uniform if _has_barrier(region) else _BRANCH).format(test)
+                for region, test in zip(op.regions, (condition, f"!{condition}"), strict=True)
+            ]
+        for head, region in zip(heads, op.regions, strict=True):
             for block in region:
                 with self._nested(head):
                     self._block(block, list(op.results))

@@ -32,6 +32,10 @@ class Spellings:
     buffer_prologue: str = ""
     # Makes an integer literal one of 64 bits.
     long_suffix: str = "ll"
+    # For loops and branches with a barrier inside, which all threads take together: the test of a
+    # loop, and the head of a branch. Each takes the condition.
+    uniform_test: str = "{}"
+    uniform_branch: str = "if ({})"
     # For a target that has templates: the parameter for a tensor map, which takes name, and the
     # head of a lambda, which takes the parameters.
     tensor_map_parameter: str = ""

@@ -1,0 +1,1 @@
+"""An Oarlock backend for AMD's gfx942."""

@@ -1,0 +1,1 @@
+"""An Oarlock backend for OpenCL 1.2."""
