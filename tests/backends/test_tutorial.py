@@ -1,6 +1,6 @@
 """Follows docs/backend-tutorial.md in an environment of its own.
 
-A block's first line names its file. In quoted code and in output, `...` stands for what is left out.
+A block's first line names its file. In quoted code and in output, `...` stands for any text.
 """
 
 import os
