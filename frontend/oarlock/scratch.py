@@ -19,11 +19,13 @@ def fix_weights(program: Program) -> None:
     dataclasses.replace(Naming.of(program), obstacle="it is only measured").record(program)
 
 
-def load_contents(contents: Contents, threads: int | None = None) -> Model:
+def load_contents(
+    contents: Contents, threads: int | None = None, device: str | None = None
+) -> Model:
     """The runtime maps the file, which so outlives its folder."""
     try:
         with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
             write_artifact(contents, path := Path(folder, "scratch.oar"))
-            return load(path, threads=threads)
+            return load(path, device, threads)
     except OSError as error:
         raise CompileError(f"cannot write a temporary artifact: {error.strerror}") from None

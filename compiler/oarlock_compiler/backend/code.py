@@ -29,6 +29,8 @@ class Binary:
     features: tuple[str, ...] = ()
     # What `--dump-dir` keeps of it, by file name.
     files: Mapping[str, bytes] = field(default_factory=dict)
+    # The text of the listing, if the code was made from it. That spares a call of `listing`.
+    listing: str | None = None
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,13 @@ class Recorder:
     """The pipeline tells it of each step of one run, and then asks for the section."""
 
     def __init__(self) -> None:
-        self._bytes = io.BytesIO()
-        self._archive = zipfile.ZipFile(self._bytes, "w")
+        self._members: dict[str, str] = {}
         self._index: dict[str, Any] = {"version": VERSION, "stages": [], "listings": []}
         self._passes: list[dict[str, str]] = []
         self._running: str | None = None
         self._work: dict[str, Work | None] = {}
-        # The module as it was last seen, in both forms, and the member that holds it.
-        self._bytecode, self._text, self._member = b"", "", ""
+        # The module as it was last seen, and the member that holds its text.
+        self._bytecode, self._member = b"", ""
 
     def begin(self, program: Program, stage: str) -> None:
         self._index["source_lines"] = read_source_lines(program)
@@ -46,14 +45,18 @@ class Recorder:
         self._passes = []
 
     def add_listing(self, stage: str, suffix: str, text: str) -> None:
-        self._write(stage + suffix, text)
+        self._members[stage + suffix] = text
         self._index["listings"].append({"name": stage, "text": stage + suffix})
 
     def finish(self, program: Program) -> bytes:
         index = self._index | describe_steps(program, self._work)
-        self._write(INDEX, json.dumps(index, separators=(",", ":")))
-        self._archive.close()
-        return self._bytes.getvalue()
+        members = {INDEX: json.dumps(index, separators=(",", ":")), **self._members}
+        section = io.BytesIO()
+        with zipfile.ZipFile(section, "w") as archive:
+            for name, text in members.items():
+                # A `ZipInfo` has a fixed date, so that equal runs give equal artifacts.
+                archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+        return section.getvalue()
 
     def _end_pass(self, program: Program) -> None:
         if (name := self._running) is None:
@@ -75,10 +78,6 @@ class Recorder:
             return
         self._bytecode = bytecode.getvalue()
         text = str(module.get_asm(enable_debug_info=True, assume_verified=True))
-        if text != self._text:
-            self._text, self._member = text, f"{len(self._archive.filelist):02}-{label}.mlir"
-            self._write(self._member, text)
-
-    def _write(self, name: str, text: str) -> None:
-        # A `ZipInfo` has a fixed date, so that equal runs give equal artifacts.
-        self._archive.writestr(zipfile.ZipInfo(name), text, zipfile.ZIP_DEFLATED)
+        if text != self._members.get(self._member):
+            self._member = f"{len(self._members):02}-{label}.mlir"
+            self._members[self._member] = text

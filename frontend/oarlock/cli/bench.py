@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import json
 import statistics
 import time
-from collections import defaultdict
+import warnings
 
 import numpy as np
 
 from oarlock.cli.call import Call, prepare_call
+from oarlock.cli.destinations import check_output_file
 from oarlock.cli.formatting import format_seconds, format_shape, format_table
-from oarlock.cli.ranks import decide_together
+from oarlock.cli.ranks import decide_together, is_first_rank
+from oarlock.inspection.profile import (
+    Profile,
+    Sample,
+    median_samples,
+    profile_of,
+    profile_of_labels,
+)
+from oarlock.inspection.profile_tables import profile_rows
+from oarlock.inspection.record import Record
+from oarlock.inspection.subject import Summary
+from oarlock.inspection.terminal import show
+from oarlock.inspection.trace import write_trace
 from oarlock.npz import Arrays
-from oarlock_runtime import Model
+from oarlock_compiler.inspection import SECTION
+from oarlock_runtime import Error, Model
 
 _WARM_UP_SECONDS = 0.3
 _TIMED_SECONDS = 2.0
 _FEWEST_RUNS = 5
-_PROFILED_RUNS = 5
-_KERNELS_SHOWN = 20
+_PROFILED_SECONDS = 0.5
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -29,6 +44,9 @@ def execute(options: argparse.Namespace) -> None:
 
         gemms.execute(options)
         return
+    if options.trace and is_first_rank(options):
+        for source in filter(None, (options.artifact, options.inputs, options.weights)):
+            check_output_file(options.trace, source)
     call = prepare_call(options)
     call.inputs = call.inputs or _made_up_inputs(call.model)
     _time_calls(options, call, runs=1, seconds=_WARM_UP_SECONDS)
@@ -45,9 +63,12 @@ def execute(options: argparse.Namespace) -> None:
         ("fastest", format_seconds(min(times))),
         ("slowest", format_seconds(max(times))),
     ]
-    print("\n".join(format_table(rows)))
-    if options.profile:
-        print("\n" + "\n".join(_profile(call)))
+    show(format_table(rows))
+    if options.profile or options.trace:
+        profile = _profile(options, call)
+        if options.trace and is_first_rank(options):
+            write_trace(profile, options.artifact.name, options.trace)
+        show(profile_rows(profile))
 
 
 def _made_up_inputs(model: Model) -> Arrays:
@@ -73,24 +94,34 @@ def _time_calls(options: argparse.Namespace, call: Call, runs: int, seconds: flo
     return times
 
 
-def _profile(call: Call) -> list[str]:
-    runs = [call.model._profile_run(call.inputs) for _ in range(_PROFILED_RUNS)]
-    seconds: dict[str, float] = defaultdict(float)
-    labels: dict[str, list[str]] = defaultdict(list)
-    for samples in zip(*runs, strict=True):
-        kernel, label, _ = samples[0]
-        seconds[kernel] += statistics.median(sample[2] for sample in samples)
-        labels[kernel].append(label)
+def _profile(options: argparse.Namespace, call: Call) -> Profile:
+    runs: list[list[Sample]] = []
+    deadline = time.perf_counter() + _PROFILED_SECONDS
+    while len(runs) < (options.runs or _FEWEST_RUNS) or (
+        not options.runs and decide_together(options, time.perf_counter() < deadline)
+    ):
+        runs.append(call.model._profile_run(call.inputs))
+    samples, native = median_samples(runs), call.model._native
+    if (section := native.section(SECTION)) is None:
+        warnings.warn("there are no rates: it was compiled with --no-inspection", stacklevel=1)
+        return profile_of_labels(samples)
+    record, summary = Record(section), json.loads(native.section("summary") or "{}")
+    dimensions = record.dimensions_of({name: array.shape for name, array in call.inputs.items()})
+    return _with_limits(options, profile_of(samples, record, summary, dimensions), summary)
 
-    total = sum(seconds.values()) or 1.0
 
-    def row(time: float, launches: int, kernel: str, label: str) -> tuple[str, ...]:
-        return f"{time / total:.1%}", format_seconds(time), str(launches), kernel, label
+def _with_limits(options: argparse.Namespace, profile: Profile, summary: Summary) -> Profile:
+    # Only this needs the compiler, which is slow to import.
+    from oarlock.api import public_errors
+    from oarlock.inspection.probes import Probes
 
-    ranked = sorted(seconds, key=seconds.__getitem__, reverse=True)
-    rows = [row(seconds[k], len(labels[k]), k, labels[k][0]) for k in ranked[:_KERNELS_SHOWN]]
-    if rest := ranked[_KERNELS_SHOWN:]:
-        launches = sum(len(labels[kernel]) for kernel in rest)
-        rows.append(row(sum(map(seconds.__getitem__, rest)), launches, f"{len(rest)} others", ""))
-    header = ("share", "time", "launches", "kernel", "first launched by")
-    return format_table([header, *rows], right=[0, 1, 2])
+    agree = functools.partial(decide_together, options)
+    probes = Probes(summary["target"], options.device, options.threads, summary["mesh"], agree)
+    precisions = {each.precision for each in profile.steps if not each.step.on_cpu}
+    largest = max((each.step.bytes for each in profile.steps), default=0)
+    try:
+        with public_errors():
+            return profile.bounded_by(probes.measure(precisions, max(profile.footprint, largest)))
+    except Error as error:
+        warnings.warn(f"the limits could not be measured: {error}", stacklevel=1)
+        return profile

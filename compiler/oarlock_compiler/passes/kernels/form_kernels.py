@@ -80,6 +80,7 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
             snapshot_stored_value(op)
 
     stored: dict[ir.Value, ir.Value] = {}
+    located: set[ir.Value] = set()
     for group in find_groups(function, ranges):
         members = _in_order_of_use(group.ops)
         results = [op.result for op in members if op.result in group.side_results]
@@ -90,8 +91,11 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
             kernels[structure] = f"{principal.name.removeprefix('oar.')}_{len(kernels)}"
             with ir.InsertionPoint(function), principal.location:
                 _outline(kernels[structure], members, inputs, results)
-        # A shared kernel has the locations of its first launch, so each launch keeps its own.
-        places = ir.Location.fused([op.location for op in (principal, *members)])
+        # A shared kernel has the locations of its first launch, so each launch keeps its own. An op
+        # in several groups counts for the first: most are equal ops of many layers, made one.
+        own = [op for op in members if op.result not in located]
+        located.update(op.result for op in own)
+        places = ir.Location.fused([op.location for op in (principal, *own)])
         launch = _launch(kernels[structure], members, inputs, results, places)
         if is_fallback(members[-1]):
             mark_launch(launch, _refusals(members))

@@ -1,4 +1,4 @@
-"""From LLVM IR to a shared object, through `opt`, `llc` and the system's linker."""
+"""From LLVM IR to a shared object, through `opt`, `llc`, `llvm-mc` and the system's linker."""
 
 from __future__ import annotations
 
@@ -36,14 +36,18 @@ def llvm_tool(name: str) -> str:
 
 
 def assembly(llvm_ir: str, processor: Processor) -> str:
-    return _generate(llvm_ir, processor, "asm").decode()
+    machine = [f"-mtriple={_triple(processor)}", *_instructions(processor)]
+    optimized = _run([llvm_tool("opt"), *machine, *_OPTIMIZER_FLAGS], llvm_ir.encode())
+    return _run([llvm_tool("llc"), *machine, "-O2", "-relocation-model=pic"], optimized).decode()
 
 
-def shared_object(llvm_ir: str, processor: Processor) -> bytes:
+def shared_object(assembly: str, processor: Processor) -> bytes:
+    """From text, since `oarlock inspect` shows that, and `llc` is too slow to run twice."""
+    assemble = [llvm_tool("llvm-mc"), f"-triple={_triple(processor)}", *_instructions(processor)]
     linker = find_linker(processor)
     with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
         source, library = Path(folder, "kernels.o"), Path(folder, "kernels.so")
-        source.write_bytes(_generate(llvm_ir, processor, "obj"))
+        source.write_bytes(_run([*assemble, "-filetype=obj"], assembly.encode()))
         _run(
             [linker, "-shared", "-z", "defs", "-z", "noexecstack", "-o", str(library), str(source)]
         )
@@ -60,12 +64,13 @@ def find_linker(processor: Processor) -> str:
     raise CompileError(f"no linker for {architecture} was found; install {package} or lld")
 
 
-def _generate(llvm_ir: str, processor: Processor, file_type: str) -> bytes:
-    machine = [f"-mtriple={processor.architecture}-linux-gnu", f"-mcpu={processor.instruction_set}"]
-    machine.append("-mattr=" + ",".join(f"+{feature}" for feature in processor.features))
-    optimized = _run([llvm_tool("opt"), *machine, *_OPTIMIZER_FLAGS], llvm_ir.encode())
-    flags = ["-O2", "-relocation-model=pic", f"-filetype={file_type}"]
-    return _run([llvm_tool("llc"), *machine, *flags], optimized)
+def _triple(processor: Processor) -> str:
+    return f"{processor.architecture}-linux-gnu"
+
+
+def _instructions(processor: Processor) -> list[str]:
+    features = ",".join(f"+{feature}" for feature in processor.features)
+    return [f"-mcpu={processor.instruction_set}", f"-mattr={features}"]
 
 
 def _run(command: list[str], source: bytes = b"") -> bytes:
