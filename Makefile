@@ -8,8 +8,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 WORKERS ?= 2
 export PATH := $(BIN):$(PATH)
 
-C_SOURCES := $(shell find dialects runtime examples tests -name '*.[ch]' -o -name '*.cpp')
-NATIVE_SOURCES := CMakeLists.txt $(C_SOURCES) \
+# $(call sources,FOLDERS,TESTS) lists the files that pass find's tests, and are not built.
+sources = $(shell find $(1) \( -name build -o -name __pycache__ \) -prune -o -type f \( $(2) \) -print)
+C_SOURCES := $(call sources,dialects runtime examples tests,-name '*.[ch]' -o -name '*.cpp')
+BACKEND_SOURCES := $(call sources,examples/backends,-true)
+# Debian's packages: for the hip and opencl backends, the OpenBLAS example, and the HTML report.
+TEST_PROGRAMS := clang-22 lld-22 llvm-22 ocl-icd-opencl-dev pocl-opencl-icd libopenblas0-pthread \
+	chromium
+NATIVE_SOURCES := CMakeLists.txt $(filter dialects/% runtime/%,$(C_SOURCES)) \
 	$(shell find dialects runtime -name CMakeLists.txt -o -name '*.td')
 FORMATTED := $(C_SOURCES) \
 	$(shell find compiler tests -name '*.cu' -o -name '*.cuh') \
@@ -20,8 +26,8 @@ install = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["$(1)"]["$(2)"], sep="\n")' \
 	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
-.PHONY: help setup demo test test-python test-lit test-runtime lint format docs \
-	test-models test-slow test-packaging bench bench-attention bench-generation bench-int8 \
+.PHONY: help setup backends demo test test-python test-lit test-runtime lint format docs \
+	test-models test-slow test-random fuzz test-packaging bench bench-attention bench-generation bench-int8 \
 	bench-ranks bench-perplexity bench-costs bench-planning llama-cpp gpu-bundle
 .NOTPARALLEL:
 
@@ -30,15 +36,17 @@ help: ## List the targets
 
 setup: .venv/built ## Make .venv, and build Oarlock into it
 
+backends: .venv/backends ## Also install the example backends, and the programs that the tests need
+
 demo: setup ## Compile a Hub model, run it, and compare it with PyTorch
 	$(BIN)/python examples/demo.py
 
 test: test-python test-lit test-runtime lint ## Run all that CI runs
 
-test-python: setup ## Run pytest
+test-python: backends ## Run pytest
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal
 
-test-lit: setup ## Run the tests of the IR and the passes
+test-lit: backends ## Run the tests of the IR and the passes
 	$(BIN)/lit --succinct --verbose lit_tests
 
 test-runtime: setup ## Run the runtime's C tests under ASan and UBSan
@@ -47,7 +55,7 @@ test-runtime: setup ## Run the runtime's C tests under ASan and UBSan
 	cmake --build build/sanitized --parallel $(WORKERS)
 	ctest --test-dir build/sanitized --output-on-failure --no-tests=error
 
-lint: setup ## Check style, types and the direction of imports
+lint: backends ## Check style, types and the direction of imports
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -63,14 +71,25 @@ docs: setup ## Write docs/dialect.md from the dialect's definitions
 	$(BIN)/python dialects/write_reference.py > build/dialect.md
 	mv build/dialect.md docs/dialect.md
 
-test-models: setup ## Compare every model with PyTorch (downloads 2.5 GB)
+test-models: backends ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
 		tests/quantization/test_real_recipes.py -m "not slow"
-	$(PYTEST) tests/experts tests/sharding -m all_models
+	$(PYTEST) tests/experts tests/sharding tests/backends -m all_models
 
-test-slow: setup ## Run the tests that take minutes or gigabytes
+test-slow: backends ## Run the tests that take minutes or gigabytes
 	@command -v mpiexec.openmpi > /dev/null || .ci/install openmpi-bin
 	$(PYTEST) -m slow
+
+test-random: setup ## Compare 5,000 random programs with the interpreter, on cpu and simt
+	OMP_NUM_THREADS=1 $(BIN)/python tests/compiler/run_random_programs.py $(ARGS)
+
+fuzz: setup ## Fuzz the artifact loader for ten minutes, under ASan and UBSan
+	@.ci/install clang-22 libclang-rt-22-dev
+	CC=clang-22 cmake -S runtime -B build/fuzz -DOARLOCK_BUILD_TESTS=ON -DOARLOCK_SANITIZE=ON \
+		-DOARLOCK_FUZZ=ON -DPython_EXECUTABLE=$(BIN)/python
+	cmake --build build/fuzz --parallel $(WORKERS) --target fuzz_loader
+	$(BIN)/python tests/runtime/fuzz_seeds.py build/fuzz/corpus
+	cd build/fuzz && tests/fuzz_loader corpus -max_total_time=600 -max_len=100000 -timeout=30 $(ARGS)
 
 test-packaging: setup ## Install from a wheel and from git, and run each outside the checkout
 	$(PYTEST) tests/packaging -m packaging
@@ -127,7 +146,13 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 
 .venv/built: .venv/tools $(NATIVE_SOURCES)
 	@echo "Building Oarlock"
-	@$(PIP) --no-build-isolation --editable '.[torch,cuda,mpi]'
+	@$(PIP) --no-build-isolation --editable '.[torch,cuda,mpi,cpp]'
+	@touch $@
+
+.venv/backends: .venv/built $(BACKEND_SOURCES)
+	@echo "Installing the example backends"
+	@! command -v dpkg-query > /dev/null || .ci/install $(TEST_PROGRAMS)
+	@$(PIP) --no-build-isolation --no-deps --force-reinstall $(wildcard examples/backends/*/)
 	@touch $@
 
 .venv/peers: .venv/tools

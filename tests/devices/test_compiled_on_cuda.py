@@ -42,6 +42,33 @@ def test_the_host_build_gives_the_right_answers(driver, load, compiled):
         model(np.array([3, 50]))
 
 
+@pytest.fixture
+def partly_on_the_cpu():
+    from picky_backend import picky
+
+    import oarlock
+
+    def function(x, written):
+        written += oarlock.sin(written)
+        return oarlock.tanh(oarlock.tanh(x) @ x), x @ x
+
+    with picky(["sin", "tanh"], on_gpu=True) as target, pytest.warns(match="run on the CPU"):
+        return oarlock.compile(
+            function, (np.zeros((8, 8), np.float32),) * 2, target=target
+        )._contents
+
+
+def test_tensors_on_the_gpu_reach_kernels_that_fall_back(driver, load, partly_on_the_cpu):
+    model = load(partly_on_the_cpu)
+    for x, before in RANDOM.standard_normal((2, 2, 8, 8), np.float32):
+        written = GpuArray(driver, before)
+        outputs = model(GpuArray(driver, x), written)
+        results = [*(to_host(driver, output) for output in outputs), written.whole()]
+        expected = [np.tanh(np.tanh(x) @ x), x @ x, before + np.sin(before)]
+        for actual, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("compiled", "gpu"), [("cuda:sm_80", 86), ("cuda:sm_90", 90)], indirect=["compiled"]
 )
