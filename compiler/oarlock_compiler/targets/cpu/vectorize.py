@@ -24,6 +24,7 @@ from oarlock_compiler.targets.cpu.grouped_kernels import build_single_rows, buil
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
 from oarlock_compiler.targets.cpu.processor import Processor, find_processor
 from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, can_stream, serves_one_row
+from oarlock_compiler.targets.cpu.store_masks import hide_store_masks
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import Generic, generics_of
 from oarlock_compiler.targets.loops.groups import Groups, grouped_op
@@ -62,6 +63,8 @@ class Vectorize(Pass):
                     declare_kernel(kernel, launches)
             imports.define()
         run_upstream("canonicalize, cse", code)
+        if "avx512f" in processor.features:
+            hide_store_masks(code)
 
     def _launch(
         self, symbol: str, kernel: ir.Operation, ranges: Ranges, build: Build

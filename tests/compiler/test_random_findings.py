@@ -1,0 +1,23 @@
+"""What random programs have found, each in its smallest form."""
+
+import ctypes
+
+import numpy as np
+import pytest
+from compiled import program_of
+
+from oarlock_compiler import pipeline
+from oarlock_dialects import dtypes, ops
+
+
+@pytest.mark.parametrize("element", [dtypes.BF16, dtypes.I8, dtypes.I16], ids=str)
+def test_a_tail_of_one_narrow_element_is_stored_alone(element, tmp_path):
+    """The kernel is called directly, so that the memory after its result can be seen."""
+    x, memory = np.arange(17, dtype=np.int32) % 11, np.full(24, 7, element)
+    program = program_of(lambda x: [ops.cast(ops.elementwise("mul", x, x), element)], x)
+    contents = pipeline.compile_program(program, "cpu")
+    (tmp_path / "kernels.so").write_bytes(contents.code)
+    kernel = ctypes.CDLL(tmp_path / "kernels.so")[contents.plan.kernels[0]]
+    buffers = (ctypes.c_void_p * 2)(x.ctypes.data, memory.ctypes.data)
+    kernel(buffers, None, ctypes.c_int64(0), ctypes.c_int64(1), None, None)
+    assert memory.tolist() == [*(x * x), *[7] * 7]
