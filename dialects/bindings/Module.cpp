@@ -3,6 +3,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <csignal>
+#include <unistd.h>
+
 #include "mlir-c/Bindings/Python/Interop.h"
 #include "oar/CInterface.h"
 
@@ -70,6 +73,30 @@ template <typename Handle> Handle unwrap(nb::handle object, Handle (*fromCapsule
   return handle;
 }
 
+// Until the next call with no message, a crash prints this one and exits with 1.
+void exitOnCrash(const std::string &message) {
+  static std::string lastWords;
+  static char spareStack[1 << 16];
+  static struct {
+    int signal;
+    struct sigaction earlier;
+  } crashes[] = {{SIGABRT, {}}, {SIGSEGV, {}}, {SIGILL, {}}, {SIGFPE, {}}, {SIGTRAP, {}}};
+  static stack_t earlierStack;
+  if (message.empty() == lastWords.empty())
+    return;
+  lastWords = message;
+  struct sigaction action = {};
+  action.sa_flags = SA_ONSTACK;
+  action.sa_handler = [](int) {
+    [[maybe_unused]] ssize_t written = write(STDERR_FILENO, lastWords.data(), lastWords.size());
+    _exit(1);
+  };
+  stack_t stack = {spareStack, 0, sizeof spareStack};
+  message.empty() ? sigaltstack(&earlierStack, nullptr) : sigaltstack(&stack, &earlierStack);
+  for (auto &[signal, earlier] : crashes)
+    message.empty() ? sigaction(signal, &earlier, nullptr) : sigaction(signal, &action, &earlier);
+}
+
 } // namespace
 
 NB_MODULE(_native, module) {
@@ -103,6 +130,7 @@ NB_MODULE(_native, module) {
     return toPython(Size::max(fromPython(a), fromPython(b)));
   });
 
+  module.def("exit_on_crash", exitOnCrash);
   module.def("load_dialect", [](nb::handle context) {
     oar::loadDialect(unwrap(context, mlirPythonCapsuleToContext));
   });

@@ -6,11 +6,12 @@ import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from mlir import ir
 
-from oarlock_dialects import operations, ops, sizes, tensors
+from oarlock_dialects import operations, ops, parsing, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
@@ -41,10 +42,7 @@ class Program:
 
     @staticmethod
     def parse_file(path: str) -> Program:
-        try:
-            return Program(ir.Module.parseFile(path, CONTEXT))
-        except ir.MLIRError as error:
-            raise CompileError(operations.diagnostic_text(error)) from None
+        return Program(parsing.parse_file(Path(path)))
 
     def copy(self) -> Program:
         """Passes rewrite a program in place. The weights' data is shared."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.causes import first_line
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_runtime import Error
 
@@ -29,7 +30,7 @@ def read_npz(path: Path, dtypes: Mapping[str, str]) -> Arrays:
         raise Error(f"cannot read {path}: {error.strerror or error}") from None
     except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise Error(
-            f"{path} is not a .npz file of plain arrays: {error}\n"
+            f"{path} is not a .npz file of plain arrays: {first_line(error)}\n"
             "Write it with numpy.savez(path, name=array, ...)."
         ) from None
     for name, array in arrays.items():

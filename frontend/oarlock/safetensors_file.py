@@ -15,6 +15,7 @@ import numpy as np
 from oarlock_compiler.artifact.writer import SAFETENSORS_DTYPES
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.limits import MOST_HEADER_BYTES
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
@@ -57,6 +58,8 @@ def read_safetensors(path: Path) -> dict[str, Array]:
         start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
         if start > len(mapped):
             raise ValueError("the header is cut short")
+        if start - _LENGTH_BYTES > MOST_HEADER_BYTES:
+            raise ValueError(f"its header is larger than the limit of {MOST_HEADER_BYTES:,} bytes")
         entries = json.loads(mapped[_LENGTH_BYTES:start])
         data = np.frombuffer(mapped, np.uint8)[start:]
         return {
@@ -66,7 +69,7 @@ def read_safetensors(path: Path) -> dict[str, Array]:
         }
     except OSError as error:
         raise CompileError(f"cannot read {path}: {error.strerror}") from None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise CompileError(f"{path} is not a valid safetensors file: {error}") from None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -13,10 +14,12 @@ from oarlock.extras import require_torch_extra
 from oarlock.request import Examples, Trust
 from oarlock.safetensors_file import read_safetensors
 from oarlock.weights import Weights, checked_weights, choose_weights, require_data
+from oarlock_compiler.edited_ir import blaming
 from oarlock_compiler.parameters import CHECKPOINT, WEIGHTLESS
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
+from oarlock_runtime import Error
 
 _KINDS = "a Hub id, a model folder, a .pt2 file or a .mlir file"
 
@@ -86,8 +89,13 @@ def _with_weights(source: Source, weights: Weights) -> Source:
 
 def parse_ir(path: Path) -> Program:
     """The program in a `.mlir` file, without its weights."""
-    _check_readable(path)
     return Program.parse_file(os.fspath(path))
+
+
+def blaming_ir(model: object) -> contextlib.AbstractContextManager[None]:
+    """Around all that is done with a model, in case it is a `.mlir` file."""
+    name = os.fsdecode(model) if isinstance(model, str | os.PathLike) else ""
+    return blaming(name, Error) if name.endswith(".mlir") else contextlib.nullcontext()
 
 
 def _import_named(

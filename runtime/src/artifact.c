@@ -12,6 +12,8 @@
 #include "error.h"
 
 enum { FORMAT_VERSION = 1, REGION_ALIGNMENT = 64 };
+/* The safetensors format's own limit. */
+enum { MAX_HEADER_BYTES = 100 * 1000 * 1000 };
 
 /* How the directory starts. The first two fields are the same in every format version. */
 typedef struct preamble {
@@ -105,6 +107,10 @@ static oar_status find_directory(const oar_artifact *artifact, size_t *start, pr
   memcpy(&json_size, artifact->file, sizeof json_size);
   if (json_size > artifact->file_size - sizeof json_size)
     return fail_early_end(artifact, error);
+  if (json_size > MAX_HEADER_BYTES)
+    return oar_fail(error, OAR_INVALID_ARTIFACT,
+                    "the artifact's header has %" PRIu64 " bytes, and the limit is %d", json_size,
+                    MAX_HEADER_BYTES);
   *start = sizeof json_size + json_size;
   size_t left = artifact->file_size - *start;
   if (memcmp(artifact->file + *start, "OARLOCK", left < 8 ? left : 8) != 0)

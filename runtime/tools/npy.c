@@ -34,6 +34,9 @@ static oar_dtype parse_dtype(const char *text, oar_dtype wanted) {
   return OAR_DTYPE_NONE;
 }
 
+/* NumPy's own limit. */
+enum { MAX_HEADER_BYTES = 10000 };
+
 /* What follows `key` in the header, or an empty string. */
 static const char *after(const char *header, const char *key) {
   const char *found = strstr(header, key);
@@ -67,9 +70,12 @@ static size_t read_header(const unsigned char *data, size_t size, char *text, si
 
 oar_status npy_view(unsigned char *data, size_t size, const oar_tensor_info *info,
                     oar_tensor *tensor, int64_t *strides, oar_error *error) {
-  char header[1024], code[32] = "unknown";
+  char header[MAX_HEADER_BYTES], code[32] = "unknown";
   size_t start = read_header(data, size, header, sizeof header);
   *tensor = (oar_tensor){.data = data + start};
+  if (start > MAX_HEADER_BYTES)
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "input '%s' has a header of more than %d bytes",
+                    info->name, MAX_HEADER_BYTES);
   if (start == 0 || !parse_shape(after(header, "'shape': ("), tensor))
     return oar_fail(error, OAR_INVALID_ARGUMENT, "input '%s' is not an array of at most %d axes",
                     info->name, OAR_MAX_RANK);

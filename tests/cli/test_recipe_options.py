@@ -102,11 +102,11 @@ def test_a_text_is_the_same_however_it_was_saved(start, newline, tmp_path):
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "a.txt holds no text"),
-        ("a.txt", "oar".encode("utf-16"), "a.txt is neither UTF-8 text nor named .npz"),
-        ("a.txt", "oar".encode("utf-16-le"), "a.txt is neither UTF-8 text nor named .npz"),
+        ("a.txt", "oar\nÅre".encode("cp1252"), "a.txt:2: this is not UTF-8 text; save the file"),
+        ("a.txt", "oar".encode("utf-16-le"), "a.txt:1: this is not UTF-8 text; save the file"),
         ("a.NPZ", b"oar", "a.NPZ is not a .npz file"),
     ],
-    ids=["blank", "utf-16", "utf-16 without a mark", "no archive"],
+    ids=["blank", "cp1252", "utf-16 without a mark", "no archive"],
 )
 def test_bad_data_is_refused_before_the_model_is_looked_for(cli, name, content, message):
     Path(name).write_bytes(content)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import math
 import os
@@ -23,6 +24,8 @@ _MAGIC = b"OARLOCK\0"
 _ALIGNMENT = 64
 _CHUNK_BYTES = 8 << 20
 _HUGE_PAGE_BYTES = 2 << 20
+# safetensors' own limit, which the runtime keeps too.
+_MOST_HEADER_BYTES = 100_000_000
 _RESERVED_PREFIX = "__oarlock__/"
 
 SAFETENSORS_DTYPES = {
@@ -223,6 +226,11 @@ def _safetensors_header(
 
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(WORD_BYTES + len(text)) % _ALIGNMENT)
+    if len(text) > _MOST_HEADER_BYTES:
+        cause = (
+            f"its header would have {len(text):,} bytes, and the limit is {_MOST_HEADER_BYTES:,}"
+        )
+        raise OSError(errno.EFBIG, cause)
     return _word(len(text)) + text
 
 

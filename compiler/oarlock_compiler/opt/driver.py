@@ -31,7 +31,9 @@ def main(argv: Sequence[str]) -> int:
     options, passes = parse_options(argv)
     try:
         is_piped = options.file == "-"
-        text = decode_text(sys.stdin.buffer.read(), "-") if is_piped else read_ir(Path(options.file))
+        text = (
+            decode_text(sys.stdin.buffer.read(), "-") if is_piped else read_ir(Path(options.file))
+        )
     except CompileError as error:
         print(f"oarlock opt: {error}", file=sys.stderr)
         return 1

@@ -14,6 +14,7 @@ from oarlock.hub.preprocessing import Tokenizer
 from oarlock.npz import Arrays, read_npz
 from oarlock_compiler.generation import can_generate, is_for_step_only
 from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.decoding import decode_text
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program, input_attributes
@@ -65,16 +66,15 @@ def _checked(arrays: Arrays) -> Arrays:
 
 
 def _read_text(path: Path) -> str:
-    not_text = f"{path} is neither UTF-8 text nor named .npz"
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS)
+        with path.open("rb") as file:
+            # Enough for as many characters in any encoding.
+            data = file.read(most := 4 * (_MOST_CHARACTERS + 1))
+        text = decode_text(data, path, len(data) < most).replace("\r", "\n")[:_MOST_CHARACTERS]
     except OSError as error:
         raise CompileError(f"cannot read {path!s:.200}: {error.strerror}") from None
-    except UnicodeError:
-        raise CompileError(not_text) from None
-    if "\0" in text:
-        raise CompileError(not_text)
+    except CompileError as error:
+        raise CompileError(f"{error}, or name it .npz if it holds arrays") from None
     if not text.strip():
         raise CompileError(f"the calibration data is empty: {path} holds no text")
     return text

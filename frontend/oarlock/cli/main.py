@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 import importlib
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from oarlock.cli.arguments import parse_arguments
 
@@ -51,10 +53,26 @@ def _dispatch(argv: list[str], refuse: Callable[[str], int]) -> int:
         if "artifact" in options and not getattr(options, "gemms", False):
             status = execute_on_ranks(command.execute, options, argv)
         else:
-            status = command.execute(options)
+            with _guarding_ir(options):
+                status = command.execute(options)
     except Error as error:
         return refuse(str(error))
     return status or 0
+
+
+@contextlib.contextmanager
+def _guarding_ir(options: argparse.Namespace) -> Iterator[None]:
+    file = str(getattr(options, "model", None) or getattr(options, "file", ""))
+    with contextlib.ExitStack() as guards:
+        if file.endswith(".mlir"):
+            from oarlock.sources import blaming_ir
+            from oarlock_compiler.edited_ir import exiting_on_crash
+
+            guards.enter_context(blaming_ir(file))
+            # A crash in a kernel that `verify` runs would not be MLIR's.
+            if options.command != "verify":
+                guards.enter_context(exiting_on_crash(file))
+        yield
 
 
 def _print_error(message: str) -> None:

@@ -16,6 +16,7 @@ from oarlock.assets import CONFIG, GENERATION, PROCESSOR, TOKENIZER, TOKENIZER_C
 from oarlock.hub import fp8_layout
 from oarlock.hub.download import download
 from oarlock.request import ALLOW_PICKLE, WITHOUT_WEIGHTS, Trust
+from oarlock_dialects.decoding import decode_text
 from oarlock_dialects.errors import CompileError
 
 VOCABULARIES = (TOKENIZER, "vocab*.json", "vocab.txt", "*.model", "*.spm")
@@ -35,6 +36,7 @@ _SETTINGS = (
     "special_tokens_map.json",
 )
 _TOKENIZER_DATA = (*VOCABULARIES, "merges.txt", "normalizer.json", "chat_template.jinja")
+_TEXT_SUFFIXES = (".json", ".txt", ".jinja")
 # One file, or else an index and its shards.
 _SAFETENSORS = (("model.safetensors",), ("model.safetensors.index.json", "*.safetensors"))
 _PICKLES = (("pytorch_model.bin",), ("pytorch_model.bin.index.json", "pytorch_model*.bin"))
@@ -134,6 +136,9 @@ def _stage(source: Path, destination: Path, is_settings: bool) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
     if is_settings or source.name.endswith(".index.json"):
         destination.write_text(json.dumps(_read_settings(source)))
+    elif source.suffix in _TEXT_SUFFIXES:
+        # A byte order mark or a carriage return would become part of a token.
+        destination.write_bytes(decode_text(source.read_bytes(), source).encode())
     else:
         destination.symlink_to(source)
 
@@ -147,8 +152,7 @@ def _read_settings(path: Path) -> Any:
         }
 
     try:
-        # Given bytes, json accepts a byte order mark, which transformers does not.
-        settings = json.loads(path.read_bytes(), object_hook=without_kernels)
+        settings = json.loads(decode_text(path.read_bytes(), path), object_hook=without_kernels)
     except (RecursionError, ValueError) as error:
         raise CompileError(f"{path} is not valid JSON: {error}") from None
     expected, kind = (list, "array") if path.name == SENTENCE_MODULES else (dict, "object")

@@ -12,6 +12,8 @@
 #include "reader.h"
 #include "weights/json.h"
 
+static const char BYTE_ORDER_MARK[] = "\xEF\xBB\xBF";
+
 /* The safetensors format's own limit. */
 enum { MAX_JSON_BYTES = 100 * 1000 * 1000 };
 
@@ -194,8 +196,10 @@ static oar_status add_file(oar_checkpoint *checkpoint, int folder, const char *n
   uint64_t length = UINT64_MAX;
   if (file->size >= sizeof length)
     OAR_TRY(read_exactly(file->descriptor, name, 0, sizeof length, &length, error));
-  if (length > MAX_JSON_BYTES || sizeof length + length > file->size)
+  if (file->size < sizeof length || length > file->size - sizeof length)
     return fail_invalid(file, "", "it does not start with a whole header", error);
+  if (length > MAX_JSON_BYTES)
+    return fail_invalid(file, "", "its header is larger than the limit of 100 MB", error);
 
   oar_json json;
   OAR_TRY(read_json(file, sizeof length, length, &json, error));
@@ -236,9 +240,12 @@ static oar_status add_indexed_files(oar_checkpoint *checkpoint, int folder, oar_
   OAR_TRY(open_file(checkpoint, folder, INDEX_FILE, error));
   oar_checkpoint_file *index = checkpoint->files;
   if (index->size > MAX_JSON_BYTES)
-    return oar_fail(error, OAR_INVALID_ARGUMENT, "%s is too large", INDEX_FILE);
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "%s is larger than the limit of 100 MB",
+                    INDEX_FILE);
   oar_json json;
   OAR_TRY(read_json(index, 0, index->size, &json, error));
+  if (strncmp(json.next, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+    json.next += strlen(BYTE_ORDER_MARK);
   const char *key;
   for (bool first = true; (key = oar_json_member(&json, first)); first = false) {
     if (strcmp(key, "weight_map") != 0) {
@@ -252,7 +259,8 @@ static oar_status add_indexed_files(oar_checkpoint *checkpoint, int folder, oar_
     }
   }
   if (!oar_json_finish(&json) || checkpoint->files == index)
-    return oar_fail(error, OAR_INVALID_ARGUMENT, "%s is not JSON with a weight_map", INDEX_FILE);
+    return oar_fail(error, OAR_INVALID_ARGUMENT, "%s is not JSON with a weight_map, in UTF-8",
+                    INDEX_FILE);
   return OAR_OK;
 }
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
-from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects import limits, operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.program import Program, input_attributes, output_names
+from oarlock_dialects.program import Program, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Ranges
-from oarlock_dialects.rules import RULES
+from oarlock_dialects.rules import RULES, Kind, kind_of
 from oarlock_dialects.sizes import Size
 
 
@@ -21,13 +21,16 @@ class CheckProgram(Pass):
 
     `@forward` may hold only graph ops, and its inputs and outputs need distinct names. Every
     dimension must be declared once. At the ends of the dimensions' ranges, no size may be negative
-    and no slice may leave its operand.
+    and no slice may leave its operand. The limits on ops and axes hold.
     """
 
     name = "check-program"
 
     def run(self, program: Program) -> None:
         main, ranges = program.main(), program.ranges()
+        limits.check_op_count(len(operations.body(main).operations) - 1)
+        for value in (*operations.body(main).arguments, *returned(main)):
+            _require_axes(value, limits.MOST_OUTER_AXES, "an input or output")
         declared = [op for op in operations.ops_in(program.module.body) if op.name == "oar.dim"]
         _require_distinct("dimension", [attribute(op, "name") for op in declared])
         _require_distinct("input", [entry["oar.name"] for entry in input_attributes(main)])
@@ -39,10 +42,20 @@ class CheckProgram(Pass):
                 _require_nonnegative(size, "has a negative size", main, ranges, checked)
         for op in operations.ops_in(operations.body(main)):
             if op.name in RULES:
+                if kind_of(op) == Kind.STORED:
+                    _require_axes(op.result, limits.MOST_OUTER_AXES, "a weight or state")
+                _require_axes(op.result, limits.MOST_AXES, "a tensor")
                 for size, fault in _nonnegative_sizes(op):
                     _require_nonnegative(size, fault, op, ranges, checked)
             elif op.name not in ("oar.update", "func.return"):
                 raise CompileError(f"{operations.where(op)} is not an op of the graph")
+
+
+def _require_axes(value: ir.Value, most: int, what: str) -> None:
+    if (count := tensors.rank(value)) > most:
+        op = operations.producer(value)
+        origin = f"{operations.where(op)} gives" if op else "an input has"
+        raise CompileError(f"{origin} {count} axes, and the limit for {what} is {most}")
 
 
 def _require_distinct(what: str, names: list[str]) -> None:
