@@ -1,6 +1,7 @@
 """Seeded random graphs, in which views, reductions and contractions meet in every order.
 
 Values stay small and every op is continuous or exact, so that rounding cannot grow into a mismatch.
+These are in f32. mixed_programs.py adds the other dtypes and ops.
 """
 
 import itertools
@@ -12,71 +13,96 @@ from compiled import finish
 
 from oarlock_dialects import dtypes, operations, ops, sizes
 from oarlock_dialects.program import ProgramBuilder
-from oarlock_dialects.tensors import rank, shape
+from oarlock_dialects.tensors import dtype, rank, shape
 
-_STATIC_SIZES = (1, 2, 3, 4, 6, 8, 16, 19, 32, 48)
-_LARGEST = 200_000
 _BINDINGS = ({"n": 1, "m": 2}, {"n": 5, "m": 17}, {"n": 33, "m": 3})
 
 
 def random_program(seed, steps=24):
     """A program, and the inputs of several calls."""
     with ProgramBuilder() as builder:
-        generator = _Generator(builder, seed)
+        dimensions = [builder.dimension("n", 1, 40, 4), builder.dimension("m", 2, 20, 9)]
+        generator = Generator(builder, seed, dimensions)
         for _ in range(steps):
             generator.step()
         outputs = [value for value in generator.values if not operations.is_used(value)]
         program = finish(builder, [*outputs, generator.random.choice(generator.values)])
-    calls = [
-        [
-            generator.data([sizes.evaluate(size, binding) for size in dims])
-            for dims in generator.inputs
-        ]
-        for binding in _BINDINGS
-    ]
-    return program, calls
+    return program, [generator.call(binding) for binding in _BINDINGS]
 
 
-class _Generator:
-    def __init__(self, builder, seed):
-        self.builder, self.random, self.numpy = (
-            builder,
-            random.Random(seed),
-            np.random.default_rng(seed),
-        )
-        self.dimensions = [builder.dimension("n", 1, 40, 4), builder.dimension("m", 2, 20, 9)]
+class Generator:
+    """Each move builds on one earlier value."""
+
+    static_sizes = (1, 2, 3, 4, 6, 8, 16, 19, 32, 48)
+    largest = 200_000
+    bindings = _BINDINGS
+
+    def __init__(self, builder, seed, dimensions):
+        self.builder, self.seed, self.dimensions = builder, seed, dimensions
+        self.random, self.numpy = random.Random(seed), np.random.default_rng(seed)
         self.inputs = []
-        self.values = [self.input(self.dimensions)]
-        self.values += [
-            self.input([self.size() for _ in range(self.random.randint(2, 3))]) for _ in range(2)
+        self.values = self.first_values()
+
+    def first_values(self):
+        return [
+            self.input(self.dimensions),
+            *(self.input(self.sizes(self.random.randint(2, 3))) for _ in range(2)),
+        ]
+
+    def call(self, binding):
+        return [
+            self.data([sizes.evaluate(size, binding) for size in dims], element)
+            for dims, element in self.inputs
         ]
 
     def size(self):
-        return self.random.choice([*_STATIC_SIZES, *self.dimensions * 2])
+        return self.random.choice([*self.static_sizes, *self.dimensions * 2])
 
-    def data(self, dims):
-        return self.numpy.uniform(-1, 1, dims).astype(np.float32)
+    def sizes(self, count):
+        return [self.size() for _ in range(count)]
 
-    def input(self, dims):
-        self.inputs.append(dims)
-        return self.builder.input(f"x{len(self.inputs)}", dims, dtypes.F32)
+    def fits(self, dims):
+        counts = [sizes.evaluate(sizes.product(dims), binding) for binding in self.bindings]
+        return max(counts) <= self.largest and len(dims) <= 5
 
-    def operand(self, dims):
-        """An earlier value of this shape, a weight, or a new input, perhaps transposed."""
-        earlier = [value for value in self.values if shape(value) == tuple(dims)]
+    def is_filled(self, size):
+        return self.builder.ranges.at_most(1, size)
+
+    def data(self, dims, element):
+        return self.numpy.uniform(-1, 1, dims).astype(element)
+
+    def name(self):
+        return f"x{len(self.inputs)}"
+
+    def input(self, dims, element=dtypes.F32):
+        self.inputs.append((dims, element))
+        return self.builder.input(self.name(), dims, element)
+
+    def operand(self, dims, element):
+        """An earlier value of this type, or a fresh one."""
+        earlier = [v for v in self.values if (shape(v), dtype(v)) == (tuple(dims), element)]
         if earlier and self.random.random() < 0.7:
             return self.random.choice(earlier)
+        return self.fresh(dims, element)
+
+    def fresh(self, dims, element):
+        """A weight or a new input, perhaps transposed."""
         order = self.random.sample(range(len(dims)), len(dims))
         stored = [dims[order.index(axis)] for axis in range(len(dims))]
         if all(isinstance(size, int) for size in dims) and self.random.random() < 0.6:
-            return ops.transpose(self.builder.constant(self.data(stored)), order)
-        return ops.transpose(self.input(stored), order)
+            return ops.transpose(self.builder.constant(self.data(stored, element)), order)
+        return ops.transpose(self.input(stored, element), order)
 
     def axis(self, value):
         return self.random.randrange(rank(value))
 
     def step(self):
         source = self.random.choice(self.values[-3:] if self.random.random() < 0.7 else self.values)
+        result = self.random.choice(self.moves(source))(source)
+        if self.fits(shape(result)):
+            self.values.append(result)
+
+    def moves(self, source):
         moves = [self.unary, self.binary, self.binary, self.broadcast]
         if rank(source):
             moves += [self.transpose, self.reshape, self.reshape, self.slice, self.pad, self.concat]
@@ -85,23 +111,30 @@ class _Generator:
             moves += [self.matmul, self.matmul]
         if rank(source) in (3, 4) and isinstance(shape(source)[-1], int):
             moves += [self.conv, self.conv]
-        result = self.random.choice(moves)(source)
-        counts = [sizes.evaluate(sizes.product(shape(result)), binding) for binding in _BINDINGS]
-        if max(counts) <= _LARGEST and rank(result) <= 5:
-            self.values.append(result)
+        return moves
 
     def scaled(self, value, terms):
+        if not dtypes.is_float(dtype(value)):
+            return value
+        terms = terms if self.is_filled(terms) else terms + 1
         count = ops.cast(ops.size(terms, shape(value)), dtypes.F32)
-        return ops.elementwise("div", value, ops.elementwise("sqrt", count))
+        return ops.elementwise("div", value, ops.cast(ops.elementwise("sqrt", count), dtype(value)))
+
+    def squashed(self, x):
+        return ops.elementwise("tanh", x)
 
     def unary(self, x):
         return ops.elementwise(self.random.choice(["neg", "abs", "tanh", "erf", "sin"]), x)
 
-    def binary(self, x):
+    def spread(self, x, make):
+        """An operand to go with `x`, repeated along some axes."""
         axes = [axis for axis in range(rank(x)) if self.random.random() < 0.7]
-        other = ops.broadcast(self.operand([shape(x)[axis] for axis in axes]), shape(x), axes)
+        return ops.broadcast(make([shape(x)[axis] for axis in axes], dtype(x)), shape(x), axes)
+
+    def binary(self, x):
+        other = self.spread(x, self.operand)
         name = self.random.choice(["add", "sub", "mul", "max", "min"])
-        other = ops.elementwise("tanh", other) if name == "mul" else other
+        other = self.squashed(other) if name == "mul" else other
         return ops.elementwise(name, *self.random.sample([x, other], 2))
 
     def broadcast(self, x):
@@ -135,6 +168,7 @@ class _Generator:
         low, high, interior = (
             [self.random.choice([0, 0, 0, 1, 2]) for _ in shape(x)] for _ in range(3)
         )
+        interior = [n * self.is_filled(size) for n, size in zip(interior, shape(x), strict=True)]
         return ops.pad(
             x,
             low,
@@ -146,7 +180,7 @@ class _Generator:
     def concat(self, x):
         axis, dims = self.axis(x), list(shape(x))
         dims[axis] = self.random.choice([dims[axis], self.size()])
-        return ops.concat([self.operand(dims), x, x][: self.random.randint(2, 3)], axis)
+        return ops.concat([self.operand(dims, dtype(x)), x, x][: self.random.randint(2, 3)], axis)
 
     def reduce(self, x):
         axes = self.random.sample(range(rank(x)), self.random.randint(1, min(2, rank(x))))
@@ -179,7 +213,7 @@ class _Generator:
 
     def mask(self, x):
         keep = ops.compare("le", ops.iota(shape(x), self.axis(x)), ops.iota(shape(x), self.axis(x)))
-        return ops.select(keep, x, self.operand(shape(x)))
+        return ops.select(keep, x, self.operand(shape(x), dtype(x)))
 
     def scan(self, x):
         return ops.scan("max", x, self.axis(x))
@@ -196,15 +230,15 @@ class _Generator:
 
     def matmul(self, x):
         batch = shape(x)[:-2] if self.random.random() < 0.4 else ()
-        right = ops.elementwise("tanh", self.operand([*batch, shape(x)[-1], self.size()]))
-        return ops.elementwise("tanh", self.scaled(ops.matmul(x, right), shape(x)[-1]))
+        right = self.squashed(self.operand([*batch, shape(x)[-1], self.size()], dtype(x)))
+        return self.squashed(self.scaled(ops.matmul(x, right), shape(x)[-1]))
 
     def conv(self, x):
         space, channels = rank(x) - 2, shape(x)[-1]
         groups = self.random.choice([1, 1, channels, math.gcd(channels, 2)])
         window = [self.random.randint(1, 3) for _ in range(space)]
         kernel = self.operand(
-            [*window, channels // groups, groups * self.random.choice([1, 2, 5, 16])]
+            [*window, channels // groups, groups * self.random.choice([1, 2, 5, 16])], dtype(x)
         )
         strides, dilations = ([self.random.randint(1, 2) for _ in window] for _ in range(2))
         low, high = [size - 1 for size in window], [size - 1 for size in window]

@@ -1,12 +1,17 @@
+import numpy as np
 import pytest
 from compiled import assert_close, assert_matches_interpreter
 from random_programs import random_program
+from run_random_programs import difference, make_batch, mismatches
 
 from oarlock_compiler import pipeline
 from oarlock_compiler.parameters import PREPARE
 from oarlock_compiler.stored_weights import prepare_weights
+from oarlock_dialects import dtypes, operations
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program
+from oarlock_dialects.rules import RULES
+from oarlock_dialects.tensors import dtype
 
 SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 300))]
 
@@ -20,6 +25,29 @@ def test_compiled_code_agrees_with_the_interpreter(seed):
 def test_gpu_code_agrees_with_the_interpreter(seed):
     target = ("simt", "simt:sm_80", "simt:warp64")[seed % 3]
     assert_matches_interpreter(*random_program(seed), target, tolerance=1e-4)
+
+
+def test_programs_of_every_dtype_agree_with_the_interpreter():
+    assert mismatches(range(290, 320), ["cpu", "simt"]) == []
+
+
+def test_the_mixed_programs_reach_every_op_and_dtype():
+    program = make_batch([*range(320), 787]).program
+    body = operations.ops_in(operations.body(program.main()))
+    # Passes make the first two, and the others have tests of their own.
+    left_out = {"flash", "grouped_matmul", "custom", "shard"}
+    assert {
+        name.removeprefix("oar.") for name in RULES.keys() - {op.name for op in body}
+    } == left_out
+    assert {dtype(op.result) for op in body if op.results} == set(dtypes.ALL)
+
+
+def test_one_wrong_element_is_a_difference():
+    expected = np.float32([1, np.nan, np.inf, -0.5])
+    assert difference(expected.copy(), expected, 0) is None
+    actual = np.float32([1, np.nan, np.inf, -0.5000001])
+    assert "at (3,)" in difference(actual, expected, 0)
+    assert difference(actual, expected, 1e-6) is None
 
 
 @pytest.mark.parametrize("seed", range(1000, 1008))

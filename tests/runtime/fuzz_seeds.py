@@ -6,15 +6,10 @@ Their modules are cut down to an ELF header, since the fuzzer never loads code.
 import struct
 import sys
 import tempfile
-import tomllib
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
-
-ROOT = Path(__file__).parents[2]
-_FOLDERS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["pythonpath"]
-sys.path += [str(ROOT / folder) for folder in (*_FOLDERS, "tests/backends", "tests/weights")]
 
 import gpu_built
 import hand_bound
