@@ -25,9 +25,11 @@ def hide_store_masks(code: ir.Operation) -> None:
 
 
 def _hidden(mask: ir.Value) -> ir.Value:
-    bits, word = (ir.IntegerType.get_signless(count) for count in (mask.type.shape[0], 64))
-    number = llvm.bitcast(bits, mask)
-    if bits == word:
-        return llvm.bitcast(mask.type, llvm.inline_asm(word, [number], "", "=r,0"))
-    number = llvm.inline_asm(word, [llvm.zext(word, number)], "", "=r,0")
+    count, word = mask.type.shape[0], ir.IntegerType.get_signless(64)
+    if count >= 64:
+        kind, place = (word, "r") if count == 64 else (ir.VectorType.get([count // 64], word), "v")
+        words = llvm.inline_asm(kind, [llvm.bitcast(kind, mask)], "", f"={place},0")
+        return llvm.bitcast(mask.type, words)
+    bits = ir.IntegerType.get_signless(count)
+    number = llvm.inline_asm(word, [llvm.zext(word, llvm.bitcast(bits, mask))], "", "=r,0")
     return llvm.bitcast(mask.type, ir.Operation.create("llvm.trunc", [bits], [number]).result)
