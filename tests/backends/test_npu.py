@@ -13,7 +13,7 @@ from tiny_models import SMALLEST_BERT, Tiny, save_tiny
 from torch.nn import functional
 
 import oarlock
-from oarlock_compiler import opt
+from oarlock_compiler.opt import driver as opt
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
