@@ -14,7 +14,8 @@ def decode_text(data: bytes, name: object, is_whole: bool = True) -> str:
     try:
         text = decoder().decode(data, is_whole)
         if "\0" not in text:
-            return text.replace("\r\n", "\n")
+            # Among line feeds, a lone carriage return may be a token of a vocabulary.
+            return text.replace("\r\n" if "\n" in text else "\r", "\n")
         line = text.count("\n", 0, text.index("\0")) + 1
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1

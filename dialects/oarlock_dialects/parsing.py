@@ -74,7 +74,8 @@ def _parse(text: str, name: str, parse: Callable[[], ir.Module]) -> ir.Module:
     try:
         module = parse()
     except ir.MLIRError as error:
-        raise ParseError(name, _diagnostics(_on_own_lines(text) or error)) from None
+        found = _diagnostics(_on_own_lines(text) or error)
+        raise ParseError(name, [(n, each + _odd_character(code, n)) for n, each in found]) from None
     except UnicodeDecodeError as error:
         message = error.object.decode(errors="backslashreplace")
         raise ParseError(name, [(0, message)]) from None
@@ -110,6 +111,12 @@ def _diagnostics(error: ir.MLIRError) -> list[tuple[int, str]]:
         (source.line, text) if source.file == "-" else (0, f"{source}: {text}".removeprefix(": "))
         for source, text in found
     ] or [(0, str(error.message))]
+
+
+def _odd_character(code: str, line: int) -> str:
+    """A no-break space or a curly quote, from a copied page, is hard to see."""
+    odd = line and re.search(r"[^ -~\t]", "".join(code.split("\n", line)[line - 1 : line]))
+    return f" (the line has the character U+{ord(odd[0]):04X})" if odd else ""
 
 
 def _is_text(value: ir.Attribute) -> bool:

@@ -60,6 +60,7 @@ def line_of(text, words):
         ("oar.stage =", "oar.remarks = [1], oar.stage =", "must be a list of dictionaries"),
         ("oar.stage =", f"deep = {'[' * 10**5}, oar.stage =", "nest deeper than the limit of 100"),
         ("oar.abs", "oar.\udce9bs", "not UTF-8 text"),
+        ("oar.abs ", "oar.abs\xa0", "the line has the character U+00A0"),
         ("oar.abs", "oar.\0abs", "not UTF-8 text"),
     ],
     ids=lambda text: ascii(text[:24]),

@@ -41,7 +41,7 @@ def test_a_folder_gives_its_model_or_else_its_index_or_else_all_of_its_files(art
     save_state(perceptron(2), tmp_path / "consolidated.safetensors")
     assert "holds two tensors named 0.bias" in refusal(artifact, tmp_path)
     index = {"metadata": {"size": 1.5e3, "notes": [None, True]}, "weight_map": shards}
-    (tmp_path / INDEX).write_text(json.dumps(index, indent=2))
+    (tmp_path / INDEX).write_text(json.dumps(index, indent=2), "utf-8-sig", newline="\r\n")
     assert_matches(oarlock.load(artifact, weights=tmp_path), perceptron(1))
     save_state(perceptron(3), tmp_path / "model.safetensors")
     assert_matches(oarlock.load(artifact, weights=tmp_path), perceptron(3))

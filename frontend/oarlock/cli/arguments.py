@@ -275,7 +275,11 @@ def _add_call_options(parser: argparse.ArgumentParser) -> None:
 def _add_input_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--inputs", metavar="FILE.npz", type=Path, help="arrays by input name")
     parser.add_argument(
-        "--text", action="append", default=[], help="text to tokenize; repeat it for a batch"
+        "--text",
+        action="append",
+        default=[],
+        type=_text,
+        help="text to tokenize; repeat it for a batch",
     )
     parser.add_argument(
         "--image",
@@ -295,12 +299,16 @@ def _add_run_options(parser: argparse.ArgumentParser) -> None:
 def _add_generate_options(parser: argparse.ArgumentParser) -> None:
     _add_load_options(parser)
     parser.add_argument(
-        "--prompt", metavar="TEXT", required=True, help="the text to continue, or a chat's message"
+        "--prompt",
+        metavar="TEXT",
+        type=_text,
+        required=True,
+        help="the text to continue, or a chat's message",
     )
     parser.add_argument(
         "--max-new-tokens", metavar="N", type=_positive, help="default: 128, or as many as fit"
     )
-    parser.add_argument("--system", metavar="TEXT", help="a chat's system message")
+    parser.add_argument("--system", metavar="TEXT", type=_text, help="a chat's system message")
     parser.add_argument("--raw", action="store_true", help="leave out the model's chat template")
     parser.add_argument(
         "--temperature",
@@ -357,7 +365,9 @@ def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     view.add_argument("--json", action="store_true", help="print the whole summary, as JSON")
     view.add_argument("--stage", help="print a stage's IR or code, such as graph or assembly")
     view.add_argument("--diff", metavar="PASS", help="show what a pass changed")
-    view.add_argument("--remarks", action="store_true", help="say why the passes decided as they did")
+    view.add_argument(
+        "--remarks", action="store_true", help="say why the passes decided as they did"
+    )
     view.add_argument("--html", metavar="FILE", type=Path, help="write a page that shows it all")
     parser.add_argument(
         "--layer",
@@ -367,7 +377,9 @@ def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--profile", metavar="FILE", type=Path, help="with --html, a trace from bench --trace"
     )
-    parser.add_argument("--target", help="what to lower a .mlir file for (default: its own, or cpu)")
+    parser.add_argument(
+        "--target", help="what to lower a .mlir file for (default: its own, or cpu)"
+    )
 
 
 def _add_checkpoint_actions(parser: argparse.ArgumentParser) -> None:
@@ -386,6 +398,11 @@ def _add_checkpoint_actions(parser: argparse.ArgumentParser) -> None:
         choices=("fp8",),
         help="fp8: linear layers in FP8, in blocks of 128 by 128, as transformers reads them",
     )
+
+
+def _text(text: str) -> str:
+    """`$(cat FILE)` keeps a byte order mark and carriage returns, which would become tokens."""
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").removesuffix("\r")
 
 
 def _positive(text: str) -> int:
