@@ -6,8 +6,8 @@ from oarlock_compiler.targets.gpu.frame import GLOBAL, PRIVATE, SHARED
 from oarlock_compiler.targets.gpu.spellings import Spellings
 
 _BARRIER = "barrier(CLK_LOCAL_MEM_FENCE)"
-# PoCL needs a barrier on each side of a test that guards others. Without the first it copies all the
-# code that follows, which takes minutes. Without either it may give every thread the branches of
+# PoCL needs a barrier on each side of a test that guards others. Without the first it copies all
+# the code that follows, which is slow. Without either it may give every thread the branches of
 # thread 0. All threads get the same answer, so these are legal anywhere.
 _ENCLOSED = f"{_BARRIER}, {{}} && ({_BARRIER}, true)"
 
