@@ -128,15 +128,17 @@ def test_a_short_copy_a_leak_and_other_broken_rules_each_fail_their_own_check(pl
         copied: f"{copied} / 4 * 4",
         "{ free(memory); }": "{}",
         "{ free(queue); }": "{}",
+        "{ free(program); }": "{}",
         "(size_t)lanes * sizeof(float)": "LANES * sizeof(float)",
         '"cannot allocate %zu bytes", size': '""',
     }
-    checks = ("copy.offsets", "load.offsets", "leaks.[mqd]", "launch.buffers", "exhausted")
+    checks = ("copy.offsets", "load.offsets", "leaks.[mqdp]", "launch.buffers", "exhausted")
     failures = planted(changes, *only(*checks))
     expected = {
         "abi/copy.offsets": r"a `copy` of 1 bytes .* it stops short",
         "abi/leaks.memory": r"`deallocate` of 10000 bytes leaks about 10\d\d\d bytes of the heap",
         "abi/leaks.queues": r"`destroy_queue` leaks about \d\d bytes of the heap",
+        "abi/leaks.programs": r"`unload_program` leaks about \d+ bytes of the heap",
         "abi/launch.buffers": r"given output 0, a `launch` .* changed \d+ bytes outside it",
         "abi/memory.exhausted": "must fail with a message",
     }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import mmap
@@ -24,6 +25,9 @@ _ROUNDS = 5
 _HEAP, _ADDRESSES = "bytes of the heap", "bytes of address space"
 # The least growth in one turn that counts, and in one round.
 _LEAST = {_HEAP: (16, 1024), _ADDRESSES: (4096, 1 << 16), "open files": (1, 1), "threads": (1, 1)}
+# A driver's own compiler keeps a little of each build, which no plug-in can release. With nothing
+# of Oarlock in the process, PoCL's heap grows by 30 to 1,700 bytes for each.
+_RESIDUE_OF_A_BUILD = 4096
 _LARGE_BYTES, _LARGE_TURNS, _LARGE_SECONDS = 256 << 20, 2048, 1.0
 
 
@@ -50,7 +54,8 @@ def _usage() -> dict[str, int]:
     return usage
 
 
-def _require_steady(what: str, turns: int, turn: Callable[[], object]) -> None:
+def _require_steady(what: str, turns: int, turn: Callable[[], object], excused: int = 0) -> None:
+    """`excused` is the bytes of the heap that a turn may keep."""
     gc.freeze()  # Collections then pass over the imported modules.
     turn()
     samples, growing = [_usage()], set(_LEAST)
@@ -59,6 +64,7 @@ def _require_steady(what: str, turns: int, turn: Callable[[], object]) -> None:
             turn()
         samples.append(_usage())
         growth = {kind: samples[-1][kind] - before for kind, before in samples[-2].items()}
+        growth[_HEAP] = growth.get(_HEAP, 0) - excused * turns
         growing &= {k for k in growth if growth[k] >= max(_LEAST[k][0] * turns, _LEAST[k][1])}
     for kind in filter(growing.__contains__, _LEAST):
         least = min(after[kind] - before[kind] for before, after in itertools.pairwise(samples))
@@ -127,7 +133,10 @@ def _devices(bench: Bench) -> None:
 def _programs(bench: Bench) -> None:
     with loaded(bench) as (probe, queue, _):
         what = "`load_program` and `unload_program`"
-        _require_steady(what, 8, lambda: _enter_and_exit(lambda: probe.load(queue.device)))
+        load = functools.partial(probe.load, queue.device)
+        empty = functools.partial(load, symbols=[])
+        _require_steady(f"with no kernels, {what}", 64, lambda: _enter_and_exit(empty))
+        _require_steady(what, 8, lambda: _enter_and_exit(load), _RESIDUE_OF_A_BUILD)
 
 
 @check("leaks.launches")
