@@ -9,6 +9,7 @@ from oarlock.scratch import fix_weights, load_contents
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.generation import drop_generation
+from oarlock_compiler.pass_order import passes_by_stage
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.recipes import Recipe
@@ -20,7 +21,7 @@ HOST = "cpu"
 
 
 def graph_passes(recipe: Recipe | None) -> Sequence[Pass]:
-    return pipeline.passes_by_stage(HOST, recipe)["graph"]
+    return passes_by_stage(HOST, recipe)["graph"]
 
 
 def compile_plain_call(imported: Program, passes: Iterable[Pass]) -> Contents:
