@@ -40,11 +40,7 @@ def load(contents, folder, **options):
 def run_suite(*arguments):
     command = [sys.executable, "-m", "oarlock", "backend", "test", "opencl", "-j1", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
-    report = done.stdout + done.stderr
-    # PoCL's clBuildProgram itself keeps up to a few hundred bytes, which the suite sometimes sees.
-    known = re.findall(r"FAILED abi/leaks.programs\n.* about \d{1,3} bytes of the heap", report)
-    assert done.returncode == len(known), report
-    assert re.search(rf"opencl: [1-9]\d+ passed, {len(known)} failed", report), report
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_the_device_library_conforms():
