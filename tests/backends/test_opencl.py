@@ -67,6 +67,7 @@ def test_calls_from_threads_keep_their_own_results_and_faults(lookup, tmp_path):
         list(threads.map(work, range(1, 9)))
 
 
+@pytest.mark.slow
 def test_matmul_and_attention():
     def model(x, weight):
         y = ops.matmul(x, weight)
