@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from compiled import program_of
+from compiled import load, program_of
 
 from oarlock_compiler import pipeline
 from oarlock_dialects import dtypes, ops
@@ -21,3 +21,14 @@ def test_a_tail_of_one_narrow_element_is_stored_alone(element, tmp_path):
     buffers = (ctypes.c_void_p * 2)(x.ctypes.data, memory.ctypes.data)
     kernel(buffers, None, ctypes.c_int64(0), ctypes.c_int64(1), None, None)
     assert memory.tolist() == [*(x * x), *[7] * 7]
+
+
+def test_a_scalar_f16_takes_its_sign_from_an_f64():
+    def signed(x, y, a, b):
+        return [
+            ops.cast(ops.elementwise("copysign", x, y), dtypes.F16),
+            ops.elementwise("rem", a, b),
+        ]
+
+    inputs = [np.array(1.5), np.array(-1e-300), np.array(-7, np.float16), np.array(2, np.float16)]
+    assert load(program_of(signed, *inputs))(*inputs) == [-1.5, -1]

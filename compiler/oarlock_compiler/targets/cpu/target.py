@@ -18,6 +18,7 @@ from oarlock_compiler.backend import (
 )
 from oarlock_compiler.targets.cpu import tiling, toolchain
 from oarlock_compiler.targets.cpu.custom_kernel import has_imports
+from oarlock_compiler.targets.cpu.llvm_faults import with_library_calls
 from oarlock_compiler.targets.cpu.processor import find_processor
 from oarlock_compiler.targets.cpu.to_llvm import ToLlvm
 from oarlock_compiler.targets.cpu.vectorize import Vectorize
@@ -64,4 +65,4 @@ class CpuTarget(Backend):
 
 
 def _llvm_ir(program: Program) -> str:
-    return str(llvm.translate_module_to_llvmir(code_module(program)))
+    return with_library_calls(str(llvm.translate_module_to_llvmir(code_module(program))))

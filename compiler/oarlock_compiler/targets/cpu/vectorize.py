@@ -21,10 +21,10 @@ from oarlock_compiler.targets.cpu.custom_kernel import Imports, build_custom_ker
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.grouped_kernels import build_single_rows, build_tiled_groups
+from oarlock_compiler.targets.cpu.llvm_faults import hide_store_masks
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
 from oarlock_compiler.targets.cpu.processor import Processor, find_processor
 from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, can_stream, serves_one_row
-from oarlock_compiler.targets.cpu.store_masks import hide_store_masks
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.generics import Generic, generics_of
 from oarlock_compiler.targets.loops.groups import Groups, grouped_op
