@@ -15,7 +15,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import depth
 import numpy as np
+from depth import cpu_seconds
 from workloads import MODELS, Workload
 
 import oarlock
@@ -34,6 +36,13 @@ def main() -> None:
         metavar="TARGET",
         default=["cpu", "cuda:sm_90"],
         help="compile a model of Llama-3-8B's shape for these, without weights",
+    )
+    parser.add_argument(
+        "--depth",
+        nargs="*",
+        choices=depth.MODELS,
+        default=list(depth.MODELS),
+        help="compile narrow models of these kinds with 8 layers, and with 80",
     )
     options = parser.parse_args()
 
@@ -75,29 +84,26 @@ def main() -> None:
                 f"| {usage.ru_maxrss * 1024 / 1e6:.0f} | {path.stat().st_size / 1e6:.1f} |"
             )
 
-
-def _cpu_seconds() -> float:
-    usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    return sum(usage.ru_utime + usage.ru_stime for usage in usages)
+        depth.print_growth(options.depth, Path(folder))
 
 
 def _time_compiling(model: str, path: Path) -> tuple[list[float], dict[str, Any]]:
     """The CPU time before, in and after the export, and the artifact's summary."""
-    marks = [_cpu_seconds()]
+    marks = [cpu_seconds()]
     import torch
 
     export = torch.export.export
 
     def timed_export(*args: Any, **kwargs: Any) -> Any:
-        marks.append(_cpu_seconds())
+        marks.append(cpu_seconds())
         exported = export(*args, **kwargs)
-        marks.append(_cpu_seconds())
+        marks.append(cpu_seconds())
         return exported
 
     with mock.patch("torch.export.export", side_effect=timed_export) as spy:
         artifact = oarlock.compile(MODELS[model])
         artifact.save(path)
-    marks.append(_cpu_seconds())
+    marks.append(cpu_seconds())
     if spy.call_count != 1:
         raise RuntimeError(f"{model} was exported {spy.call_count} times, not once")
     return np.diff(marks).tolist(), artifact.summary()

@@ -182,7 +182,7 @@ class _EntryBuilder:
     def _last_rows(self, append: ir.Operation) -> plan.Buffer:
         cache, rows = append.operands
         offset = tensors.byte_count(cache) - tensors.byte_count(rows)
-        buffer = self._buffer("input", self._inputs.index(cache), rows, offset)
+        buffer = self._buffer("input", ir.BlockArgument(cache).arg_number, rows, offset)
         return dataclasses.replace(buffer, on_host=is_fallback(append))
 
     def _place(self, op: ir.Operation, number: int, outputs: list[ir.Value]) -> plan.Buffer:

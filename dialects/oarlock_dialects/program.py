@@ -97,6 +97,14 @@ def input_attributes(function: ir.Operation) -> list[dict[str, Any]]:
     return _named(attribute(function, "arg_attrs", [{}] * count), "input")
 
 
+def input_entry(argument: ir.Value) -> dict[str, Any]:
+    """One of `input_attributes`, for a cost that does not grow with the number of inputs."""
+    attributes, number = argument.owner.owner.attributes, ir.BlockArgument(argument).arg_number
+    has_any = "arg_attrs" in attributes
+    entry = operations.from_attribute(attributes["arg_attrs"][number]) if has_any else {}
+    return {"oar.name": f"input{number}", **entry}
+
+
 def output_names(function: ir.Operation) -> list[str]:
     given = attribute(function, "res_attrs", [{}] * len(returned(function)))
     return [entry["oar.name"] for entry in _named(given, "output")]

@@ -9,6 +9,7 @@ from typing import ClassVar
 from mlir import ir
 from mlir.passmanager import PassManager
 
+from oarlock_compiler.passes.remarks import gathering_remarks
 from oarlock_dialects import operations
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.errors import CompileError
@@ -48,7 +49,7 @@ class Pass(ABC):
     def apply(self, program: Program) -> None:
         """Runs the pass and verifies what it leaves."""
         try:
-            with CONTEXT, ir.Location.unknown():
+            with CONTEXT, ir.Location.unknown(), gathering_remarks(program):
                 self.run(program)
             program.module.operation.verify()
         except ir.MLIRError as error:

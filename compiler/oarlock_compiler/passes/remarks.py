@@ -6,7 +6,8 @@ An explanation gives the cause of an ordinary decision, and only `oarlock inspec
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from mlir import ir
 
@@ -15,11 +16,30 @@ from oarlock_dialects.program import Program
 
 _REMARKS = "oar.remarks"
 _EXPLANATIONS = "oar.explanations"
+_pending: dict[int, list[dict[str, str]]] = {}
 
 
 def remark(program: Program, pass_name: str, op: ir.Operation, message: str) -> None:
     entry = {"pass": pass_name, "where": operations.where(op), "message": message}
-    program.set(_REMARKS, [*remarks_of(program), entry])
+    if (pending := _pending.get(id(program))) is not None:
+        pending.append(entry)
+    else:
+        program.set(_REMARKS, [*remarks_of(program), entry])
+
+
+@contextlib.contextmanager
+def gathering_remarks(program: Program) -> Iterator[None]:
+    """Stores them all at the end: an attribute cannot grow, and MLIR never frees an old one."""
+    if id(program) in _pending:
+        yield
+        return
+    _pending[id(program)] = pending = []
+    try:
+        yield
+    finally:
+        del _pending[id(program)]
+        if pending:
+            program.set(_REMARKS, [*remarks_of(program), *pending])
 
 
 def remarks_of(program: Program) -> list[dict[str, str]]:

@@ -32,6 +32,8 @@ _MOST_NESTED_RESHAPES = 6
 @dataclass(eq=False)
 class Group:
     loops: KernelLoops
+    # Counts from the last kernel to run.
+    number: int
     # The root first, and each op before its operands.
     ops: list[ir.Operation] = field(default_factory=list)
     # For each reduction, the outer loops that it runs inside.
@@ -85,7 +87,7 @@ class _Fusion:
                     group.side_results.append(op.result)
                     accesses = {group: accesses[group]}
                 else:
-                    group = Group(KernelLoops(ranges, tensors.shape(op.result)))
+                    group = Group(KernelLoops(ranges, tensors.shape(op.result)), len(self.groups))
                     self.groups.append(group)
                     accesses = {group: {_Access(group.loops.index, group.loops.parallel)}}
             for group, places in accesses.items():
@@ -100,8 +102,8 @@ class _Fusion:
         """The quantizing kernel that is first to need a value, if it can store it for the rest."""
         if not accesses or kind_of(op) != Kind.ELEMENTWISE or op.result in self._epilogues:
             return None
-        host = max(accesses, key=self.groups.index) if any(g.quantizes for g in accesses) else None
-        if host is None or not host.quantizes or host.has_contraction:
+        host = max(accesses, key=lambda group: group.number)
+        if not host.quantizes or host.has_contraction:
             return None
         if op.result in results and results[op.result].is_before_in_block(host.ops[0]):
             return None

@@ -16,7 +16,7 @@ from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, Axis, device_count
 from oarlock_dialects.operations import attribute, producer
-from oarlock_dialects.program import Program, input_attributes
+from oarlock_dialects.program import Program, input_attributes, input_entry
 from oarlock_dialects.shardings import ORIGIN, SHARDING, Annotation
 
 # For each dimension, the names of the axes that split it.
@@ -52,9 +52,7 @@ def is_given(value: ir.Value) -> bool:
 def _noted(value: ir.Value, name: str) -> ir.Attribute | None:
     if op := producer(value):
         return attribute(op, name)
-    return input_attributes(value.owner.owner.operation)[ir.BlockArgument(value).arg_number].get(
-        name
-    )
+    return input_entry(value).get(name)
 
 
 def note(value: ir.Value, sharding: ir.Attribute | None, origin: str | None = None) -> None:
@@ -68,17 +66,19 @@ def note(value: ir.Value, sharding: ir.Attribute | None, origin: str | None = No
                 del op.attributes[name]
         return
     function = value.owner.owner.operation
-    entries = input_attributes(function)
-    entries[ir.BlockArgument(value).arg_number].update(changes)
-    function.attributes["arg_attrs"] = operations.to_attribute(entries)
+    if "arg_attrs" not in function.attributes:
+        function.attributes["arg_attrs"] = operations.to_attribute(input_attributes(function))
+    # A step has inputs for each layer's cache, so the other entries are not converted.
+    entries, new = list(function.attributes["arg_attrs"]), input_entry(value) | changes
+    entries[ir.BlockArgument(value).arg_number] = operations.to_attribute(new)
+    function.attributes["arg_attrs"] = ir.ArrayAttr.get(entries, CONTEXT)
 
 
 def name_of(value: ir.Value) -> str:
     """What the user calls a tensor."""
     if op := producer(value):
         return str(attribute(op, "name") or operations.where(op))
-    function = value.owner.owner.operation
-    return str(input_attributes(function)[ir.BlockArgument(value).arg_number]["oar.name"])
+    return str(input_entry(value)["oar.name"])
 
 
 def check_mesh(mesh: object) -> Axes:

@@ -61,18 +61,19 @@ class _Partitioner:
         self._function, self._mesh = function, mesh
         self._supply = Supply(function, mesh, ranges)
         self._global_ops = operations.ops_in(operations.body(function))
+        # For each op that was rewritten, the global ops that now stand before it.
+        self._rewritten: dict[ir.Operation, list[ir.Operation]] = {}
 
     def run(self) -> None:
-        *body, end = list(self._global_ops)
+        *body, end = self._global_ops
         for op in body:
             with ir.InsertionPoint(op), op.location:
                 self._visit(op)
         with ir.InsertionPoint(end), end.location:
             outputs = [self._supply.deliver(value) for value in end.operands]
-        self._global_ops.remove(end)
         end.erase()
         finish_function(self._function, outputs)
-        for op in reversed(self._global_ops):
+        for op in reversed([each for op in body for each in (*self._rewritten.get(op, ()), op)]):
             if op.results and not operations.is_used(op.result):
                 op.erase()
 
@@ -173,8 +174,7 @@ class _Partitioner:
         if op.result in self._supply.homes:
             self._supply.homes[new] = self._supply.homes[op.result]
         op.result.replace_all_uses_with(new)
-        place = self._global_ops.index(op)
-        self._global_ops[place:place] = added
+        self._rewritten[op] = added
         for each in added:
             self._supply.provenance.add(each)
             with ir.InsertionPoint(each):

@@ -17,7 +17,7 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axis
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.experts import ROUTED, has_factors
-from oarlock_dialects.program import Program, input_attributes
+from oarlock_dialects.program import Program, input_attributes, input_entry
 from oarlock_dialects.rules import Kind, kind_of
 from oarlock_dialects.shardings import Annotation, Sharding
 from oarlock_dialects.signatures import Blocks, Factor, Role, factors_in
@@ -106,12 +106,8 @@ def _sequence(function: ir.Operation) -> list[_Place]:
     return [
         (value, 1)
         for value, _ in _data(function)
-        if tensors.rank(value) in (2, 3) and "oar.default" not in _entry(function, value)
+        if tensors.rank(value) in (2, 3) and "oar.default" not in input_entry(value)
     ]
-
-
-def _entry(function: ir.Operation, value: ir.Value) -> Mapping[str, object]:
-    return input_attributes(function)[int(ir.BlockArgument(value).arg_number)]
 
 
 def _spatial(function: ir.Operation) -> list[_Place]:
