@@ -73,7 +73,8 @@ class _Partitioner:
             outputs = [self._supply.deliver(value) for value in end.operands]
         end.erase()
         finish_function(self._function, outputs)
-        for op in reversed([each for op in body for each in (*self._rewritten.get(op, ()), op)]):
+        global_ops = [each for op in body for each in (*self._rewritten.get(op, ()), op)]
+        for op in reversed(global_ops):
             if op.results and not operations.is_used(op.result):
                 op.erase()
 
