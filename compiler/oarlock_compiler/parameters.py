@@ -26,7 +26,7 @@ WEIGHTLESS = "oar.weightless"
 CHECKPOINT = "oar.checkpoint"
 
 _NAMING = "oar.naming"
-_MADE_BY_COMPILER = re.compile(r"constant#\d+|.*#prepared\d+")
+_MADE_BY_COMPILER = re.compile(r"constant#\d+|.*#prepared\d+", re.DOTALL)
 
 # A name under which a checkpoint holds the whole tensor, or pieces that have one name each.
 Spelling = str | Form

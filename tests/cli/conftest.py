@@ -1,6 +1,10 @@
+import contextlib
+import io
 from typing import NamedTuple
 
+import numpy as np
 import pytest
+from inspected_models import compiled_network, save_hostile
 from tiny_models import SMALLEST_BERT, Tiny, save_tiny, save_vocabulary
 
 from oarlock.cli.main import main
@@ -58,3 +62,28 @@ def bert(bert_folder, tmp_path_factory):
     path = tmp_path_factory.mktemp("artifact") / "bert.oar"
     assert main(["compile", str(bert_folder), "-o", str(path)]) == 0
     return path
+
+
+@pytest.fixture(scope="session")
+def network(tmp_path_factory):
+    path = tmp_path_factory.mktemp("network") / "network.oar"
+    compiled_network().save(path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def hostile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    (folder / "model.py").write_text("y = x @ w  # </script><img src=x> \x1b[2J\n")
+    return save_hostile(folder / "hostile.oar", folder / "model.py")
+
+
+@pytest.fixture(scope="session")
+def profiled(network):
+    """The trace of 50 tokens, which is not the example's size, and what `bench` printed."""
+    inputs, trace = network.with_name("inputs.npz"), network.with_name("trace.json")
+    np.savez(inputs, ids=np.ones((1, 50), np.int64))
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        options = [f"--inputs={inputs}", f"--trace={trace}", "--runs=3", "--threads=1"]
+        assert main(["bench", str(network), *options]) == 0
+    return trace, printed.getvalue()

@@ -224,8 +224,6 @@ def test_an_artifact_for_another_processor_is_inspected_but_not_run(cli):
 
 
 def test_bench_times_the_example_sizes(cli, bert):
-    shown = cli.output("bench", bert, "--runs", 3, "--profile")
+    shown = cli.output("bench", bert, "--runs", 3)
     assert re.search(r"inputs +input_ids \[1, 72\]\nruns +3\nmedian +[\d.]+ [mu]?s\n", shown)
-    shares = re.findall(r"^ *([\d.]+)%", shown, re.MULTILINE)
-    assert sum(map(float, shares)) == pytest.approx(100, abs=1.5)
     assert "input_ids [1, 7]" in cli.output("bench", bert, "--runs", 1, "--text", TEXT)

@@ -123,7 +123,8 @@ def test_a_wrong_number_of_processes_is_one_error(save):
 @pytest.mark.slow
 def test_bench_stops_on_all_ranks_at_once(save):
     status, out, err = Command(OARLOCK, "bench", save(summed_biases()), "--profile").finish()
-    assert (status, err, out.count("median")) == (0, "", 1)
+    assert (status, out.count("median")) == (0, 1)
+    assert err == "warning: no rates, as the artifact was compiled without inspection\n"
     assert re.search(r"all_reduce +the sum of biases", out)
 
 

@@ -18,14 +18,14 @@ _LARGEST_FILE = 1 << 24
 
 def read_source_lines(program: Program) -> dict[str, dict[int, str]]:
     """By file, and then by the line's number. A file that cannot be read is left out."""
-    locations: set[ir.Location] = {
-        op.location
+    locations: dict[ir.Attribute, ir.Location] = {
+        op.location.attr: op.location
         for function in program.functions().values()
         for block in function.regions[0]
         for op in operations.ops_in(block)
     }
     wanted: dict[str, set[int]] = defaultdict(set)
-    for source in map(Source.of, locations):
+    for source in map(Source.of, locations.values()):
         around = range(source.line - _LINES_AROUND, source.line + _LINES_AROUND + 1)
         wanted[source.file].update(around)
     found = {file: _lines_of(file) for file in sorted(wanted)}

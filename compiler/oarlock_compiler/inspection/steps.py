@@ -65,7 +65,7 @@ class _Describer:
         # Each with its number.
         self.places: dict[Source, int] = {}
         self.sizes: dict[Size, int] = {}
-        self._numbers: dict[ir.Location, int] = {}
+        self._numbers: dict[ir.Attribute, int] = {}
 
     def steps(self, function: ir.Operation) -> list[Entry]:
         return [self._step(op) for op in _steps_of(function)]
@@ -122,10 +122,9 @@ class _Describer:
         ]
 
     def _place(self, location: ir.Location) -> int:
-        if location not in self._numbers:
-            source = Source.of(location)
-            self._numbers[location] = self.places.setdefault(source, len(self.places))
-        return self._numbers[location]
+        if (key := location.attr) not in self._numbers:
+            self._numbers[key] = self.places.setdefault(Source.of(location), len(self.places))
+        return self._numbers[key]
 
     def _size(self, size: Size) -> int:
         return self.sizes.setdefault(size, len(self.sizes))

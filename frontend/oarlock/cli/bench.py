@@ -103,7 +103,7 @@ def _profile(options: argparse.Namespace, call: Call) -> Profile:
         runs.append(call.model._profile_run(call.inputs))
     samples, native = median_samples(runs), call.model._native
     if (section := native.section(SECTION)) is None:
-        warnings.warn("there are no rates: it was compiled with --no-inspection", stacklevel=1)
+        warnings.warn("no rates, as the artifact was compiled without inspection", stacklevel=1)
         return profile_of_labels(samples)
     record, summary = Record(section), json.loads(native.section("summary") or "{}")
     dimensions = record.dimensions_of({name: array.shape for name, array in call.inputs.items()})

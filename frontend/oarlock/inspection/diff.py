@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from oarlock.inspection.ir_text import STRING, VALUE, Line, with_short_types
-from oarlock.inspection.names import counted, family_of
+from oarlock.inspection.names import counted
 from oarlock.inspection.record import PassRun
 from oarlock.inspection.subject import Subject
 from oarlock.inspection.terminal import Row, Span
@@ -20,6 +20,7 @@ _LONGEST_LINE = 400
 _VALUES = re.compile(f"{STRING}|({VALUE})")
 _DEFINED = re.compile(rf"({VALUE})(?=(?::\d+)?(?:, {VALUE}(?::\d+)?)* = |: )")
 _ALIAS = re.compile(rf"{STRING}|#\w+")
+_NUMBER = re.compile(r"\b\d+x?")
 _MODULE = "module attributes {"
 # The pipeline sets these as a stage ends, and not the stage's last pass.
 _BOOKKEEPING = ("oar.stage ", "oar.target ", "oar.precision ", "oar.ops ", "oar.matmuls ")
@@ -64,7 +65,8 @@ def _active_passes(subject: Subject) -> str:
 def _run_rows(
     subject: Subject, run: PassRun, is_wanted: Callable[[Line], bool] | None
 ) -> Iterator[Row]:
-    title, hunks = f"{run.name}, in the stage {run.stage}", []
+    title = f"{run.name}, in the stage {run.stage}"
+    hunks: list[list[_Change]] = []
     if run.before != run.after:
         before, after = (_functions(subject.lines(member)) for member in (run.before, run.after))
         for function in dict.fromkeys([*after, *before]):
@@ -75,10 +77,10 @@ def _run_rows(
     nothing = "changed nothing" + " of this layer" * bool(is_wanted)
     yield Span(f"{title}: {tally if hunks else nothing}", "title")
 
-    # Repeated layers change alike.
+    # Repeated layers change alike, but for their numbers and sizes.
     alike: dict[tuple[str, ...], list[list[_Change]]] = {}
     for hunk in hunks:
-        key = (c.sign + family_of(_without_names(c.text)) for c in hunk if c.sign != " ")
+        key = (c.sign + _NUMBER.sub("", _without_names(c.text)) for c in hunk if c.sign != " ")
         alike.setdefault((hunk[0].line.function, *key), []).append(hunk)
     for first, *others in alike.values():
         yield Span(_hunk_title(first, len(others)), "value")
@@ -138,7 +140,7 @@ def _compare(before: Sequence[Line], after: Sequence[Line]) -> Iterator[_Change]
         names.update(zip(defined, old, strict=False))
         return _VALUES.sub(lambda found: names.get(found[0], found[0]), line.text)
 
-    matcher = difflib.SequenceMatcher(None, *keys, autojunk=False)
+    matcher = difflib.SequenceMatcher(a=keys[0], b=keys[1], autojunk=False)
     for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
         old_lines, new_lines = before[start:stop], after[new_start:new_stop]
         if tag != "equal":

@@ -49,7 +49,7 @@ def graph_of(subject: Subject) -> list[Node]:
     if subject.summary.get("mesh"):
         member = next((r.after for r in record.passes if r.name == _LAST_WITH_SHARDINGS), member)
     head, *body = (line for line in subject.lines(member) if line.function == MAIN)
-    nodes = []
+    nodes: list[Node] = []
     values: dict[str, _Value] = {}
     for name, node in _inputs(head):
         values[name] = _Value(nodes=[len(nodes)])
@@ -63,8 +63,8 @@ def graph_of(subject: Subject) -> list[Node]:
         *_, found = None, *_TYPE.finditer(rest)
         op, sharding = line.op.removeprefix("oar."), _sharding(rest)
         value = _Value(found[1] if found else "", *_merged(operands))
-        if op in ("weight", "state") and (name := re.search(STRING, text)):
-            value.weights = [(unquoted(name[0]), sharding)]
+        if op in ("weight", "state") and (stored := re.search(STRING, text)):
+            value.weights = [(unquoted(stored[0]), sharding)]
         elif value.nodes and op not in _VIEWS:
             is_product = op.endswith(_PRODUCTS)
             element = operands[1].element if is_product and operands[1:] else value.element

@@ -1,4 +1,4 @@
-"""Splits a line of IR, assembly or GPU source into styled spans. The page uses the same patterns."""
+"""Splits a line of IR, assembly or GPU source into styled spans. The page shares the patterns."""
 
 from __future__ import annotations
 

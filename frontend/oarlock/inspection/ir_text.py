@@ -44,7 +44,7 @@ class Line:
 
 
 def parse_ir(text: str) -> list[Line]:
-    """The lines but those that define locations. An op with regions gives its place to each edge."""
+    """The lines but those that define locations. Each edge of an op's regions has its place."""
     aliases, kept = {}, []
     for raw in text.split("\n"):
         if raw.startswith("#loc") and (alias := _ALIAS.match(raw)):

@@ -20,6 +20,7 @@ from oarlock_runtime import Error
 
 _WIDTH = 100
 _SOURCES_SHOWN = 12
+_NAMES_SHOWN = 3
 _OPS_SHOWN = 40
 # Of a stage's code: in all, and of one function at least.
 _CODE_SHOWN, _FEWEST_CODE_LINES = 48, 8
@@ -157,7 +158,7 @@ class Layer:
     def _notes(self, own: Sequence[Step], sharers: Sequence[Step]) -> Iterator[str]:
         places = [place for step in own for place in step.places]
         if mine := _operations(place for place in places if place.layer in self.modules):
-            yield f"computes {mine}"
+            yield f"{'computes' if own[0].kind == 'launch' else 'serves'} {mine}"
         if hosts := [step.layer for step in own if step.layer not in self.modules]:
             yield f"which is fused into a kernel of {_listed(hosts)}"
         guests = [p for p in places if p.layer not in self.modules and p.layer not in hosts]
@@ -173,7 +174,8 @@ def _operations(places: Iterable[Place]) -> str:
 
 
 def _listed(layers: Iterable[str]) -> str:
-    return ", ".join(families(layer or "the model itself" for layer in layers))
+    names = list(dict.fromkeys(layer or "the model itself" for layer in layers))
+    return ", ".join(names if len(names) <= _NAMES_SHOWN else families(names))
 
 
 def _totals(steps: Sequence[Step]) -> str:

@@ -11,6 +11,7 @@ from oarlock.cli.meshes import collective_lines, mesh_line, prediction_lines, sh
 from oarlock.inspection.subject import Subject, Summary
 from oarlock.inspection.terminal import Row, Span, printable
 from oarlock_compiler.fallback.wording import describe_fallbacks
+from oarlock_runtime import Error
 
 _HEIGHT, _WIDTH = 28, 100
 _VALUE_WIDTH = 86
@@ -57,7 +58,9 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
     ops = sorted(summary["ops"].items(), key=lambda item: (-item[1], item[0]))
     topics = {
         **{key: [summary[key]] for key in ("stage", "target", "precision") if known(key)},
-        "layers": recipe_lines(summary.get("layers") or ()),
+        "layers": [
+            x for line in recipe_lines(summary.get("layers") or ()) for x in _paragraph(line)
+        ],
         "error": [error_line(summary["calibration"])] if known("calibration") else [],
         "inputs": _tensors(summary["inputs"]),
         "outputs": _tensors(summary["outputs"]),
@@ -85,9 +88,16 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
         topics["predicted"] = prediction_lines(summary["prediction"])
     topics["remarks"] = _remarks(summary.get("remarks", ()))
     topics["assets"] = _wrapped(subject.assets)
-    if subject.has_record:
-        topics["stages"] = [f"{' '.join(subject.stages)} (see --stage, --layer, --diff, --html)"]
+    topics["stages"] = _stages(subject) if subject.has_record else []
     return topics
+
+
+def _stages(subject: Subject) -> list[str]:
+    """A section that a later release wrote is no reason to withhold the summary."""
+    try:
+        return [f"{' '.join(subject.stages)} (see --stage, --layer, --diff, --html)"]
+    except Error as error:
+        return _paragraph(str(error))
 
 
 def _shardings(shardings: Sequence[Summary]) -> list[str]:

@@ -28,7 +28,7 @@ _STREAMS = {"sum": 1, "add": 2}
 _PRODUCT = "product"
 # The side of the matrix. The larger is for a device that is too fast for the smaller to fill it.
 _SMALL_SIDE, _LARGE_SIDE, _FAST_FLOPS = 512, 4096, 2e12
-_ROWS = (48, 192, 768, 3072, 12288)
+_ROWS = (192, 768, 3072, 12288)
 # Sizes grow until one call takes this long, so that an emulated device ends soon.
 _LONGEST_PRODUCT, _LONGEST_STREAM = 0.01, 0.05
 _FEWEST_CALLS, _SECONDS_A_SIZE = 3, 0.04
@@ -113,7 +113,7 @@ def _product_program(side: int, precision: str) -> Program:
     wide = {"bf16": BF16, "f16": F16}.get(precision, F32)
     data = np.random.default_rng(0).standard_normal((side, side), np.float32)
     with ProgramBuilder() as builder:
-        rows = builder.dimension("rows", _ROWS[0], _ROWS[-1], _ROWS[2])
+        rows = builder.dimension("rows", _ROWS[0], _ROWS[-1], _ROWS[1])
         # A layer finds its input in the cache, as the layer before it left it.
         fresh = ops.materialize(ops.cast(builder.input("x", [rows, side], F32), wide))
         with Source(_PRODUCT, "matmul").location():

@@ -93,27 +93,19 @@ def median_samples(runs: Iterable[Sequence[Sample]]) -> list[Sample]:
 
 def profile_of_labels(samples: Sequence[Sample]) -> Profile:
     """For an artifact with no record, and so with no count of its work."""
-    steps = (
-        Step(
-            "launch",
-            name,
-            label,
-            (Place(layer_in(label) if " in " in label else ""),),
-            False,
-            0,
-            0,
-            None,
-            None,
-        )
-        for name, label, _ in samples
-    )
-    return Profile([Timed(step, n, samples[n][2]) for n, step in enumerate(steps)], {})
+
+    def step(name: str, label: str) -> Step:
+        place = Place(layer_in(label) if " in " in label else "")
+        return Step("launch", name, label, (place,), False, 0, 0, None, None)
+
+    timed = (Timed(step(name, label), n, spent) for n, (name, label, spent) in enumerate(samples))
+    return Profile(list(timed), {})
 
 
 def profile_of(
     samples: Sequence[Sample], record: Record, summary: Summary, dimensions: Mapping[str, int]
 ) -> Profile:
-    """The runtime reports in order, but leaves out each function that has no work at these sizes."""
+    """The runtime reports in order, but not a function that has no work at these sizes."""
     steps = record.steps(dimensions)
     expected = (
         (number, symbol)

@@ -26,7 +26,8 @@ def profile_rows(profile: Profile) -> Iterator[Row]:
     yield from _table(profile, ("kernel", "launched by"), lambda each: each.step.name, _launchers)
     yield from _table(profile, ("layer",), _family, lambda steps: [_layers(steps)[0]])
     if profile.limits:
-        yield from ("", *(Span(line, "faint") for line in textwrap.wrap(_HOW_COUNTED, _WIDTH)))
+        yield ""
+        yield from (Span(line, "faint") for line in textwrap.wrap(_HOW_COUNTED, _WIDTH))
 
 
 def _limit_lines(profile: Profile, whole: Total) -> list[str]:
@@ -68,7 +69,9 @@ def _table(
         times = (f"{total.seconds / whole:.1%}", format_seconds(total.seconds), str(len(steps)))
         rows.append((*times, *_rates(total)[:shown], *map(printable, names)))
     header, *lines = format_table(rows, right=range(3 + max(shown - 1, 0)))
-    yield from ("", Span(header, "title"), *lines)
+    yield ""
+    yield Span(header, "title")
+    yield from lines
 
 
 def _rates(total: Total) -> tuple[str, ...]:

@@ -112,7 +112,10 @@ class Record:
                 file: {int(number): str(line) for number, line in lines.items()}
                 for file, lines in index["source_lines"].items()
             }
-            self._places = [Place(*map(str, each[:3]), int(each[3])) for each in index["places"]]
+            self._places = [
+                Place(str(layer), str(op), str(file), int(line))
+                for layer, op, file, line in index["places"]
+            ]
             self.entry_points = list(index["steps"])
             # Equal for two artifacts that launch the same kernels on the same sizes.
             launches = json.dumps([index["steps"][MAIN], index["sizes"]])
@@ -139,7 +142,9 @@ class Record:
             size = self._sizes(dimensions)
             return [
                 Step(
-                    *(str(step[key]) for key in ("kind", "name", "where")),
+                    kind=str(step["kind"]),
+                    name=str(step["name"]),
+                    where=str(step["where"]),
                     places=tuple(self._places[number] for number in step["places"]) or (Place(),),
                     on_cpu=bool(step["on_cpu"]),
                     bytes=size[step["bytes"]],

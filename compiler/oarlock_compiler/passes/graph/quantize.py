@@ -94,8 +94,8 @@ class Quantize(Pass):
             return None
         if layer.kind == LINEAR:
             return f"{outcome}: the checkpoint has other layers in {self.recipe}, and not this one"
-        kind = "an embedding" if layer.kind == EMBEDDING else "the head"
-        return f"{outcome}: {self.recipe} does so with {kind}, unless an override names it"
+        kind = "embeddings" if layer.kind == EMBEDDING else "heads"
+        return f"{outcome}, as {kind} do under {self.recipe} unless an override names them"
 
     def _explain_the_rest(self, program: Program, layers: list[Layer]) -> None:
         main = program.main()

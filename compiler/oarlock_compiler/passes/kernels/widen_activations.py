@@ -7,8 +7,9 @@ from mlir import ir
 
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.placement import DevicePass, is_fallback, placed_like
+from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.rewriting import rewrite_if_any
-from oarlock_dialects import dtypes, ops, tensors
+from oarlock_dialects import dtypes, operations, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, F32, I8, I16, I32, U8
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer
@@ -42,6 +43,10 @@ class WidenActivations(DevicePass):
             products = [op for op in self.own_ops(function) if op.name == "oar.scaled_matmul"]
             constants = find_constants(function) if products else set()
             streamed |= {op.operands[1] for op in products if _can_stream(op, constants)}
+            if function == program.main():
+                wide = [op for op in products if op.operands[1] not in streamed]
+                causes = [_cause(op, constants) for op in wide if op.result not in constants]
+                explain(program, self.name, causes)
         rewrite_if_any(program, "oar.scaled_matmul", lambda op: self._widen(op, streamed))
 
     def _widen(self, op: ir.Operation, streamed: set[ir.Value]) -> ir.Value | None:
@@ -85,6 +90,17 @@ def _can_stream(op: ir.Operation, constants: set[ir.Value]) -> bool:
     splits_pairs = right.block and right.block[0] % 2 and tensors.dtype(right.values) == F4E2M1FN
     is_constant = all(v in constants for v in (right.values, right.scales) if v is not None)
     return is_constant and op.result not in constants and not splits_pairs
+
+
+def _cause(op: ir.Operation, constants: set[ir.Value]) -> tuple[str, str]:
+    right = factors_of(op)[1]
+    if right.values not in constants:
+        reason = "they are not constant"
+    elif right.scales not in constants:
+        reason = "their scales are known only at run time, as when a device's share cuts a block"
+    else:
+        reason = "a block ends between two 4-bit codes"
+    return operations.where(op), f"widens its right factor's codes in every call, since {reason}"
 
 
 def _stored(codes: ir.Value, convert: Callable[[ir.Value], ir.Value]) -> ir.Value:

@@ -27,15 +27,16 @@ class Causes:
 
     def __init__(self, function: ir.Operation) -> None:
         self._function = function
-        # For the ops at a location and a mesh axis, the annotations behind their tensors.
-        self._origins: dict[tuple[ir.Location, str], dict[str, None]] = defaultdict(dict)
+        # For the ops at a location and a mesh axis, the annotations behind their tensors. Equal
+        # locations hash alike only as attributes.
+        self._origins: dict[tuple[ir.Attribute, str], dict[str, None]] = defaultdict(dict)
         known: dict[ir.Value, list[tuple[str, str]]] = {}
         for op in operations.ops_in(operations.body(function)):
             for value in (*op.operands, *op.results):
                 if value not in known:
                     known[value] = _origins_of(value)
                 for axis, name in known[value]:
-                    self._origins[op.location, axis][name] = None
+                    self._origins[op.location.attr, axis][name] = None
 
     def of_collectives(self) -> Iterator[tuple[str, str]]:
         """The place of each collective that the function has by now, and why it is there."""
@@ -50,9 +51,9 @@ class Causes:
             yield operations.where(op), f"{kind} over {','.join(axes)} {purpose}{cause}"
 
     def _nearest(self, op: ir.Operation | None, axis: str) -> dict[str, None]:
-        while op is not None and (op.location, axis) not in self._origins:
+        while op is not None and (op.location.attr, axis) not in self._origins:
             op = producer(op.operands[0]) if len(op.operands) else None
-        return {} if op is None else self._origins[op.location, axis]
+        return {} if op is None else self._origins[op.location.attr, axis]
 
 
 def _origins_of(value: ir.Value) -> list[tuple[str, str]]:

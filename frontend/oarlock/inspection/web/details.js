@@ -86,6 +86,10 @@ class Details {
     const { selection, data } = this.model;
     const layers = new Set([...selection.places].map((place) => data.places[place].layer));
     const own = data.decisions.filter((each) => each.layer && layers.has(each.layer));
-    return unique(own.map((each) => `${each.where}: ${each.message}`));
+    return [...Map.groupBy(own, (each) => familyOf(each.message)).values()].map((group) => {
+      const [{ layer, message }] = group;
+      const more = group.length > 1 ? ` ×${group.length}` : "";
+      return [html("span", { class: "faint" }, `${layer.split(".").at(-1)}${more}: `), message];
+    });
   }
 }

@@ -1,6 +1,7 @@
 // The graph after the graph passes, folded by module.
 
 const FIRST_ITEMS = 24;
+const MOST_LONG_EDGES = 2;
 const GRAPH_MARGIN = 130;
 
 class GraphView {
@@ -51,7 +52,8 @@ class GraphView {
     const moved = unique(module.steps.filter((s) => s.kind === "collective").map((s) => s.name));
     const telling = module.nodes.find((each) => each.is_product) ?? module.nodes[0];
     const ops = module.children.length ? counted(module.nodes.length, "op") : telling?.op;
-    const parts = [!isOpen && ops, seconds && duration(seconds), !isOpen && moved.join()];
+    const showsTraffic = this.model.colouring === "sharding" && moved.length;
+    const parts = [!isOpen && (showsTraffic ? moved.join(", ") : ops), seconds && duration(seconds)];
     // A number alone says little.
     const title = /^\d+$/.test(module.name) ? module.path.split(".").slice(-2).join(".") : module.name;
     return [title, parts.filter(Boolean).join(" · ")];
@@ -75,13 +77,14 @@ class GraphView {
     );
     const items = (item) => item.items.flatMap((inner) => [inner, ...items(inner)]);
     const [open, closed] = [true, false].map((is) => items(root).filter((i) => !!i.isOpen === is));
+    const longEdges = new Map();
     const picture = svg(
       "svg",
       { viewBox: `${-GRAPH_MARGIN} 0 ${width} ${height}`, width: width * this.zoom,
         height: height * this.zoom },
       arrow,
       open.map((item) => this.drawItem(item)),
-      edges.map(([source, target]) => this.drawEdge(source, target)),
+      edges.map(([source, target]) => this.drawEdge(source, target, longEdges)),
       closed.map((item) => this.drawItem(item)),
     );
     this.legend.replaceChildren(...this.colours.legend());
@@ -100,10 +103,13 @@ class GraphView {
     }
   }
 
-  drawEdge(source, target) {
-    const { d, isLong } = edgePath(source, target);
+  /** A mask that every layer reads would bury the graph, so its later edges are only stubs. */
+  drawEdge(source, target, longEdges) {
+    const { d, isLong, stub } = edgePath(source, target);
     const kind = this.isChosen(source) || this.isChosen(target) ? "chosen" : isLong ? "long" : "";
-    return svg("path", { class: `edge ${kind}`, d, "marker-end": "url(#arrow)" });
+    if (isLong) longEdges.set(source, (longEdges.get(source) ?? 0) + 1);
+    const isStub = stub && kind === "long" && longEdges.get(source) > MOST_LONG_EDGES;
+    return svg("path", { class: `edge ${kind}`, d: isStub ? stub : d, "marker-end": "url(#arrow)" });
   }
 
   drawItem(item) {

@@ -117,5 +117,6 @@ function edgePath(source, target) {
   ]);
   const outermost = side > 0 ? Math.max(from[0], to[0]) : Math.min(from[0], to[0]);
   const x = outermost + side * Math.min(30 + Math.abs(drop) / 3, 170);
-  return { d: `M${from}C${x} ${from[1]} ${x} ${to[1]} ${to}`, isLong };
+  const stub = `M${to[0] + side * 26} ${to[1] - 12}Q${to[0] + side * 20} ${to[1]} ${to}`;
+  return { d: `M${from}C${x} ${from[1]} ${x} ${to[1]} ${to}`, isLong, stub };
 }

@@ -70,6 +70,8 @@ class Model {
   select(places, title, { module = null, steps = null, kernel = null, origin = null } = {}) {
     const chosen = new Set(places);
     steps ??= this.data.steps.filter((step) => step.places.some((place) => chosen.has(place)));
+    // The heaviest first.
+    steps = steps.toSorted((a, b) => b.flops + b.bytes - (a.flops + a.bytes));
     const kernels = new Set(kernel ? [kernel] : steps.map((step) => step.name));
     const home = module ?? (places.length ? this.moduleOf(places[0]) : null);
     this.selection = { title, places: chosen, steps: new Set(steps), kernels, module, home, origin };

@@ -70,7 +70,9 @@ class Pane {
     // The rows at which a run of selected lines starts.
     this.starts = [...this.rows.keys()].filter((row) => {
       const line = this.rows[row];
-      return this.isChosen(line) && !(line > 0 && this.isChosen(line - 1));
+      const { owners } = this.text;
+      const isNewKernel = typeof owners[line] === "string" && owners[line] !== owners[line - 1];
+      return this.isChosen(line) && (line === 0 || isNewKernel || !this.isChosen(line - 1));
     });
     this.count = chosen.length;
     this.sheet.style.height = `${this.rows.length * LINE_HEIGHT}px`;
@@ -78,16 +80,18 @@ class Pane {
     this.draw();
   }
 
-  /** A kernel's code if there is any, and else the plain call, before the work on weights. */
+  /** The heaviest kernel's code, or else the plain call, which follows the work on weights. */
   firstWorthSeeing() {
     if (this.rows.length < this.text.lines.length) return 0;
-    const isCode = (row) => {
-      const owner = this.text.owners[row];
-      return typeof owner === "string" && this.text.owners[row + 1] === owner;
-    };
+    const { lines, owners } = this.text;
+    for (const kernel of this.model.selection.kernels) {
+      // A declaration has one line, and in assembly the constants come before the label.
+      const code = this.rows.filter((row) => owners[row] === kernel && owners[row + 1] === kernel);
+      if (code.length) return code.find((row) => lines[row].startsWith(`${kernel}:`)) ?? code[0];
+    }
     const isMain = (row) => this.functionAt(row) === "forward";
     const start = this.text.functions.find(([, name]) => name === "forward")?.[0];
-    return this.starts.find(isCode) ?? this.starts.find(isMain) ?? this.starts[0] ??
+    return this.starts.find(isMain) ?? this.starts[0] ??
       (this.model.selection.title ? undefined : start);
   }
 

@@ -42,7 +42,8 @@ class RooflineView {
       this.frame.replaceChildren(html("p", { class: "notice" }, "No kernel does any arithmetic."));
       return;
     }
-    const bandwidths = rates.length ? unique([weight_bandwidth, cache_bandwidth]).filter(Boolean) : [];
+    const hasCache = cache_bandwidth > 1.25 * weight_bandwidth;
+    const bandwidths = [weight_bandwidth, hasCache && cache_bandwidth].filter((b) => b && rates.length);
     const ridges = bandwidths.flatMap((bandwidth) => rates.map((rate) => rate / bandwidth));
     const intensities = [...points.map((k) => k.flops / k.bytes), ...ridges];
     const across = logarithmicAxis(intensities, (value) => `${Number(value.toPrecision(2))}`);
@@ -70,7 +71,7 @@ class RooflineView {
     const flats = peaks.map(([precision, rate], number) => {
       const start = bandwidths.length ? rate / Math.max(...bandwidths) : across.least;
       // The labels of two near peaks would hide each other.
-      const label = { x: x(start) + 6 + 150 * number, y: y(rate) - 5 };
+      const label = { x: x(start) + 6 + 30 * number, y: y(rate) + (number ? 14 : -5) };
       return [
         svg("path", { class: "roof", d: `M${x(start)} ${y(rate)}H${x(across.most)}` }),
         svg("text", { class: "small", ...label }, `${scaled(rate, "FLOP/s")} in ${precision}`),
