@@ -8,6 +8,7 @@ from compiled import load, program_of
 
 from oarlock_compiler import pipeline
 from oarlock_dialects import dtypes, ops
+from oarlock_dialects.ops.scaled_products import Factor
 
 
 @pytest.mark.parametrize("element", [dtypes.BF16, dtypes.I8, dtypes.I16], ids=str)
@@ -32,3 +33,16 @@ def test_a_scalar_f16_takes_its_sign_from_an_f64():
 
     inputs = [np.array(1.5), np.array(-1e-300), np.array(-7, np.float16), np.array(2, np.float16)]
     assert load(program_of(signed, *inputs))(*inputs) == [-1.5, -1]
+
+
+def test_f64_values_multiply_codes_on_a_gpu():
+    x = np.arange(40.0).reshape(5, 8)
+    codes = np.arange(24, dtype=np.int8).reshape(8, 3)
+
+    def product(x, codes):
+        return [
+            ops.scaled_matmul(Factor(x), Factor(codes, ops.full([1, 3], 2, dtypes.F32), (0, 1)))
+        ]
+
+    (actual,) = load(program_of(product, x, codes), "simt")(x, codes)
+    np.testing.assert_array_equal(actual, 2 * x @ codes)

@@ -18,7 +18,7 @@ from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer, held_as
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_dialects.dtypes import F32, DType
+from oarlock_dialects.dtypes import F32, F64, DType
 
 SIDE, PATCH = 16, 4
 # The rows or columns that one patch of each thread covers.
@@ -84,6 +84,8 @@ class SharedFactor(SharedLines):
         wide = narrow_floats.widen(values, dtype)
         if wide.dtype == held_as(self._dtype):
             return wide
+        if wide.dtype == F64:
+            return wide.cast("arith.truncf", self._dtype)
         return wide.cast("arith.sitofp" if self._dtype == F32 else "arith.extsi", self._dtype)
 
     def put(self, fetched: list[Lanes]) -> None:
