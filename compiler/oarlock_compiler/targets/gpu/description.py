@@ -20,6 +20,8 @@ class Gpu:
     # The most that one block may have.
     shared_bytes: int
     converts_e4m3: bool = False
+    # Whether its spellings have `math.exp2` for f32, within 2 units in the last place.
+    has_exp2: bool = False
 
     def __post_init__(self) -> None:
         if self.warp_size < 1 or BLOCK_THREADS % self.warp_size or self.multiprocessors < 1:

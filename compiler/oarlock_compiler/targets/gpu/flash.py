@@ -45,16 +45,28 @@ class Flash:
         return attention.parts * attention.batches * sizes.ceil_div(attention.queries, height)
 
     def locate(self, frame: Frame, item: Lanes, height: int) -> Work:
-        """In the item's type. The last queries go first: under a causal mask they take longest."""
+        """In the item's type. Under a causal mask the last queries take longest.
+
+        They go first where the GPU hands out the items. A persistent block has a fixed share, so it
+        takes pairs of equal cost: the last queries with the first, and so on inwards.
+        """
         attention, at = self.attention, Position(frame, self.ranges)
         counts = (attention.parts, sizes.ceil_div(attention.queries, height), attention.batches)
         parts, blocks, batches = (at.divisor(count).resize(item.dtype) for count in counts)
-        number, part = item // parts, item % parts
-        first = number // blocks // _BATCHES_IN_A_GROUP * _BATCHES_IN_A_GROUP
-        number -= first * blocks
-        group = lanes.minimum(batches - first, _BATCHES_IN_A_GROUP)
-        fields = (first + number % group, part, (blocks - 1 - number // group) * height)
-        return Work(*(field.resize(frame.index_dtype) for field in fields))
+        if frame.is_persistent:
+            item = _two_in_a_row(item, parts * blocks * batches, frame.grid().resize(item.dtype))
+            number, slot = item // blocks, item % blocks
+            batch, part = number // parts, number % parts
+            # Every other batch runs backwards, so that the middles of an odd count meet.
+            slot = lanes.select((number & 1).equals(0), slot, blocks - 1 - slot)
+            block = lanes.select((slot & 1).equals(0), blocks - 1 - slot // 2, slot // 2)
+        else:
+            number, part = item // parts, item % parts
+            first = number // blocks // _BATCHES_IN_A_GROUP * _BATCHES_IN_A_GROUP
+            number -= first * blocks
+            group = lanes.minimum(batches - first, _BATCHES_IN_A_GROUP)
+            batch, block = first + number % group, blocks - 1 - number // group
+        return Work(*(field.resize(frame.index_dtype) for field in (batch, part, block * height)))
 
     def in_batch(self, frame: Frame, batch: Lanes, part: Lanes | None = None) -> Position:
         at = Position(frame, self.ranges).unflatten(batch, self.attention.batch_loops)
@@ -105,6 +117,15 @@ class Flash:
             lanes.when(column.equals(0), lambda: attention.store_statistics(row, peak, total))
 
         lanes.when((query < at.size(attention.queries)) & (column < attention.width), inside)
+
+
+def _two_in_a_row(item: Lanes, count: Lanes, grid: Lanes) -> Lanes:
+    """Renumbers the items, so that a block which strides over them gets neighbours in two turns."""
+    turn = item // grid
+    block, first = item - turn * grid, turn // 2 * 2 * grid
+    # Only so many blocks have the second turn.
+    pairs = lanes.maximum(count - first, grid) - grid
+    return first + block + lanes.minimum(block, pairs) + turn % 2
 
 
 # Builds the function for the sizes at which its second argument is 1.

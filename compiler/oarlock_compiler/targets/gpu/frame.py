@@ -58,6 +58,7 @@ class Frame:
     ) -> None:
         self.gpu, self.ranges, self.index_dtype = kernel.gpu, kernel.ranges, kernel.index_dtype
         self.threads, self.converts_e4m3 = threads, kernel.gpu.converts_e4m3
+        self.has_exp2 = kernel.gpu.has_exp2
         self.shared_bytes = 0
         self.is_persistent = False
         self._symbol = attribute(kernel.op, "sym_name") + suffix
@@ -146,6 +147,9 @@ class Frame:
     def thread(self) -> Lanes:
         return self._along_x("gpu.thread_id")
 
+    def grid(self) -> Lanes:
+        return self._along_x("gpu.grid_dim")
+
     def _along_x(self, name: str) -> Lanes:
         axis = {"dimension": ir.Attribute.parse("#gpu<dim x>")}
         value = ir.Operation.create(name, [ir.IndexType.get()], attributes=axis).result
@@ -155,7 +159,7 @@ class Frame:
         def step(block: Lanes, _: list[Lanes]) -> None:
             body(block)
 
-        lanes.loop(self._along_x("gpu.block_id"), count, self._along_x("gpu.grid_dim"), step)
+        lanes.loop(self._along_x("gpu.block_id"), count, self.grid(), step)
 
     def for_each_item(self, count: Size, body: Callable[[Lanes], object]) -> None:
         """One item for each thread, in `ceil_div(count, threads)` blocks."""
