@@ -173,12 +173,7 @@ FAULTS = {
     ),
     "no barrier after the copies": ("mma", "mma_gemm", "2>();\n      block_barrier();", "2>();"),
     "no barrier before staging": ("mma", "mma_gemm", "0>();\n    block_barrier();", "0>();"),
-    "no barrier within the warp": (
-        "wgmma",
-        "tiles",
-        "warp_barrier();\n    OAR_ROLLED",
-        "OAR_ROLLED",
-    ),
+    "no barrier within the warp": ("wgmma", "tiles", "warp_barrier();\n    T own", "T own"),
     "no wait for the copies": ("mma", "mma_gemm", "copy_async_wait<STAGES - 2>();", ""),
     "no wait for TMA": ("wgmma", "wgmma_gemm", "mbarrier_wait(full + ring.stage, ring.lap);", ""),
     "no wait for a free stage": (

@@ -13,7 +13,7 @@ from oarlock_compiler.targets.cuda.mma_tier import fetcher
 from oarlock_compiler.targets.cuda.templates import FINISHED_LANES, Lambda
 from oarlock_compiler.targets.cuda.tensor_maps import strided
 from oarlock_compiler.targets.gpu.flash import Flash, suffix_of
-from oarlock_compiler.targets.gpu.frame import PRIVATE, SHARED, Frame
+from oarlock_compiler.targets.gpu.frame import PRIVATE, Frame
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer
@@ -92,12 +92,12 @@ def model_lambdas(
         sums: Pointer, batch: Lanes, part: Lanes, query: Lanes, column: Lanes, *statistics: Lanes
     ) -> None:
         at = flash.in_batch(frame, batch, part)
-        flash.store(at, query, column, sums.load(FINISHED_LANES, aligned=True), *statistics)
+        flash.store(at, query, column, sums.load(FINISHED_LANES), *statistics)
 
     return [
         Lambda(PRIVATE, I32, 1, locate),
         Lambda(PRIVATE, I32, 3, look),
         Lambda(PRIVATE, F32, 0, cap),
         Lambda(PRIVATE, F32, 3, apply_terms),
-        Lambda(SHARED, F32, 4, finish, floats=2),
+        Lambda(PRIVATE, F32, 4, finish, floats=2),
     ]

@@ -11,7 +11,7 @@ from mlir import ir
 
 from oarlock_compiler.targets.gpu.contraction import Contraction, Place, Tiling
 from oarlock_compiler.targets.gpu.factors import Chunk, Factor
-from oarlock_compiler.targets.gpu.frame import PRIVATE, SHARED, Frame
+from oarlock_compiler.targets.gpu.frame import PRIVATE, Frame
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
@@ -20,7 +20,7 @@ from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F16, F32, I8, I32,
 
 # As in device/tiles.cuh.
 LINE_BYTES, PANEL_LINES, SWIZZLE_PERIOD = 128, 64, 1024
-PATCH_BYTES = 16 * 40 * 4
+PATCH_BYTES = 16 * LINE_BYTES
 FINISHED_LANES = 8
 NARROW_FACTORS = {BF16: "bf16", F16: "f16"}
 # The names of `Factor` in device/types.cuh.
@@ -118,10 +118,10 @@ def call_template(
             (fields + number).store(value)
 
     def finish(sums: Pointer, batch: Lanes, split: Lanes, row: Lanes, column: Lanes) -> None:
-        tiling.hand_on(batch, split, row, column, sums.load(FINISHED_LANES, aligned=True))
+        tiling.hand_on(batch, split, row, column, sums.load(FINISHED_LANES))
 
     arguments = [*types, tile.rows, tile.columns, *settings]
-    own = [Lambda(PRIVATE, frame.index_dtype, 1, locate), Lambda(SHARED, tiling.dtype, 4, finish)]
+    own = [Lambda(PRIVATE, frame.index_dtype, 1, locate), Lambda(PRIVATE, tiling.dtype, 4, finish)]
     call(frame, name, arguments, [frame.size(tiling.items).value, *operands], [*own, *lambdas])
 
 

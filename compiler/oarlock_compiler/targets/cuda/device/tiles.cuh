@@ -39,16 +39,19 @@ template <class Index> struct Place {
 
 // A warp's sums come in patches of 16x32. Each thread has 16 of a patch: in each of four blocks of
 // eight columns, two adjacent sums of row lane/4, and two of the row eight below.
-constexpr u32 PATCH_ROWS = 16, PATCH_COLUMNS = 32, PATCH_PITCH = 40;
-constexpr u32 PATCH_BYTES = PATCH_ROWS * PATCH_PITCH * sizeof(float);
+constexpr u32 PATCH_ROWS = 16, PATCH_COLUMNS = 32, PATCH_BYTES = PATCH_ROWS * LINE_BYTES;
 
 // Passes each patch through the warp's own shared memory, so that a thread finishes eight adjacent
-// sums at a time. The loop stays rolled, so that there is one copy of the epilogue.
+// sums at a time. The loop stays rolled, so that the epilogue has only a copy for each of two rows.
 template <u32 DOWN, u32 ACROSS, class T, class Index, class Finish>
 OAR_DEVICE void finish_patches(const T *sums, u8 *staging, const Place<Index> &place, u32 row,
                                u32 column, Finish finish) {
-  const u32 lane = afresh(thread_index()) % 32;
-  T *line = (T *)staging + lane / 4 * PATCH_PITCH;
+  const u32 lane = afresh(thread_index()) % 32, down = lane / 4;
+  // The stores of four rows then meet no bank twice, nor do the loads of two.
+  const u32 twist = (down % 4 * 2 + down % 2) * CHUNK_BYTES;
+  const auto staged = [&](u32 half, u32 sum) {
+    return (T *)(staging + (8 * half + down) * LINE_BYTES + (sum * (u32)sizeof(T) ^ twist));
+  };
   OAR_ROLLED
   for (u32 patch = 0; patch < DOWN * ACROSS; ++patch) {
     // Registers have no addresses, so each patch has a branch of its own.
@@ -58,15 +61,19 @@ OAR_DEVICE void finish_patches(const T *sums, u8 *staging, const Place<Index> &p
         OAR_UNROLL
         for (u32 pair = 0; pair < 8; ++pair) {
           const T both[2] = {sums[16 * known + 2 * pair], sums[16 * known + 2 * pair + 1]};
-          store_vector(line + pair % 2 * 8 * PATCH_PITCH + pair / 2 * 8 + lane % 4 * 2, both);
+          store_vector(staged(pair % 2, pair / 2 * 8 + lane % 4 * 2), both);
         }
       }
     warp_barrier();
-    OAR_ROLLED
-    for (u32 down = 0; down < PATCH_ROWS; down += 8)
-      finish((u8 *)(line + down * PATCH_PITCH + lane % 4 * 8), place.batch, place.split,
-             place.row + (row + patch / ACROSS * PATCH_ROWS + down + lane / 4),
-             place.column + (column + patch % ACROSS * PATCH_COLUMNS + lane % 4 * 8));
+    T own[2][8];
+    OAR_UNROLL
+    for (u32 n = 0; n < 16; n += 4)
+      load_vector(*(T(*)[4])(own[n / 8] + n % 8), staged(n / 8, lane % 4 * 8 + n % 8));
     warp_barrier();
+    OAR_UNROLL
+    for (u32 half = 0; half < 2; ++half)
+      finish((u8 *)own[half], place.batch, place.split,
+             place.row + (row + patch / ACROSS * PATCH_ROWS + 8 * half + down),
+             place.column + (column + patch % ACROSS * PATCH_COLUMNS + lane % 4 * 8));
   }
 }

@@ -1,4 +1,4 @@
-// How the kernels that use TMA fill a ring of stages.
+// How the kernels that use TMA fill a ring of stages, and read it.
 
 // A place in the ring, and the parity of its lap.
 template <u32 STAGES> struct Ring {
@@ -11,6 +11,14 @@ template <u32 STAGES> struct Ring {
     }
   }
 };
+
+// The descriptor of a slice of a factor that has COUNT lines for each step, from that of its first.
+template <Major M, u32 COUNT> OAR_DEVICE u64 later_slice(u64 first, u32 slice) {
+  const u32 step = slice / SLICES_IN_A_STEP * COUNT * LINE_BYTES;
+  const u32 distance =
+      tile_descriptor<M>(step, slice % SLICES_IN_A_STEP) - tile_descriptor<M>(0, 0);
+  return first >> 32 << 32 | (u32)((u32)first + distance);
+}
 
 template <Major M, u32 COUNT, class Index>
 OAR_DEVICE void load_tile(u8 *tile, const TensorMap *map, u64 *full, i32 origin, i32 term,

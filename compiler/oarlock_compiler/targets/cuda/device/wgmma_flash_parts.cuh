@@ -69,14 +69,6 @@ template <u32 WARPS> struct Election {
   }
 };
 
-// The descriptor of a slice of a factor that has COUNT lines for each step, from that of its first.
-template <Major M, u32 COUNT> OAR_DEVICE u64 later_slice(u64 first, u32 slice) {
-  const u32 step = slice / SLICES_IN_A_STEP * COUNT * LINE_BYTES;
-  const u32 distance =
-      tile_descriptor<M>(step, slice % SLICES_IN_A_STEP) - tile_descriptor<M>(0, 0);
-  return first >> 32 << 32 | (u32)((u32)first + distance);
-}
-
 template <Factor F, Major Q, Major K, u32 QUERIES, u32 DEPTH, int N>
 OAR_DEVICE void start_scores(float (&scores)[N], u32 queries, u32 keys) {
   const u64 left = tile_descriptor<Q>(queries, 0), right = tile_descriptor<K>(keys, 0);

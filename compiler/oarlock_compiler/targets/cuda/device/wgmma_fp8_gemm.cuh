@@ -30,7 +30,9 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
   Ring<STAGES> ring;
   Place<Index> place;
   const u32 lane = thread_index() % 32;
-  if (thread_index() < 128) {
+  // A ballot shows the compiler that all lanes agree, so that it can use uniform registers.
+  const u32 group = warp_ballot(thread_index() >= 256) & 1;
+  if (warp_ballot(thread_index() < 128)) {
     if constexpr (TRADES_REGISTERS)
       release_registers<40>();
     if (thread_index() == 0)
@@ -67,18 +69,19 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
       OAR_ROLLED
       for (u32 step = 0; step < steps; ++step, ring.advance()) {
         const u32 start = shared_address(tiles + ring.stage * STAGE_BYTES);
-        const u32 left = start + warp / 4 * 64 * LINE_BYTES;
+        const u64 left = tile_descriptor<Major::k>(start + group * 64 * LINE_BYTES, 0);
+        const u64 right = tile_descriptor<Major::k>(start + LEFT_BYTES, 0);
         const float *const given = scales + ring.stage * STAGE_SCALES;
         mbarrier_wait(full + ring.stage, ring.lap);
         OAR_UNROLL
         for (u32 panel = 0; panel < PANELS; ++panel) {
-          const u32 right = start + LEFT_BYTES + panel * PANEL * LINE_BYTES;
           pin_registers(partial);
           wgmma_fence();
           OAR_UNROLL
           for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice)
-            wgmma<F, Major::k, Major::k>(partial, tile_descriptor<Major::k>(left, slice),
-                                         tile_descriptor<Major::k>(right, slice), slice > 0);
+            wgmma<F, Major::k, Major::k>(
+                partial, later_slice<Major::k, ROWS>(left, slice),
+                later_slice<Major::k, PANEL>(right, panel * SLICES_IN_A_STEP + slice), slice > 0);
           wgmma_commit();
           float scale[2] = {1, 1};
           if constexpr (HAS_SCALES) {

@@ -17,7 +17,9 @@ OAR_DEVICE void wgmma_gemm(Index items, const TensorMap *left_map, const TensorM
   u64 *const full = (u64 *)(staging + WARPS * PATCH_BYTES), *const empty = full + STAGES;
   start_ring<STAGES>(full, empty, 1, WARPS);
 
-  if (thread_index() < 128) {
+  // A ballot shows the compiler that all lanes agree, so that it can use uniform registers.
+  const u32 group = warp_ballot(thread_index() >= 256) & 1;
+  if (warp_ballot(thread_index() < 128)) {
     if constexpr (TRADES_REGISTERS)
       release_registers<56>();
     if (thread_index() == 0)
@@ -39,7 +41,7 @@ OAR_DEVICE void wgmma_gemm(Index items, const TensorMap *left_map, const TensorM
       OAR_ROLLED
       for (u32 step = 0; step < steps; ++step, ring.advance()) {
         const u32 start = shared_address(tiles + ring.stage * STAGE_BYTES);
-        const u32 left = start + warp / 4 * 64 * LINE_BYTES, right = start + LEFT_BYTES;
+        const u32 left = start + group * 64 * LINE_BYTES, right = start + LEFT_BYTES;
         mbarrier_wait(full + ring.stage, ring.lap);
         wgmma_fence();
         OAR_UNROLL
