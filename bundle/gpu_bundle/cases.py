@@ -237,6 +237,12 @@ def memory_bound(pick: Pick) -> Iterator[Case]:
         yield Case(f"memory/rows-{kind}", row_kernels(kind), calls, from_the_host)
     yield Case("memory/indexing", indexing(), [{"count": 1}, {"count": 1001}], from_the_host)
 
+    def functions(x: Any) -> Any:
+        return {name: getattr(x, name)() for name in ("exp", "log", "tanh", "erf", "sqrt")}
+
+    program = Program("functions", functions, {"x": Input([pick(1 << 20, 1 << 10)], F32)})
+    yield Case("memory/functions", program, [{}], procedures.to_the_last_places)
+
 
 def runtime(pick: Pick) -> Iterator[Case]:
     counts = [{"count": 1}, {"count": 1001}]

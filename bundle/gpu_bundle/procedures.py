@@ -18,6 +18,8 @@ from gpu_bundle.subject import Subject
 
 # In the GPU's cycles: some tens of milliseconds.
 _DELAY = 50_000_000
+# In the last place of an f32, as docs/architecture.md promises.
+_MOST_UNITS = 5
 
 
 def from_the_host(subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
@@ -31,6 +33,26 @@ def from_the_host(subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
             if not torch.equal(again, first[name]):
                 count = int((again != first[name]).sum())
                 raise Failure(f"{name}: a second call changed {count} elements; suspect a race")
+    return {}
+
+
+def to_the_last_places(subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
+    """Functions of one f32, on ordinary magnitudes and on bit patterns from the whole range."""
+    for sizes in calls:
+        (x,) = subject.draw(sizes).values()
+        x *= torch.tensor([1, 4, 40, 0]).repeat(len(x) // 4)
+        x[3::4] = torch.randint(-(2**31), 2**31, [len(x) // 4]).int().view(torch.float32)
+        x[:2] = torch.tensor([torch.inf, -torch.inf])
+        found = by_name(subject.model(x.numpy()))
+        for name, exact in subject.expected({"x": x}).items():
+            rounded, is_finite = exact.float(), exact.float().isfinite()
+            if not torch.allclose(found[name][~is_finite], rounded[~is_finite], equal_nan=True):
+                raise Failure(f"{name} is not infinite or NaN where it should be")
+            unit = np.spacing(rounded[is_finite].abs().numpy() / 2) * 2
+            units = np.max((found[name] - exact)[is_finite].abs().numpy() / unit)
+            if not units <= _MOST_UNITS:
+                raise Failure(f"{name} is off by {units:.3g} units in the last place")
+            subject.worst_error = max(subject.worst_error, float(units) / _MOST_UNITS)
     return {}
 
 

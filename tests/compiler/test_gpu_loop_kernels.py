@@ -53,6 +53,14 @@ def test_reductions_of_every_shape(gpu, monkeypatch):
     assert_matches_interpreter(program, calls, "simt:warp64" if gpu == "warp64" else "simt")
 
 
+def test_many_short_rows_share_warps():
+    """With no threads to spare a team has 8 members, and the last block has teams past the end."""
+    x = RANDOM.standard_normal((17001, 128), F32)
+    program = program_of(lambda x: [ops.softmax(x, 1)], x)
+    assert kernels_of(program).count("shuffle_xor(") == 2 * 3
+    assert_matches_interpreter(program_of(lambda x: [ops.softmax(x, 1)], x), [[x]], "simt")
+
+
 def test_transpositions_and_tails():
     def copies(x, flat):
         orders = ([0, 2, 1], [2, 1, 0], [1, 0, 2])
@@ -62,11 +70,13 @@ def test_transpositions_and_tails():
     assert_matches_interpreter(program_of(copies, *inputs), [inputs], "simt")
 
 
-@pytest.mark.parametrize(("dtype", "array"), [(F32, r"float v\d+\[4\]"), (BF16, r"u16 v\d+\[8\]")])
-def test_rows_move_16_bytes_at_a_time_and_meet_in_shuffles(dtype, array):
+@pytest.mark.parametrize(
+    ("dtype", "array", "vectors"), [(F32, r"float v\d+\[4\]", 2), (BF16, r"u16 v\d+\[8\]", 1)]
+)
+def test_rows_move_16_bytes_at_a_time_and_meet_in_shuffles(dtype, array, vectors):
     text = kernels_of(program_of(lambda x: [ops.rms_norm(x, [1], 1e-6)], np.zeros((9, 256), dtype)))
-    assert len(re.findall(rf"{array};\s+load_vector", text)) == 2
-    assert (text.count("store_vector("), text.count("shuffle_xor(")) == (1, 5)
+    assert len(re.findall(rf"{array};\s+load_vector", text)) == 2 * vectors
+    assert (text.count("store_vector("), text.count("shuffle_xor(")) == (vectors, 5)
     assert not re.search(r"\b(load|store|block_barrier)\(", text)
 
 

@@ -61,6 +61,14 @@ def test_unary_functions(dtype):
         assert_within_ulps(name, actual, reference(x.astype(np.longdouble)), 5, floor)
 
 
+@np.errstate(all="ignore")
+def test_exp_through_a_gpus_instruction():
+    x = np.concatenate([special_values(np.float32), samples(np.float32, 0)])
+    (actual,) = load(program_of(lambda x: [ops.elementwise("exp", x)], x), "simt")(x)
+    # The host's form of the instruction is nearly exact, and a GPU's may add two units.
+    assert_within_ulps("exp", actual, np.exp(x.astype(np.longdouble)), 2)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @np.errstate(all="ignore")
 def test_binary_functions(dtype):

@@ -141,3 +141,11 @@ def test_nvcc_accepts_the_source_with_the_command_that_it_gives(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(cubins.disassemble(tmp_path / "kernels.cubin")) == text.count("\nOAR_KERNEL(")
+
+
+def test_a_softmax_reads_its_row_and_takes_each_exponential_once(tmp_path):
+    program = trace(lambda x: oarlock.softmax(x), [np.zeros((4096, 4096), BF16)], {}, None)
+    kernels, faults = build(program, "sm_90", tmp_path)
+    (sass,) = kernels.values()
+    assert not faults
+    assert [sass.count(name) for name in ("LDG", "STG", "MUFU.EX2")] == [2, 2, 16]

@@ -33,7 +33,7 @@ class Frame:
 
     has_aligned_buffers: ClassVar[bool] = False
     rounds_to_bf16: ClassVar[bool] = False
-    converts_e4m3 = False
+    converts_e4m3 = has_exp2 = False
     index_dtype = I64
 
     def __init__(

@@ -29,7 +29,7 @@ class LowerToCuda(LowerToGpu):
 
     def gpu(self) -> Gpu:
         converts_e4m3 = find_architecture(self.architecture).converts_e4m3
-        return dataclasses.replace(super().gpu(), converts_e4m3=converts_e4m3)
+        return dataclasses.replace(super().gpu(), converts_e4m3=converts_e4m3, has_exp2=True)
 
     def tier(self, contraction: Contraction) -> Tier:
         architecture = find_architecture(self.architecture)

@@ -34,6 +34,8 @@ CUDA = Spellings(
         "gpu.barrier": "block_barrier()",
         "gpu.shuffle": "shuffle_xor({}, {})",
         "llvm.cmpxchg": "compare_and_swap({}, {}, {})",
+        # NVRTC would repeat the inline PTX of `power_of_two` in each pass over a row.
+        "math.exp2 float": "exp2f({})",
         "arith.extf f16": "f32_from_f16({})",
         "arith.truncf f16": "f16_from_f32({})",
         "arith.truncf bf16": "bf16_from_f32({})",

@@ -37,6 +37,10 @@ _MOST_LANES = 8
 # The time of a matrix-vector product goes into reading its codes.
 _MOST_LANES_OF_CODES = 16
 _LARGEST_TEAM = 1024
+# So many members of a row's team read a whole line of the cache at a time.
+_FEWEST_MEMBERS = 8
+# The vectors of a row that a member takes, if it keeps them for a later pass, and if it does not.
+_KEPT_VECTORS, _STREAMED_VECTORS = 4, 8
 # Interleaved teams leave this many neighbours reading one run of memory.
 _FEWEST_INTERLEAVED = 8
 # The threads that keep a multiprocessor busy.
@@ -66,7 +70,8 @@ class _LoopKernel:
         self._last, self._levels = generics[-1], levels_of(generics)
         self._reductions = [generic for level in self._levels for generic in level.reductions]
         self._has_side_results = len(generics) - len(self._reductions) > 1
-        self._outer, _ = outer_and_inner_loops(generics)
+        self._outer, inner = outer_and_inner_loops(generics)
+        self._reads_again = bool(inner) or len(self._reductions) > 1
         # Codes are laid out along the sum, whatever the addresses of their scales suggest.
         self._by_rows = generics[0].is_scaled or goes_by_rows(generics)
         # The lanes of an item, and the number of items along its last loop.
@@ -116,10 +121,14 @@ class _LoopKernel:
         )
 
     def _row_team(self) -> int:
-        vectors = self._longest_pass(0)
-        # A warp at least, and 2 to 8 vectors for each member, as few as there are threads for.
-        wanted = max(min(vectors, self._kernel.gpu.warp_size), vectors // 8)
-        wanted = max(wanted, min(vectors // 2, self._threads_to_spare()))
+        vectors, warp = self._longest_pass(0), self._kernel.gpu.warp_size
+        # The registers of all those vectors are worth it only where they spare the team barriers.
+        kept = _KEPT_VECTORS if vectors <= _KEPT_VECTORS * warp else _KEPT_VECTORS // 2
+        share = kept if self._reads_again else _STREAMED_VECTORS
+        # Few members repeat the work that is done once for a row, unless threads are to spare.
+        wanted = max(min(vectors, _FEWEST_MEMBERS), vectors // share)
+        plenty = max(min(vectors, warp), vectors // 2)
+        wanted = max(wanted, min(plenty, self._threads_to_spare()))
         return min(_power_of_two_above(wanted), _LARGEST_TEAM)
 
     def _interleaved_team(self) -> int:
@@ -246,9 +255,12 @@ class _LoopKernel:
             return position.nest(loops, step, carried)
         count = sizes.product(position.ranges.extents[loop] for loop in loops)
         first, stride = team.member * (width or 1), team.size * (width or 1)
-        if count == stride:
+        turns = _KEPT_VECTORS if self._reads_again else 1
+        if isinstance(count, int) and count % stride == 0 and count <= turns * stride:
             # With no loop, the values that one pass computes are still there for the next.
-            return list(step(position.run(first, loops, width), list(carried)) or [])
+            for start in range(0, count, stride):
+                carried = step(position.run(first + start, loops, width), list(carried)) or []
+            return list(carried)
         return lanes.loop(
             first,
             position.size(count),

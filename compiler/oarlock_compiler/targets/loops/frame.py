@@ -27,6 +27,10 @@ class Frame(Protocol):
         """Whether instructions convert between f32 and E4M3."""
 
     @property
+    def has_exp2(self) -> bool:
+        """Whether an instruction raises 2 to the power of an f32."""
+
+    @property
     def index_dtype(self) -> DType:
         """The type of loop variables and offsets."""
 

@@ -123,6 +123,17 @@ def exp(x: Lanes) -> Lanes:
     return select(vanishes, 0.0, result)
 
 
+def exp_through_exp2(x: Lanes) -> Lanes:
+    """Of an f32, where `math.exp2` is an instruction. That need not give subnormals."""
+    form = _FORMATS[F32]
+    shifter, limit = 1.5 * 2.0**form.mantissa + form.bias, (form.bias - 1) * math.log(2)
+    high, low = _pieces(1 / _LN2, F32, 2)
+    shifted = multiply_add(maximum(minimum(x, limit), -limit), high, shifter)
+    # Past the limit the rest grows, and the product overflows or underflows as it should.
+    rest = multiply_add(x, low, multiply_add(x, high, shifter - shifted))
+    return apply("math.exp2", rest) * (shifted.reinterpret(I32) << form.mantissa).reinterpret(F32)
+
+
 @functools.cache
 def _exp2_coefficients() -> list[float]:
     """p with 2**x = 1 + x*p(x) on [-1/2, 1/2], to the precision of f32."""

@@ -15,7 +15,7 @@ from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import held_as
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_compiler.targets.loops.vector_math import EXPANSIONS
+from oarlock_compiler.targets.loops.vector_math import EXPANSIONS, exp_through_exp2
 from oarlock_dialects import dtypes, operations
 from oarlock_dialects.operations import attribute
 
@@ -54,6 +54,8 @@ def run_body(
             source, target = (dtypes.from_mlir(x.type) for x in (op.operands[0], op.result))
             converted = values[op.operands[0]].reinterpret(source).cast(op.name, target)
             values[op.result] = converted.reinterpret(held_as(target))
+        elif op.name == "math.exp" and position.frame.has_exp2 and op.result.type.width == 32:
+            values[op.result] = exp_through_exp2(values[op.operands[0]])
         else:
             values[op.result] = compute(op, *(values[operand] for operand in op.operands))
     return values[terminator.operands[0]]
