@@ -14,6 +14,7 @@ from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.bind_kernels import BindKernels
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
+from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.quantize import Quantize
@@ -71,6 +72,7 @@ def passes_by_stage(
             RecognizeRotary(),
             RecognizeExperts(),
             FuseAttention(),
+            Differentiate(),
             SinkTransposes(),
             FoldBatchNorm(),
             *_precision_passes(check_precision(precision)),

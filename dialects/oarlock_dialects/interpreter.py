@@ -80,7 +80,7 @@ class Interpreter:
         if op.name == "oar.custom" and "reference" in op.attributes:
             replaced = self.program.functions()[attribute(op, "reference")]
             return self.run(replaced, operands, dimensions)[0]
-        if op.name not in RULES or op.name == "oar.custom":
+        if op.name not in RULES or op.name in ("oar.custom", "oar.gradient"):
             raise CompileError(f"{operations.where(op)} cannot be interpreted")
         reference = RULES[op.name].reference
         if reference is None:

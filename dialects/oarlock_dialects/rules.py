@@ -16,6 +16,7 @@ from oarlock_dialects.sizes import Size
 
 # A position in a tensor, in terms of the loops of a kernel.
 Index = tuple[Size, ...]
+Gradient = Callable[[ir.Operation, ir.Value, int], ir.Value | None]
 
 
 class Kind(enum.Enum):
@@ -43,6 +44,8 @@ class Kind(enum.Enum):
     BARRIER = enum.auto()
     # Says how its operand is sharded, and is gone once the program is partitioned.
     CONSTRAINT = enum.auto()
+    # Stands for a derivative, or bears on one, and is gone once the program is differentiated.
+    DERIVATIVE = enum.auto()
     # Replaced by its decomposition before kernels are formed.
     FUSED = enum.auto()
 
@@ -88,6 +91,11 @@ class Rules:
     ) = None
     # The result from other ops.
     decompose: Callable[[ir.Operation], ir.Value] | None = None
+    # From a float result's cotangent, that of the float operand at a position. None means zeros.
+    # It is built from ops that have gradients too.
+    gradient: Gradient | None = None
+    # Whether its decomposition's gradient serves in the place of that.
+    has_smooth_decomposition: bool = False
     # How its dimensions correspond. An op that is stored, generated or elementwise needs none.
     signature: Callable[[ir.Operation], Signature] | None = None
     # Whether the op of several sums is the sum of the op of their terms.

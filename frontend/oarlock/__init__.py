@@ -8,6 +8,11 @@ if TYPE_CHECKING:
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
     from oarlock.constraints import shard as shard
+    from oarlock.derivatives import grad as grad
+    from oarlock.derivatives import jvp as jvp
+    from oarlock.derivatives import stop_gradient as stop_gradient
+    from oarlock.derivatives import value_and_grad as value_and_grad
+    from oarlock.derivatives import vjp as vjp
     from oarlock.dimensions import Dim as Dim
     from oarlock.functions import *  # noqa: F403
     from oarlock.patterns import Pattern as Pattern
@@ -33,6 +38,7 @@ _FUNCTIONS = (
 _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
     "oarlock.constraints": ("shard",),
+    "oarlock.derivatives": ("grad", "jvp", "stop_gradient", "value_and_grad", "vjp"),
     "oarlock.dimensions": ("Dim",),
     "oarlock.functions": _FUNCTIONS,
     "oarlock.patterns": ("Pattern",),

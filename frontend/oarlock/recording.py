@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -31,6 +32,7 @@ class Recording:
         # By identity: the array, which keeps that identity its own, its data then, and its value.
         self._captured: dict[int, tuple[Array, Array, ir.Value]] = {}
         self._has_unnamed_arrays = False
+        self.variable_numbers = itertools.count()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -19,8 +19,9 @@ from oarlock_dialects.ops.collectives import COLLECTIVES
 
 ROOT = Path(__file__).parents[2]
 # Partitioning removes the first two, the runtime carries out collectives and transfers, and a
-# custom op calls the user's own function.
+# custom op calls the user's own function. Derivatives have become other ops.
 NEVER_LOWERED = {"oar.axis", "oar.shard", *COLLECTIVES, "oar.transfer", "oar.custom"}
+NEVER_LOWERED |= {"oar.variable", "oar.gradient", "oar.stop_gradient"}
 # Only a backend's own passes make it.
 MADE_BY_BACKENDS = {"oar.extern"}
 

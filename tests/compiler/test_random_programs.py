@@ -35,7 +35,15 @@ def test_the_mixed_programs_reach_every_op_and_dtype():
     program = make_batch([*range(320), 787]).program
     body = operations.ops_in(operations.body(program.main()))
     # Passes make the first two, and the others have tests of their own.
-    left_out = {"flash", "grouped_matmul", "custom", "shard"}
+    left_out = {
+        "flash",
+        "grouped_matmul",
+        "custom",
+        "shard",
+        "variable",
+        "gradient",
+        "stop_gradient",
+    }
     assert {
         name.removeprefix("oar.") for name in RULES.keys() - {op.name for op in body}
     } == left_out

@@ -37,6 +37,7 @@ NEEDED_RULES = {
     Kind.CONTRACTION: ["reference", "reads", "scalar", "decompose", "signature"],
     Kind.SEQUENTIAL: ["reference", "signature"],
     Kind.ATTENTION: ["reference"],
+    Kind.DERIVATIVE: [],
     Kind.CUSTOM: ["signature"],
     Kind.BARRIER: ["reference", "reads", "scalar"],
     Kind.CONSTRAINT: ["reference", "signature"],

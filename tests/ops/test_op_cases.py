@@ -4,6 +4,7 @@ import functools
 
 import operator_cases  # noqa: F401
 import pytest
+import rare_operator_cases  # noqa: F401
 import semantics_cases  # noqa: F401
 from backends import interpret
 from harness import BACKENDS, CASES
@@ -20,6 +21,7 @@ MADE_BY_PASSES = {
     "oar.rotary",
     "oar.round_tf32",
 }
+TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "oar.stop_gradient"}
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
@@ -60,4 +62,4 @@ def test_case_matches_eager_under_random_shardings(name, mesh):
 def test_every_op_of_the_dialect_has_a_case():
     programs = (build().program for build in CASES.values())
     used = {op.name for program in programs for op in operations.nested_ops(program.main())}
-    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING | {"oar.shard"}
+    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING | TESTED_ELSEWHERE

@@ -33,7 +33,7 @@ def gathering_remarks(program: Program) -> Iterator[None]:
     if id(program) in _pending:
         yield
         return
-    _pending[id(program)] = pending = []
+    pending = _pending.setdefault(id(program), [])
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
 from oarlock_dialects.ops.collectives import shard
 from oarlock_dialects.ops.contractions import conv, matmul
 from oarlock_dialects.ops.custom import custom
+from oarlock_dialects.ops.derivatives import gradient, stop_gradient, variable
 from oarlock_dialects.ops.experts import routed_matmul
 from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
@@ -46,6 +47,7 @@ __all__ = [
     "full",
     "full_like",
     "gather",
+    "gradient",
     "iota",
     "layer_norm",
     "materialize",
@@ -67,10 +69,12 @@ __all__ = [
     "slice",
     "softmax",
     "splat_value",
+    "stop_gradient",
     "through_bytes",
     "transpose",
     "unpack",
     "update",
+    "variable",
     "weight",
     "windows",
 ]

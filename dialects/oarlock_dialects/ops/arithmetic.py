@@ -11,6 +11,7 @@ from mlir.dialects import arith
 
 from oarlock_dialects import dtypes, operations, scalars
 from oarlock_dialects.dtypes import Array, DType, Number
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build, producer
 from oarlock_dialects.ops.sources import full_like, splat_value
 from oarlock_dialects.ops.views import transpose
@@ -21,6 +22,8 @@ from oarlock_dialects.tensors import dtype, shape
 # From the operands' dtype and the operands, with narrow floats already widened.
 ScalarBody = Callable[..., ir.Value]
 Simplify = Callable[[ir.Operation], ir.Value | None]
+# One operand's cotangent from the result's, the result and the operands, all widened.
+Slope = Callable[..., Term | None]
 
 _TF32_HALF_UNIT = 0x1000
 
@@ -52,8 +55,13 @@ def _arithmetic(
     body: ScalarBody | str,
     simplify: Simplify | None = None,
     divides: bool = False,
+    slopes: Sequence[Slope] = (),
 ) -> None:
     """`body` may be the name of the upstream op that serves every dtype."""
+
+    def gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value | None:
+        found = slopes[position](*(Term(v).wide() for v in (cotangent, op.result, *op.operands)))
+        return None if found is None else found.cast(dtype(op.result)).value
 
     def evaluate(op: ir.Operation, operands: Sequence[Array], _: Mapping[str, int]) -> Array:
         wide = dtypes.widened(operands[0].dtype)
@@ -80,6 +88,7 @@ def _arithmetic(
             scalar,
             simplify=simplify,
             permuted=permuted_elementwise,
+            gradient=gradient if slopes else None,
             is_additive=name in ("add", "sub", "neg"),
             is_linear=lambda op: name == "mul",
             check=check,
@@ -131,29 +140,108 @@ def _round_tf32_body(kind: DType, value: ir.Value) -> ir.Value:
     return scalars.select(is_finite, arith.bitcast(value.type, bits), value)
 
 
-_arithmetic("round_tf32", _round_tf32, _round_tf32_body)
-_arithmetic("neg", np.negative, _negate)
-_arithmetic("abs", np.abs, _absolute)
-_arithmetic("not", np.invert, lambda kind, value: apply("arith.xori", value, constant(-1, kind)))
-_arithmetic("floor", np.floor, "math.floor")
-_arithmetic("round", np.rint, "math.roundeven")
-_arithmetic("sqrt", np.sqrt, "math.sqrt")
-_arithmetic("exp", np.exp, "math.exp")
-_arithmetic("expm1", np.expm1, "math.expm1")
-_arithmetic("log", np.log, "math.log")
-_arithmetic("log1p", np.log1p, "math.log1p")
-_arithmetic("sin", np.sin, "math.sin")
-_arithmetic("cos", np.cos, "math.cos")
-_arithmetic("tanh", np.tanh, "math.tanh")
-_arithmetic("erf", _erf, "math.erf")
+def _unchanged(dy: Term, *_: Term) -> Term:
+    return dy
 
-_arithmetic("add", np.add, _typed("arith.addf", "arith.addi"), _identity(-0.0))
-_arithmetic("sub", np.subtract, _typed("arith.subf", "arith.subi"), _identity(0.0, commutes=False))
-_arithmetic("mul", np.multiply, _typed("arith.mulf", "arith.muli"), _identity(1))
-_arithmetic("atan2", np.arctan2, "math.atan2")
-_arithmetic("copysign", np.copysign, "math.copysign")
-_arithmetic("max", np.maximum, _typed("arith.maximumf", "arith.maxsi", "arith.maxui"))
-_arithmetic("min", np.minimum, _typed("arith.minimumf", "arith.minsi", "arith.minui"))
+
+def _negated(dy: Term, *_: Term) -> Term:
+    return -dy
+
+
+def _flat(*_: Term) -> None:
+    return None
+
+
+def _times_sign(dy: Term, x: Term) -> Term:
+    return dy.where(x > 0, (-dy).where(x < 0))
+
+
+def _finite(power: Term) -> Term:
+    """In a sigmoid far from 0, an overflow meets a cotangent of 0, and the product must be 0."""
+    return power.where(power.differs(math.inf), dtypes.largest_finite(dtype(power.value)))
+
+
+def _erf_slope(dy: Term, _: Term, x: Term) -> Term:
+    return dy * (2 / math.sqrt(math.pi)) * (-(x * x)).apply("exp")
+
+
+_arithmetic("round_tf32", _round_tf32, _round_tf32_body, slopes=[_unchanged])
+_arithmetic("neg", np.negative, _negate, slopes=[_negated])
+_arithmetic("abs", np.abs, _absolute, slopes=[lambda dy, y, x: _times_sign(dy, x)])
+_arithmetic("not", np.invert, lambda kind, value: apply("arith.xori", value, constant(-1, kind)))
+_arithmetic("floor", np.floor, "math.floor", slopes=[_flat])
+_arithmetic("round", np.rint, "math.roundeven", slopes=[_flat])
+_arithmetic("sqrt", np.sqrt, "math.sqrt", slopes=[lambda dy, y, x: dy / (y + y)])
+_arithmetic("exp", np.exp, "math.exp", slopes=[lambda dy, y, x: dy * _finite(y)])
+_arithmetic("expm1", np.expm1, "math.expm1", slopes=[lambda dy, y, x: dy * (_finite(y) + 1)])
+_arithmetic("log", np.log, "math.log", slopes=[lambda dy, y, x: dy / x])
+_arithmetic("log1p", np.log1p, "math.log1p", slopes=[lambda dy, y, x: dy / (x + 1)])
+_arithmetic("sin", np.sin, "math.sin", slopes=[lambda dy, y, x: dy * x.apply("cos")])
+_arithmetic("cos", np.cos, "math.cos", slopes=[lambda dy, y, x: -dy * x.apply("sin")])
+_arithmetic("tanh", np.tanh, "math.tanh", slopes=[lambda dy, y, x: dy * (1 - y * y)])
+_arithmetic("erf", _erf, "math.erf", slopes=[_erf_slope])
+
+
+def _extreme_slopes(beats: Callable[[Term, Term], Term]) -> list[Slope]:
+    """A tie is shared, but a constant takes it all, which gives ReLU the slope 0 at 0."""
+
+    def slope(dy: Term, own: Term, other: Term) -> Term:
+        source = producer(other.value, "oar.cast")
+        if splat_value(source.operands[0] if source else other.value) is not None:
+            return dy.where(beats(own, other))
+        return dy.where(beats(own, other), (dy * 0.5).where(own.equals(other)))
+
+    return [lambda dy, y, a, b: slope(dy, a, b), lambda dy, y, a, b: slope(dy, b, a)]
+
+
+_arithmetic(
+    "add",
+    np.add,
+    _typed("arith.addf", "arith.addi"),
+    _identity(-0.0),
+    slopes=[_unchanged, _unchanged],
+)
+_arithmetic(
+    "sub",
+    np.subtract,
+    _typed("arith.subf", "arith.subi"),
+    _identity(0.0, commutes=False),
+    slopes=[_unchanged, _negated],
+)
+_arithmetic(
+    "mul",
+    np.multiply,
+    _typed("arith.mulf", "arith.muli"),
+    _identity(1),
+    slopes=[lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a],
+)
+_arithmetic(
+    "atan2",
+    np.arctan2,
+    "math.atan2",
+    slopes=[
+        lambda dy, y, a, b: dy * b / (a * a + b * b),
+        lambda dy, y, a, b: -dy * a / (a * a + b * b),
+    ],
+)
+_arithmetic(
+    "copysign",
+    np.copysign,
+    "math.copysign",
+    slopes=[lambda dy, y, a, b: _times_sign(_times_sign(dy, a), y), _flat],
+)
+_arithmetic(
+    "max",
+    np.maximum,
+    _typed("arith.maximumf", "arith.maxsi", "arith.maxui"),
+    slopes=[*_extreme_slopes(Term.__gt__)],
+)
+_arithmetic(
+    "min",
+    np.minimum,
+    _typed("arith.minimumf", "arith.minsi", "arith.minui"),
+    slopes=[*_extreme_slopes(Term.__lt__)],
+)
 _arithmetic("and", np.bitwise_and, "arith.andi", _identity(-1))
 _arithmetic("or", np.bitwise_or, "arith.ori", _identity(0))
 _arithmetic("xor", np.bitwise_xor, "arith.xori", _identity(0))
@@ -183,8 +271,15 @@ _arithmetic(
     _division("arith.divf", "arith.divsi", "arith.divui"),
     _identity(1, commutes=False),
     divides=True,
+    slopes=[lambda dy, y, a, b: dy / b, lambda dy, y, a, b: -dy * y / b],
 )
-_arithmetic("rem", np.fmod, _division("arith.remf", "arith.remsi", "arith.remui"), divides=True)
+_arithmetic(
+    "rem",
+    np.fmod,
+    _division("arith.remf", "arith.remsi", "arith.remui"),
+    divides=True,
+    slopes=[_unchanged, lambda dy, y, a, b: dy * ((y - a) / b).apply("round")],
+)
 
 
 def _power(base: Array, exponent: Array) -> Array:
@@ -226,7 +321,15 @@ def _simplify_power(op: ir.Operation) -> ir.Value | None:
     return None
 
 
-_arithmetic("pow", _power, _power_body, _simplify_power)
+def _base_slope(dy: Term, _: Term, base: Term, exponent: Term) -> Term:
+    return dy * exponent * base.apply("pow", (exponent - 1).where(exponent.differs(0)))
+
+
+def _exponent_slope(dy: Term, power: Term, base: Term, _: Term) -> Term:
+    return dy * power * base.where(base.differs(0), 1).apply("log")
+
+
+_arithmetic("pow", _power, _power_body, _simplify_power, slopes=[_base_slope, _exponent_slope])
 
 
 def _shift(signed: str, unsigned: str) -> ScalarBody:
@@ -258,6 +361,7 @@ define(
         same_position,
         lambda op, values: values[0],
         permuted=permuted_elementwise,
+        gradient=lambda op, cotangent, _: cotangent,
         check=lambda op: "finite",
     ),
 )
@@ -301,6 +405,11 @@ def _simplify_select(op: ir.Operation) -> ir.Value | None:
     return None if condition is None else op.operands[1 if condition else 2]
 
 
+def _select_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    choices = [cotangent, full_like(cotangent, 0)]
+    return select(op.operands[0], *(choices if position == 1 else choices[::-1]))
+
+
 define(
     "select",
     Rules(
@@ -309,6 +418,7 @@ define(
         same_position,
         lambda op, values: scalars.select(*values),
         simplify=_simplify_select,
+        gradient=_select_gradient,
         permuted=permuted_elementwise,
     ),
 )
@@ -344,6 +454,7 @@ define(
         same_position,
         lambda op, values: scalars.convert(values[0], dtype(op.operands[0]), dtype(op.result)),
         simplify=_simplify_cast,
+        gradient=lambda op, cotangent, _: cast(cotangent, dtype(op.operands[0])),
         permuted=permuted_elementwise,
     ),
 )

@@ -239,7 +239,10 @@ def _varies_with_queries(term: ir.Value) -> bool:
     return repeated is None or rank(term) - 2 in attribute(repeated, "axes", ())
 
 
-define("attention", Rules(Kind.FUSED, decompose=_decompose, signature=_signature))
+define(
+    "attention",
+    Rules(Kind.FUSED, decompose=_decompose, has_smooth_decomposition=True, signature=_signature),
+)
 
 
 def _flash_reference(

@@ -24,7 +24,15 @@ def shard(value: ir.Value, sharding: ir.Attribute) -> ir.Value:
     return build("shard", [value], shape(value), dtype(value), sharding=sharding)
 
 
-define("shard", Rules(Kind.CONSTRAINT, lambda op, x, _: x[0], signature=signatures.alike))
+define(
+    "shard",
+    Rules(
+        Kind.CONSTRAINT,
+        lambda op, x, _: x[0],
+        gradient=lambda op, cotangent, _: shard(cotangent, op.attributes["sharding"]),
+        signature=signatures.alike,
+    ),
+)
 
 
 def _exchange(

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import dtypes, scalars, tensors
+from oarlock_dialects import dtypes, scalars, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, build, producer, rebuild
@@ -19,6 +19,8 @@ from oarlock_dialects.ops.sources import fill_value, full_like
 from oarlock_dialects.ops.views import (
     broadcast,
     reshape,
+    reverse,
+    slice,
     sliding_windows,
     transpose,
     window_count,
@@ -91,6 +93,22 @@ def _decompose_matmul(op: ir.Operation) -> ir.Value:
     return _sum_of_products(op, left, broadcast(right, domain, [*batch, depth, depth + 1]), [depth])
 
 
+def _matmul_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    left, right = op.operands
+    cotangent = cast(cotangent, dtype(left))
+    if position == 0:
+        return matmul(cotangent, _swap_last_axes(right))
+    if tensors.rank(right) == 2:
+        rows = sizes.product(shape(left)[:-1])
+        left, cotangent = (reshape(value, [rows, shape(value)[-1]]) for value in (left, cotangent))
+    return matmul(_swap_last_axes(left), cotangent)
+
+
+def _swap_last_axes(value: ir.Value) -> ir.Value:
+    *batch, rows, columns = range(tensors.rank(value))
+    return transpose(value, [*batch, columns, rows])
+
+
 def matmul_factors(op: ir.Operation) -> tuple[list[Factor], list[Factor], list[Factor]]:
     """Of the left operand, the right one and the result."""
     *batch, rows, columns = factors_for(op.result)
@@ -108,6 +126,7 @@ define(
         _multiply_add,
         simplify=_simplify_matmul,
         decompose=_decompose_matmul,
+        gradient=_matmul_gradient,
         signature=lambda op: signature(*matmul_factors(op)),
     ),
 )
@@ -211,6 +230,48 @@ def _decompose_conv(op: ir.Operation) -> ir.Value:
     return reshape(result, shape(op.result))
 
 
+def _conv_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    cotangent = cast(cotangent, dtype(op.operands[0]))
+    return _kernel_gradient(op, cotangent) if position else _image_gradient(op, cotangent)
+
+
+def _image_gradient(op: ir.Operation, cotangent: ir.Value) -> ir.Value:
+    """A convolution of the cotangent, spread out by the strides, with the kernel turned round."""
+    image, kernel = op.operands
+    *window, depth, features = kernel.type.shape
+    groups, count, dilations = attribute(op, "groups"), len(window), attribute(op, "dilations")
+    turned = reshape(reverse(kernel, range(count)), [*window, depth, groups, features // groups])
+    turned = transpose(turned, [*range(count), count + 2, count + 1, count])
+    turned = reshape(turned, [*window, features // groups, groups * depth])
+
+    lows, highs, starts = [], [], []
+    for axis, stride in enumerate(attribute(op, "strides")):
+        reach = (window[axis] - 1) * dilations[axis]
+        low, high = (attribute(op, side)[axis] for side in ("low", "high"))
+        spread = (shape(cotangent)[axis + 1] - 1) * stride + 1
+        # Padding beyond the kernel's reach is computed too, and then cut off.
+        lows.append(max(reach - low, 0))
+        highs.append(shape(image)[axis + 1] + low - spread + max(high - reach, 0))
+        starts.append(max(low - reach, 0))
+    gaps = [stride - 1 for stride in attribute(op, "strides")]
+    padded = pad(cotangent, [0, *lows, 0], [0, *highs, 0], 0, [0, *gaps, 0])
+    whole = conv(padded, turned, [1] * count, dilations, [0] * count, [0] * count, groups)
+    return slice(whole, [0, *starts, 0], shape(image))
+
+
+def _kernel_gradient(op: ir.Operation, cotangent: ir.Value) -> ir.Value:
+    """For each group, the image's patches times the cotangent, summed over every position."""
+    *window, depth, features = op.operands[1].type.shape
+    groups, outer = attribute(op, "groups"), shape(cotangent)[:-1]
+    first, positions = len(outer), sizes.product(outer)
+    geometry = (window, attribute(op, "strides"), attribute(op, "dilations"))
+    patches = windows(padded_image(op), range(1, first), *geometry)
+    patches = reshape(patches, [positions, groups, depth, math.prod(window)])
+    rows = reshape(transpose(patches, [1, 3, 2, 0]), [groups, math.prod(window) * depth, positions])
+    columns = transpose(reshape(cotangent, [positions, groups, features // groups]), [1, 0, 2])
+    return reshape(transpose(matmul(rows, columns), [1, 0, 2]), shape(op.operands[1]))
+
+
 def _conv_signature(op: ir.Operation) -> Signature:
     (*window, depth, features), count = shape(op.operands[1]), attribute(op, "groups")
     batch, groups = Factor(shape(op.result)[0]), (Factor(count),) * (count > 1)
@@ -239,6 +300,7 @@ define(
         _multiply_add,
         simplify=_simplify_conv,
         decompose=_decompose_conv,
+        gradient=_conv_gradient,
         signature=_conv_signature,
     ),
 )

@@ -6,25 +6,43 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from oarlock_dialects import dtypes, sizes
+from oarlock_dialects import dtypes
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.reductions import reduce
-from oarlock_dialects.ops.sources import full, full_like, iota, size
-from oarlock_dialects.ops.views import broadcast, reshape, slice
+from oarlock_dialects.ops.sources import full, iota
+from oarlock_dialects.ops.views import reshape, slice
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.signatures import Role, Signature, alike
 from oarlock_dialects.tensors import dtype, rank, shape
 
 
-def _define(name: str, decomposition: Callable[..., ir.Value]) -> None:
-    """The decomposition takes the op and its operands, and works on wide floats."""
+def _define(
+    name: str, decomposition: Callable[..., ir.Value], slope: Callable[..., Term] | None = None
+) -> None:
+    """Both work on wide floats. The decomposition takes the op and its operands, and the slope of
+    a unary op takes the op, the cotangent, the result and the operand."""
+
+    def gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+        assert slope is not None
+        terms = (Term(value).wide() for value in (cotangent, op.result, op.operands[0]))
+        return slope(op, *terms).cast(dtype(cotangent)).value
 
     def decompose(op: ir.Operation) -> ir.Value:
         operands = [cast(operand, dtypes.widened(dtype(operand))) for operand in op.operands]
         return cast(decomposition(op, *operands), dtype(op.result))
 
-    define(name, Rules(Kind.FUSED, decompose=decompose, signature=_signature))
+    define(
+        name,
+        Rules(
+            Kind.FUSED,
+            decompose=decompose,
+            gradient=gradient if slope else None,
+            has_smooth_decomposition=True,
+            signature=_signature,
+        ),
+    )
 
 
 def _signature(op: ir.Operation) -> Signature:
@@ -33,35 +51,22 @@ def _signature(op: ir.Operation) -> Signature:
     return alike(op, attribute(op, "axes", [attribute(op, "axis")]), Role.DECOMPOSED)
 
 
-def _spread(reduced: ir.Value, like: ir.Value, axes: Sequence[int]) -> ir.Value:
-    """Puts back the axes that a reduction dropped."""
-    return broadcast(reduced, shape(like), [axis for axis in range(rank(like)) if axis not in axes])
-
-
-def _reciprocal(value: ir.Value) -> ir.Value:
-    return elementwise("div", full_like(value, 1), value)
-
-
-def _mean(value: ir.Value, axes: Sequence[int]) -> ir.Value:
-    total = reduce("sum", value, axes)
-    count = size(sizes.product(shape(value)[axis] for axis in axes), shape(total))
-    return elementwise("div", total, cast(count, dtype(total)))
-
-
 def softmax(value: ir.Value, axis: int) -> ir.Value:
     return build("softmax", [value], shape(value), dtype(value), axis=axis)
 
 
 def _softmax(op: ir.Operation, value: ir.Value) -> ir.Value:
+    axes, x = [attribute(op, "axis")], Term(value)
+    powers = (x - Term(reduce("max", value, axes)).spread(x, axes)).apply("exp")
+    return (powers * (1 / powers.sum(axes)).spread(x, axes)).value
+
+
+def _softmax_slope(op: ir.Operation, dy: Term, y: Term, _: Term) -> Term:
     axes = [attribute(op, "axis")]
-    peak = _spread(reduce("max", value, axes), value, axes)
-    powers = elementwise("exp", elementwise("sub", value, peak))
-    return elementwise(
-        "mul", powers, _spread(_reciprocal(reduce("sum", powers, axes)), value, axes)
-    )
+    return y * (dy - (dy * y).sum(axes).spread(y, axes))
 
 
-_define("softmax", _softmax)
+_define("softmax", _softmax, _softmax_slope)
 
 
 def _norm(name: str, value: ir.Value, axes: Sequence[int], epsilon: float) -> ir.Value:
@@ -77,22 +82,35 @@ def layer_norm(value: ir.Value, axes: Sequence[int], epsilon: float) -> ir.Value
     return _norm("layer_norm", value, axes, epsilon)
 
 
-def _rms_norm(op: ir.Operation, value: ir.Value) -> ir.Value:
+def _inverse_rms(op: ir.Operation, x: Term) -> Term:
     axes = attribute(op, "axes")
-    power = _mean(elementwise("mul", value, value), axes)
-    root = elementwise(
-        "sqrt", elementwise("add", power, full_like(power, attribute(op, "epsilon")))
-    )
-    return elementwise("mul", value, _spread(_reciprocal(root), value, axes))
+    return (1 / ((x * x).mean(axes) + attribute(op, "epsilon")).apply("sqrt")).spread(x, axes)
+
+
+def _centred(op: ir.Operation, x: Term) -> Term:
+    axes = attribute(op, "axes")
+    return x - x.mean(axes).spread(x, axes)
+
+
+def _rms_norm(op: ir.Operation, value: ir.Value) -> ir.Value:
+    return (Term(value) * _inverse_rms(op, Term(value))).value
 
 
 def _layer_norm(op: ir.Operation, value: ir.Value) -> ir.Value:
+    return _rms_norm(op, _centred(op, Term(value)).value)
+
+
+def _rms_norm_slope(op: ir.Operation, dy: Term, y: Term, x: Term) -> Term:
     axes = attribute(op, "axes")
-    return _rms_norm(op, elementwise("sub", value, _spread(_mean(value, axes), value, axes)))
+    return (dy - y * (dy * y).mean(axes).spread(y, axes)) * _inverse_rms(op, x)
 
 
-_define("rms_norm", _rms_norm)
-_define("layer_norm", _layer_norm)
+def _layer_norm_slope(op: ir.Operation, dy: Term, y: Term, x: Term) -> Term:
+    return _rms_norm_slope(op, _centred(op, dy), y, _centred(op, x))
+
+
+_define("rms_norm", _rms_norm, _rms_norm_slope)
+_define("layer_norm", _layer_norm, _layer_norm_slope)
 
 
 def rotary(value: ir.Value, cos: ir.Value, sin: ir.Value) -> ir.Value:

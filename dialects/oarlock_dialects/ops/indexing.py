@@ -10,9 +10,11 @@ from mlir import ir
 from oarlock_dialects import dtypes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.reductions import UFUNCS
-from oarlock_dialects.ops.sources import positions_along, result_shape
+from oarlock_dialects.ops.sources import iota, positions_along, result_shape
+from oarlock_dialects.ops.views import reshape
 from oarlock_dialects.rules import InvalidValueError, Kind, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature
 from oarlock_dialects.sizes import Size
@@ -70,6 +72,30 @@ def _factors(
     return indexed, domain
 
 
+class _Places:
+    """Reads and writes other tensors at the positions of a gather or a scatter."""
+
+    def __init__(self, op: ir.Operation) -> None:
+        self._indices = list(op.operands)[1 + (op.name == "oar.scatter") :]
+        self._settings = {name: attribute(op, name) for name in ("axes", "wrap")}
+        self._shape = shape(op.result if op.name == "oar.gather" else op.operands[1])
+
+    def read(self, source: Term) -> Term:
+        operands = [source.value, *self._indices]
+        return Term(build("gather", operands, self._shape, dtype(source.value), **self._settings))
+
+    def write(self, kind: str, base: Term, updates: Term) -> Term:
+        operands, like = [base.value, updates.value, *self._indices], base.value
+        return Term(
+            build("scatter", operands, shape(like), dtype(like), kind=kind, **self._settings)
+        )
+
+
+def _gather_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    zeros = Term(op.operands[0]).wide().like(0)
+    return _Places(op).write("sum", zeros, Term(cotangent).wide()).cast(dtype(cotangent)).value
+
+
 def _gather_signature(op: ir.Operation) -> Signature:
     """Each device gives the elements that it holds, and zeros for the others."""
     source, result = _factors(op, op.result, Role.REDUCED)
@@ -78,7 +104,13 @@ def _gather_signature(op: ir.Operation) -> Signature:
 
 define(
     "gather",
-    Rules(Kind.GATHER, _gather_reference, signature=_gather_signature, check=lambda op: "index"),
+    Rules(
+        Kind.GATHER,
+        _gather_reference,
+        gradient=_gather_gradient,
+        signature=_gather_signature,
+        check=lambda op: "index",
+    ),
 )
 
 
@@ -110,6 +142,35 @@ def _scatter_reference(op: ir.Operation, operands: Sequence[Array], _: Mapping[s
     return result
 
 
+def _scatter_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    kind, places = attribute(op, "kind"), _Places(op)
+    base, updates, y, dy = (Term(v).wide() for v in (*list(op.operands)[:2], op.result, cotangent))
+    element = dtype(dy.value)
+    if kind == "sum":
+        found = places.read(dy) if position else dy
+    elif kind == "replace" and position == 0:
+        found = places.write(kind, dy, updates.like(0))
+    elif kind == "replace":
+        # Of several updates to one place, only the last remains.
+        order = Term(reshape(iota([tensors.element_count(updates.value)], 0), shape(updates.value)))
+        last = places.write(kind, base.cast(dtypes.I64).like(0), order)
+        found = places.read(dy).where(places.read(last).equals(order))
+    elif kind == "prod" and position == 0:
+        found = dy * places.write(kind, base.like(1), updates)
+    elif kind == "prod":
+        is_zero = updates.equals(0)
+        safe = updates.where(~is_zero, 1)
+        zeros = places.read(places.write("sum", base.like(0), is_zero.cast(element)))
+        at_zero = places.read(dy * places.write(kind, base, safe)).where(zeros.equals(1))
+        found = at_zero.where(is_zero, places.read(dy * y) / safe)
+    else:
+        # Equal extremes share it.
+        is_chosen = [base.equals(y), updates.equals(places.read(y))]
+        share = dy / places.write("sum", *(each.cast(element) for each in is_chosen))
+        found = (places.read(share) if position else share).where(is_chosen[position])
+    return found.cast(dtype(cotangent)).value
+
+
 def _scatter_signature(op: ir.Operation) -> Signature:
     base, updates = _factors(op, op.operands[1], Role.WHOLE)
     updates = [f if f in base else Factor(f.size, Role.WHOLE) for f in updates]
@@ -122,6 +183,7 @@ define(
         Kind.SEQUENTIAL,
         _scatter_reference,
         simplify=lambda op: op.operands[0] if tensors.element_count(op.operands[1]) == 0 else None,
+        gradient=_scatter_gradient,
         signature=_scatter_signature,
         check=lambda op: "index",
     ),

@@ -10,6 +10,7 @@ from mlir import ir
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import Array, Number
 from oarlock_dialects.operations import attribute, build
+from oarlock_dialects.ops import views
 from oarlock_dialects.ops.sources import fill_value, full_like, result_shape
 from oarlock_dialects.ops.views import in_source_order, inverse, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
@@ -87,6 +88,11 @@ def _permuted_pad(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[
     return transpose(pad(values[0], low, high, fill_value(op), interior), order)
 
 
+def _pad_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    steps = [gap + 1 for gap in attribute(op, "interior")]
+    return views.slice(cotangent, attribute(op, "low"), shape(op.operands[0]), steps)
+
+
 def _pad_signature(op: ir.Operation) -> Signature:
     result = factors_for(op.result)
     source: list[Factor | Dimension] = list(result)
@@ -107,6 +113,7 @@ define(
         _pad_reads,
         simplify=_simplify_pad,
         permuted=_permuted_pad,
+        gradient=_pad_gradient,
         signature=_pad_signature,
     ),
 )
@@ -138,6 +145,13 @@ def _simplify_concat(op: ir.Operation) -> ir.Value | None:
     return concat(kept, axis) if 0 < len(kept) < len(op.operands) else None
 
 
+def _concat_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    axis = attribute(op, "axis")
+    before = sizes.total(shape(value)[axis] for value in list(op.operands)[:position])
+    starts = [before * (other == axis) for other in range(tensors.rank(cotangent))]
+    return views.slice(cotangent, starts, shape(op.operands[position]))
+
+
 def _concat_signature(op: ir.Operation) -> Signature:
     axis, shared = attribute(op, "axis"), factors_for(op.result)
     lengths = [shape(value)[axis] for value in (*op.operands, op.result)]
@@ -156,6 +170,7 @@ define(
         lambda op, operands, _: np.concatenate(operands, attribute(op, "axis")),
         _concat_reads,
         simplify=_simplify_concat,
+        gradient=_concat_gradient,
         signature=_concat_signature,
         permuted=lambda op, values, order: transpose(
             concat(values, order[attribute(op, "axis")]), order

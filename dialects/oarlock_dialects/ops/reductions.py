@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import dtypes, scalars, tensors
+from oarlock_dialects import dtypes, scalars, sizes, tensors
 from oarlock_dialects.dtypes import Array, DType, Number
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops.sources import full_like
-from oarlock_dialects.ops.views import inverse, reshape, transpose
+from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.sources import full_like, iota
+from oarlock_dialects.ops.views import inverse, reshape, reverse, slice, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, alike, signature
 from oarlock_dialects.tensors import dtype, shape
@@ -85,6 +87,35 @@ def _permuted_reduce(
     return transpose(reduce(attribute(op, "kind"), values[0], axes), inverse(inverse(kept)))
 
 
+def _reduce_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    kind, axes, x = attribute(op, "kind"), attribute(op, "axes"), Term(op.operands[0]).wide()
+    dy = Term(cotangent).wide()
+    if kind == "sum":
+        found = dy.spread(x, axes)
+    elif kind == "prod":
+        found = dy.spread(x, axes) * _product_of_the_others(x.value, axes)
+    else:
+        # Equal extremes share it.
+        is_chosen = x.equals(Term(op.result).wide().spread(x, axes))
+        found = (dy / is_chosen.cast(dtype(x.value)).sum(axes)).spread(x, axes).where(is_chosen)
+    return found.cast(dtype(cotangent)).value
+
+
+def _product_of_the_others(value: ir.Value, axes: Sequence[int]) -> Term:
+    """From those before and those after, since dividing the whole product fails on a zero."""
+    kept = [axis for axis in range(tensors.rank(value)) if axis not in axes]
+    moved, last = transpose(value, [*kept, *axes]), len(kept)
+    lines = reshape(moved, [*shape(moved)[:last], sizes.product(shape(moved)[last:])])
+
+    def earlier(factors: ir.Value) -> ir.Value:
+        origin = [0] * (last + 1)
+        padded = pad(scan("prod", factors, last), [*origin[1:], 1], origin, 1)
+        return slice(padded, origin, shape(lines))
+
+    others = Term(earlier(lines)) * Term(reverse(earlier(reverse(lines, [last])), [last]))
+    return Term(transpose(reshape(others.value, shape(moved)), inverse([*kept, *axes])))
+
+
 def _reduce_signature(op: ir.Operation) -> Signature:
     axes, kind = attribute(op, "axes"), attribute(op, "kind")
     source = [
@@ -103,6 +134,7 @@ define(
         simplify=_simplify_reduce,
         permuted=_permuted_reduce,
         is_linear=lambda op: attribute(op, "kind") == "sum",
+        gradient=_reduce_gradient,
         signature=_reduce_signature,
     ),
 )
@@ -122,7 +154,35 @@ def _whole_along_axis(op: ir.Operation) -> Signature:
     return alike(op, [attribute(op, "axis")])
 
 
-define("scan", Rules(Kind.SEQUENTIAL, _scan_reference, signature=_whole_along_axis))
+def _scan_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    kind, axis = attribute(op, "kind"), attribute(op, "axis")
+    x, y, dy = (Term(value).wide() for value in (op.operands[0], op.result, cotangent))
+
+    def from_here_on(terms: Term) -> Term:
+        return Term(reverse(scan("sum", reverse(terms.value, [axis]), axis), [axis]))
+
+    if kind == "sum":
+        found = from_here_on(dy)
+    elif kind == "prod":
+        # The first zero is left out of the products, and what follows it has no effect.
+        zeros = Term(scan("sum", x.equals(0).cast(dtypes.I64).value, axis))
+        is_first = x.equals(0) & zeros.equals(1)
+        without = Term(scan("prod", x.where(~is_first, 1).value, axis))
+        plain = from_here_on(dy * y) / x.where(x.differs(0), 1)
+        found = from_here_on(dy * without).where(is_first, plain)
+    else:
+        # The last of equal extremes takes it.
+        chosen = scan("max", Term(iota(shape(x.value), axis)).where(x.equals(y)).value, axis)
+        axes = tuple(-1 if other == axis else other for other in range(tensors.rank(x.value)))
+        operands, settings = [dy.like(0).value, dy.value, chosen], {"kind": "sum", "axes": axes}
+        found = Term(build("scatter", operands, shape(x.value), dtype(x.value), **settings))
+    return found.cast(dtype(cotangent)).value
+
+
+define(
+    "scan",
+    Rules(Kind.SEQUENTIAL, _scan_reference, gradient=_scan_gradient, signature=_whole_along_axis),
+)
 
 
 def argsort(value: ir.Value, axis: int, descending: bool = False) -> ir.Value:

@@ -12,7 +12,8 @@ from mlir import ir
 from oarlock_dialects import sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.formulas import Term
+from oarlock_dialects.operations import attribute, build, producer, scalar_attribute
 from oarlock_dialects.ops.sources import result_shape
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
 from oarlock_dialects.signatures import (
@@ -141,6 +142,7 @@ define(
         _reshape_reads,
         simplify=_simplify_reshape,
         permuted=_permuted_reshape,
+        gradient=lambda op, cotangent, _: reshape(cotangent, shape(op.operands[0])),
         signature=_reshape_signature,
     ),
 )
@@ -182,6 +184,7 @@ define(
         lambda op, operands, _: operands[0].transpose(attribute(op, "permutation")),
         lambda op, index, _: [Read(tuple(in_source_order(index, attribute(op, "permutation"))))],
         simplify=_simplify_transpose,
+        gradient=lambda op, dy, _: transpose(dy, inverse(attribute(op, "permutation"))),
         signature=_transpose_signature,
     ),
 )
@@ -214,6 +217,11 @@ def _simplify_broadcast(op: ir.Operation) -> ir.Value | None:
     return None
 
 
+def _broadcast_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    added = [axis for axis in range(tensors.rank(cotangent)) if axis not in attribute(op, "axes")]
+    return Term(cotangent).wide().sum(added).cast(dtype(cotangent)).value
+
+
 def _broadcast_signature(op: ir.Operation) -> Signature:
     result = factors_for(op.result)
     return signature([result[axis] for axis in attribute(op, "axes")], result)
@@ -226,6 +234,7 @@ define(
         _broadcast_reference,
         lambda op, index, _: [Read(tuple(index[axis] for axis in attribute(op, "axes")))],
         simplify=_simplify_broadcast,
+        gradient=_broadcast_gradient,
         signature=_broadcast_signature,
     ),
 )
@@ -271,6 +280,31 @@ def _permuted_slice(op: ir.Operation, values: Sequence[ir.Value], order: Sequenc
     return transpose(slice(values[0], starts, counts, steps), order)
 
 
+def reverse(value: ir.Value, axes: Sequence[int]) -> ir.Value:
+    steps = [-1 if axis in axes else 1 for axis in range(tensors.rank(value))]
+    starts = [size - 1 if step < 0 else 0 for size, step in zip(shape(value), steps, strict=True)]
+    return slice(value, starts, shape(value), steps) if axes else value
+
+
+def _among_zeros(
+    value: ir.Value, whole: Sequence[Size], starts: Sequence[Size], steps: Sequence[int]
+) -> ir.Value:
+    """A tensor of the shape `whole`, of which the value is this slice. The steps are positive."""
+    places = zip(whole, shape(value), starts, steps, strict=True)
+    high = [length - start - (count - 1) * step - 1 for length, count, start, step in places]
+    ends = {"low": tensors.sizes_attribute(starts), "high": tensors.sizes_attribute(high)}
+    zero, gaps = scalar_attribute(0, dtype(value)), tuple(step - 1 for step in steps)
+    return build("pad", [value], whole, dtype(value), interior=gaps, value=zero, **ends)
+
+
+def _slice_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    steps = attribute(op, "steps")
+    places = zip(attribute(op, "starts"), shape(cotangent), steps, strict=True)
+    lowest = [start + (count - 1) * min(step, 0) for start, count, step in places]
+    rising = reverse(cotangent, [axis for axis, step in enumerate(steps) if step < 0])
+    return _among_zeros(rising, shape(op.operands[0]), lowest, list(map(abs, steps)))
+
+
 def _slice_signature(op: ir.Operation) -> Signature:
     pairs: list[tuple[Factor | Dimension, Factor]] = []
     geometry = (attribute(op, "starts"), attribute(op, "steps"))
@@ -298,6 +332,7 @@ define(
         _slice_reads,
         simplify=_simplify_slice,
         permuted=_permuted_slice,
+        gradient=_slice_gradient,
         signature=_slice_signature,
     ),
 )
@@ -354,6 +389,22 @@ def _permuted_windows(
     return transpose(windows(values[0], *zip(*sorted(moved), strict=True)), [*order, *taps])
 
 
+def _windows_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    """An axis at a time, each tap goes back to where it was read."""
+    total = Term(cotangent).wide()
+    for axis, window, stride, dilation in reversed(_window_axes(op)):
+        *outer, _taps = shape(total.value)
+        whole = [*outer[:axis], shape(op.operands[0])[axis], *outer[axis + 1 :]]
+        steps = [stride if other == axis else 1 for other in range(len(outer))]
+        parts = []
+        for tap in range(window):
+            read = reshape(slice(total.value, [*[0] * len(outer), tap], [*outer, 1]), outer)
+            starts = [tap * dilation * (other == axis) for other in range(len(outer))]
+            parts.append(Term(_among_zeros(read, whole, starts, steps)))
+        total = sum(parts[1:], parts[0])
+    return total.cast(dtype(cotangent)).value
+
+
 def _windows_signature(op: ir.Operation) -> Signature:
     rank = tensors.rank(op.operands[0])
     result = factors_for(op.result, range(rank, tensors.rank(op.result)))
@@ -371,6 +422,7 @@ define(
         lambda op, operands, _: sliding_windows(operands[0], _window_axes(op)),
         _windows_reads,
         permuted=_permuted_windows,
+        gradient=_windows_gradient,
         signature=_windows_signature,
     ),
 )
@@ -387,6 +439,7 @@ define(
         lambda op, operands, _: operands[0].copy(),
         lambda op, index, _: [Read(index)],
         lambda op, values: values[0],
+        gradient=lambda op, cotangent, _: cotangent,
         signature=alike,
     ),
 )

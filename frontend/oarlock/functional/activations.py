@@ -8,13 +8,11 @@ from mlir import ir
 
 from oarlock.functional import views
 from oarlock.functional.arithmetic import (
-    absolute,
     add,
     clamp,
     div,
     gt,
     maximum,
-    minimum,
     mul,
     neg,
     sub,
@@ -59,7 +57,10 @@ def sigmoid(value: ir.Value) -> ir.Value:
 
 @float_function
 def log_sigmoid(value: ir.Value) -> ir.Value:
-    return sub(minimum(value, 0), log1p(exp(neg(absolute(value)))))
+    # With min and abs, the slope at 0 would be lost.
+    is_positive = gt(value, 0)
+    below = where(is_positive, neg(value), value)
+    return sub(where(is_positive, 0, value), log1p(exp(below)))
 
 
 @float_function

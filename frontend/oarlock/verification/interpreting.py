@@ -9,6 +9,7 @@ from mlir import ir
 
 from oarlock.verification.calls import Call, named_inputs
 from oarlock_compiler.parameters import PREPARE
+from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter
@@ -42,7 +43,21 @@ def prepared_weights(program: Program) -> dict[str, Shards]:
     return dict(zip(output_names(prepare), run_on_mesh(program, prepare, [], {}), strict=True))
 
 
+def has_derivatives(program: Program) -> bool:
+    body = operations.ops_in(operations.body(program.main()))
+    return any(op.name == "oar.gradient" for op in body)
+
+
+def interpretable(program: Program) -> Program:
+    """A derivative has no value until it is built, which is then done in a copy."""
+    if has_derivatives(program):
+        program = program.copy()
+        Differentiate().apply(program)
+    return program
+
+
 def interpret(program: Program, call: Call, observer: Observer | None = None) -> Results:
+    program = interpretable(program)
     function = program.functions()[call.function]
     arguments = named_inputs(function)
     given = {name: call.inputs[name].copy() for name in arguments}

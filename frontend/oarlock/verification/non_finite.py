@@ -10,7 +10,7 @@ from mlir import ir
 from oarlock.verification.calls import Call, named_inputs
 from oarlock.verification.excerpts import cut_out, whole
 from oarlock.verification.findings import DivergenceError
-from oarlock.verification.interpreting import Results, every_value
+from oarlock.verification.interpreting import Results, every_value, interpretable
 from oarlock_dialects import dtypes, operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.program import Program, returned
@@ -33,6 +33,7 @@ def any_result(test: _Test, results: Results) -> bool:
 
 def trace_origin(program: Program, call: Call, test: _Test, occasion: str) -> DivergenceError:
     """`test` holds of some result. Only what reaches one counts, and not what a mask discards."""
+    program = interpretable(program)
     function, values = program.functions()[call.function], every_value(program, call)
     body = operations.ops_in(operations.body(function))
     order = {result: place for place, op in enumerate(body) for result in op.results}

@@ -13,7 +13,7 @@ from oarlock.verification.calls import Call, step_call, users_inputs
 from oarlock.verification.errors import Difference, Tolerance
 from oarlock.verification.excerpts import whole
 from oarlock.verification.findings import DivergenceError, Excerpt
-from oarlock.verification.interpreting import STATE, WRITTEN, Results, interpret
+from oarlock.verification.interpreting import STATE, WRITTEN, Results, has_derivatives, interpret
 from oarlock.verification.kernels import KernelChecker
 from oarlock.verification.narrowing import Narrowing
 from oarlock.verification.non_finite import any_result, has_infinity, has_nan, trace_origin
@@ -205,7 +205,8 @@ def _wrong_pass(
     step: Pass, before: Program, call: Call, tolerance: Tolerance, difference: Difference
 ) -> DivergenceError:
     details, excerpt = {"result": _describe(difference)}, whole(before, call)
-    if not before.mesh() and (found := Narrowing(before, step, call, tolerance).smallest()):
+    can_cut = not (before.mesh() or has_derivatives(before))
+    if can_cut and (found := Narrowing(before, step, call, tolerance).smallest()):
         excerpt, op, local = found
         details = {"in": operations.where(op), "result": local.description}
     return DivergenceError(

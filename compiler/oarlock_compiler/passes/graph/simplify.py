@@ -32,7 +32,10 @@ def _drop_constraint(op: ir.Operation) -> ir.Value | None:
 
 
 def _fold_empty(op: ir.Operation) -> ir.Value | None:
-    if op.name in ("oar.full", "oar.state") or tensors.element_count(op.result) != 0:
+    if (
+        op.name in ("oar.full", "oar.state", "oar.variable")
+        or tensors.element_count(op.result) != 0
+    ):
         return None
     return ops.full_like(op.result, 0)
 

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.rewriting import clean_up, rewrite
+from oarlock_dialects.differentiation import differentiate
+from oarlock_dialects.program import Program
+
+
+@dataclass(frozen=True)
+class Differentiate(Pass):
+    """Replaces each `oar.gradient` by a backward sweep of ordinary ops.
+
+    Fused ops have been recognized by now, and use their own rules. What it builds is then
+    quantized, sharded and fused like the rest.
+    """
+
+    name = "differentiate"
+
+    def run(self, program: Program) -> None:
+        if differentiate(program.main()):
+            clean_up(program)
+            rewrite(program, *SIMPLIFICATIONS)
