@@ -79,9 +79,6 @@ def test_binary_functions(dtype):
     for (name, reference), actual in zip(BINARY.items(), model(x, y), strict=True):
         exact = reference(x.astype(np.longdouble), y.astype(np.longdouble))
         ulps = {"rem": 0, "atan2": 6, "pow": 1}[name]
-        if name == "pow" and dtype == np.float64:
-            # exp(y * log(x)) magnifies the rounding of the product.
-            ulps = 4 + 4 * np.minimum(np.abs(np.log(np.abs(exact))), 800)
         assert_within_ulps(name, actual, exact, ulps)
 
 

@@ -15,7 +15,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.polynomial import chebyshev
 
-from oarlock_compiler.targets.loops import lanes
+from oarlock_compiler.targets.loops import lanes, pairs
 from oarlock_compiler.targets.loops.lanes import (
     Lanes,
     apply,
@@ -236,8 +236,34 @@ def _is_integer(x: Lanes) -> Lanes:
     return apply("math.floor", x).equals(x)
 
 
-def _power(_: DType, base: Lanes, exponent: Lanes) -> Lanes:
-    result = select(abs(base).equals(1.0) & ~exponent.is_nan(), 1.0, exp(log(abs(base)) * exponent))
+def _exact_power(base: Lanes, exponent: Lanes) -> Lanes:
+    """In twice the precision of f64, so that a result that f64 holds, such as 10**2, is exact."""
+    mantissa, scale = _split_float(base)
+    ratio = pairs.divide(mantissa - 1.0, pairs.exact_sum(mantissa, lanes.constant(1.0, F64)))
+    square = pairs.multiply(ratio, ratio)
+    rest = _polynomial(square.high, [2 / (2 * k + 1) for k in range(2, 14)]) * square.high
+    series = pairs.add(pairs.constant(_pieces(Fraction(2, 3), F64, 2)), pairs.of(rest))
+    series = pairs.add(pairs.constant([2.0, 0.0]), pairs.multiply(series, square))
+    ln2 = pairs.constant(_pieces(_LN2, F64, 2))
+    whole = pairs.multiply(pairs.of(scale.cast("arith.trunci", I32).cast("arith.sitofp", F64)), ln2)
+    product = pairs.multiply(pairs.add(whole, pairs.multiply(series, ratio)), pairs.of(exponent))
+
+    count, power = _nearest_integer(product.high, float(1 / _LN2))
+    high, low = multiply_add(-count, ln2.high, product.high), product.low - count * ln2.low
+    tail = _polynomial(high, [1 / math.factorial(k) for k in range(2, 15)]) * high * high
+    head = pairs.exact_sum(high, lanes.constant(1.0, F64))
+    fraction = head.high + (multiply_add(low, head.high + tail, head.low) + tail)
+    half = power >> 1
+    result = fraction * _power_of_two(half, F64) * _power_of_two(power - half, F64)
+    is_ordinary = (base > 0.0) & (base < math.inf) & (abs(product.high) < 750.0)
+    # Otherwise it is 0, infinite or NaN, and the signs say which.
+    trend = (base - 1.0) * exponent
+    return select(is_ordinary, result, select(trend < 0.0, 0.0, trend * math.inf))
+
+
+def _power(dtype: DType, base: Lanes, exponent: Lanes) -> Lanes:
+    size = _exact_power(abs(base), exponent) if dtype == F64 else exp(log(abs(base)) * exponent)
+    result = select(abs(base).equals(1.0) & ~exponent.is_nan(), 1.0, size)
     is_odd = _is_integer(exponent) & ~_is_integer(exponent * 0.5)
     result = select(_is_negative(base) & is_odd, -result, result)
     result = select((base < 0.0) & (base > -math.inf) & ~_is_integer(exponent), math.nan, result)
