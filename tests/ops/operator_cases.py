@@ -222,7 +222,8 @@ def embedding_bags():
         modes = ("sum", "mean", "max")
         bags = [F.embedding_bag(ids, table, starts, mode=mode, padding_idx=1) for mode in modes]
         weighted = F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=factors)
-        return bags, weighted, F.embedding_bag(ids.view(2, 3), table)
+        from_the_end = torch.embedding_bag(table, ids, starts, False, 0, False, None, False, -1)
+        return bags, weighted, from_the_end[0], F.embedding_bag(ids.view(2, 3), table)
 
     ids, starts = torch.tensor([4, 1, 0, 2, 2, 3]), torch.tensor([0, 3, 3, 5])
     return Case(model, [torch.randn(5, 3), ids, starts, torch.randn(6)])

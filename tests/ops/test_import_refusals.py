@@ -21,19 +21,19 @@ def refusal(model, *inputs, axes=None, **options):
 
 def test_all_unsupported_ops_are_reported_at_once(capfd):
     def exotic(x):
-        y = torch.lgamma(x)
+        y = torch.special.airy_ai(x)
         rows = y.nonzero()
-        return torch.linalg.inv(y) + rows.float().digamma().sum()
+        return torch.linalg.inv(y) + rows.float().i0().sum()
 
     first = exotic.__code__.co_firstlineno + 1
     model = nn.Sequential(*(Function(exotic) for _ in range(3)))
     lines = refusal(model).splitlines()
     assert lines[0] == "4 operations of the model cannot be compiled:"
     place = "in 0 and 2 more layers (test_import_refusals.py:"
-    assert lines[1] == f"  aten.lgamma {place}{first}): is not supported"
+    assert lines[1] == f"  aten.special_airy_ai {place}{first}): is not supported"
     assert lines[2].startswith(f"  aten.nonzero {place}{first + 1}): gives a size that depends")
     assert lines[3] == f"  aten.linalg_inv {place}{first + 2}): is not supported"
-    assert lines[4] == f"  aten.digamma {place}{first + 2}): is not supported"
+    assert lines[4] == f"  aten.i0 {place}{first + 2}): is not supported"
     assert capfd.readouterr() == ("", "")
 
 
@@ -62,6 +62,7 @@ def _assign_by_mask(x):
         (lambda x: x.t().as_strided((2,), (1,)), "only on a contiguous tensor"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: x @ x[:3], "PyTorch cannot export the model at test_import_refusals.py:"),
+        (lambda x: torch.linalg.lstsq(x, x)[0], "its control flow or a size depends on the data"),
         (_branch_on_data, "its control flow or a size depends on the data"),
     ],
 )

@@ -146,6 +146,12 @@ def average_pool(
     return ops.cast(divide(sums, divisor or functools.reduce(mul, counts)), dtype(value))
 
 
+def adaptive_bounds(index: ir.Value, extent: Size, count: Size) -> tuple[ir.Value, ir.Value]:
+    """Where these of `count` windows start and end."""
+    scaled = mul(index, extent)
+    return floor_divide(scaled, count), floor_divide(add(scaled, extent + count - 1), count)
+
+
 def _adaptive_windows(value: ir.Value, axis: int, count: Size) -> tuple[ir.Value, ir.Value | None]:
     """Splits an axis into windows and the positions within them.
 
@@ -157,9 +163,7 @@ def _adaptive_windows(value: ir.Value, axis: int, count: Size) -> tuple[ir.Value
     even = scope.quotient(extent, count) if count != 0 else 1
     if even * count == extent:
         return views.unflatten(value, axis, [count, even]), None
-    index = ops.iota([count, 1], 0)
-    starts = floor_divide(mul(index, extent), count)
-    ends = floor_divide(add(mul(index, extent), extent + count - 1), count)
+    starts, ends = adaptive_bounds(ops.iota([count, 1], 0), extent, count)
     places = add(starts, creation.positions(scope.smaller(even + 2, extent)))
     return indexing.take(value, minimum(places, sub(ends, 1)), axis), lt(places, ends)
 

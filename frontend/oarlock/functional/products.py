@@ -17,8 +17,11 @@ from oarlock_dialects.sizes import Size, format_shape
 from oarlock_dialects.tensors import dtype, rank, shape
 
 
-def matmul(left: ir.Value, right: ir.Value) -> ir.Value:
-    """Batch axes broadcast. A vector is a row on the left, and a column on the right."""
+def matmul(left: ir.Value, right: ir.Value, wide: bool = False) -> ir.Value:
+    """Batch axes broadcast. A vector is a row on the left, and a column on the right.
+
+    A `wide` result is not rounded to the narrow type of the factors.
+    """
     problem = f"cannot multiply {format_shape(shape(left))} by {format_shape(shape(right))}"
     if rank(left) == 0 or rank(right) == 0:
         raise CompileError(problem)
@@ -27,30 +30,34 @@ def matmul(left: ir.Value, right: ir.Value) -> ir.Value:
     depth = shape(left)[-1]
     scope.require_equal(depth, shape(right)[max(rank(right) - 2, 0)], problem)
     if rank(right) == 1:
-        return views.squeeze(matmul(left, views.unsqueeze(right, 1)), -1)
+        return views.squeeze(matmul(left, views.unsqueeze(right, 1), wide), -1)
     if rank(left) == 1:
-        return views.squeeze(matmul(views.unsqueeze(left, 0), right), -2)
+        return views.squeeze(matmul(views.unsqueeze(left, 0), right, wide), -2)
     batch = views.broadcast_shapes(shape(left)[:-2], shape(right)[:-2])
     shared = all(size == 1 for size in shape(right)[:-2])
     right = ops.reshape(right, shape(right)[-2:]) if shared else right
     right = views.broadcast_to(right, [*(() if shared else batch), depth, shape(right)[-1]])
-    return ops.matmul(views.broadcast_to(left, [*batch, *shape(left)[-2:]]), right)
+    return ops.matmul(views.broadcast_to(left, [*batch, *shape(left)[-2:]]), right, wide)
 
 
 def linear(value: ir.Value, weight: ir.Value, bias: ir.Value | None = None) -> ir.Value:
-    result = matmul(value, views.swap_axes(weight, 0, -1))
-    return result if bias is None else add(result, bias)
+    columns = views.swap_axes(weight, 0, -1)
+    return matmul(value, columns) if bias is None else add_matmul(bias, value, columns)
 
 
-def add_product(addend: ir.Value, product: ir.Value, beta: Scalar, alpha: Scalar) -> ir.Value:
-    """`beta*addend + alpha*product`. With a beta of 0 the addend's NaNs are ignored."""
+def add_matmul(
+    addend: ir.Value, left: ir.Value, right: ir.Value, beta: Scalar = 1, alpha: Scalar = 1
+) -> ir.Value:
+    """`beta*addend + alpha*left@right`, rounded once. A beta of 0 ignores the addend's NaNs."""
+    product = matmul(left, right, wide=True)
     kind = dtype(product)
     if not dtypes.is_float(kind):
         beta, alpha = (int(x) if isinstance(x, float) else x for x in (beta, alpha))
     product = product if alpha == 1 else ops.cast(mul(product, alpha), kind)
-    if beta == 0:
-        return product
-    return add(product, addend if beta == 1 else ops.cast(mul(addend, beta), kind))
+    if beta != 0:
+        addend = ops.cast(addend, kind)
+        product = add(product, addend if beta == 1 else ops.cast(mul(addend, beta), kind))
+    return ops.cast(product, dtype(left))
 
 
 @dataclass(frozen=True)

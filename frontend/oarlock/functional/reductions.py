@@ -17,6 +17,7 @@ from oarlock.functional.arithmetic import (
     logical_or,
     masked_fill,
     maximum,
+    minimum,
     mul,
     ne,
     power,
@@ -24,7 +25,7 @@ from oarlock.functional.arithmetic import (
     where,
 )
 from oarlock.functional.promotion import convert, float_function, widen
-from oarlock.functional.transcendental import exp, log, sqrt
+from oarlock.functional.transcendental import exp, log, log1p, sqrt
 from oarlock.functional.views import Axes
 from oarlock_dialects import dtypes, ops, sizes
 from oarlock_dialects.dtypes import BOOL, I64, DType
@@ -151,6 +152,20 @@ def cumsum(value: ir.Value, axis: int, kind: DType | None = None) -> ir.Value:
 
 def cumprod(value: ir.Value, axis: int, kind: DType | None = None) -> ir.Value:
     return _scan("min" if kind == BOOL else "prod", _accumulable(value, kind), axis)
+
+
+@float_function
+def logcumsumexp(value: ir.Value, axis: int) -> ir.Value:
+    """Each step doubles the run that an element has summed. One peak for all would underflow."""
+    axis, extent, reach = views.resolve_axis(axis, rank(value)), views.length(value, axis), 1
+    while not scope.at_most(extent, reach):
+        before = [reach * (other == axis) for other in range(rank(value))]
+        padded = ops.pad(value, before, [0] * rank(value), -math.inf)
+        earlier = views.narrow(padded, axis, 0, extent)
+        peak = maximum(value, earlier)
+        merged = add(peak, log1p(exp(sub(minimum(value, earlier), peak))))
+        value, reach = where(isinf(peak), peak, merged), 2 * reach
+    return value
 
 
 def running_extreme(combiner: str, value: ir.Value, axis: int) -> tuple[ir.Value, ir.Value]:

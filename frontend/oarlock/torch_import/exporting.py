@@ -14,7 +14,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.exc import UserError
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import (
@@ -41,6 +41,7 @@ _DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
     DataDependentOutputException,
+    DynamicOutputShapeException,
 )
 
 

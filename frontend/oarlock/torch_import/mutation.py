@@ -41,7 +41,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 
 
 def functionalize(exported: ExportedProgram) -> ExportedProgram:
-    """A program without writes. Only ops that hide a view are decomposed."""
+    """A program without writes. Only ops that hide a view or a write are decomposed."""
     module = copy.deepcopy(exported.graph_module)
     for node in module.graph.nodes:
         # Eager returns the tensor itself, but PyTorch's functionalization would copy it.
@@ -49,7 +49,13 @@ def functionalize(exported: ExportedProgram) -> ExportedProgram:
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
     module.recompile()
     table = torch.export.default_decompositions()
-    revealing = {op: table[op] for op in table if op._opname in _UNDECLARED_VIEWS}
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    # Unlike a batch norm, an instance norm is not tagged as an op that may write.
+    hiding = _UNDECLARED_VIEWS | (
+        {"instance_norm"} if any(map(_updates_statistics, nodes)) else set()
+    )
+    revealing = {op: table[op] for op in table if op._opname in hiding}
     updated = exported._update(module, exported.graph_signature)
     functional: ExportedProgram = updated.run_decompositions(revealing)
     return functional

@@ -221,6 +221,9 @@ class Symbols:
         if formula.is_Number or formula.is_Symbol:
             leaf: Operand = float(formula) if formula.is_Number else self._size(formula)
             return convert(leaf, F64)
+        if function == "Piecewise" and len(formula.args) == 2:
+            (chosen, condition), (other, _) = (branch.args for branch in formula.args)
+            return arithmetic.where(*map(self._compute, (condition, chosen, other)))
         operands = [self._compute(argument) for argument in formula.args]
         if function in _BINARY_FUNCTIONS:
             return functools.reduce(_BINARY_FUNCTIONS[function], operands)

@@ -68,6 +68,20 @@ def aliasing_buffers_last_from_call_to_call():
 
 
 @case
+def aliasing_norms_update_their_statistics():
+    class Norms(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.InstanceNorm1d(3, track_running_stats=True)
+
+        def forward(self, x, mean, variance):
+            return self.norm(x), self.norm.running_var + 0, F.instance_norm(x, mean, variance)
+
+    inputs = [torch.randn(2, 3, 5), torch.randn(3), torch.rand(3)]
+    return Case(Norms(), inputs, more=[inputs])
+
+
+@case
 def aliasing_in_place_on_fresh_values():
     def model(x, whole):
         y = (x + 1).relu_().mul_(x).add_(whole, alpha=2).clamp_(-1, 3).masked_fill_(x > 1, 0)

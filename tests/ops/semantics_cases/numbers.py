@@ -131,6 +131,32 @@ def dtypes_narrow_ops_round_once():
 
 
 @case
+def dtypes_narrow_products_round_after_their_bias():
+    """The sums need more than bf16's 8 bits, and the bias cancels the leading ones."""
+
+    def model(x, weight, bias):
+        return (
+            F.linear(x, weight, bias),
+            torch.addmm(bias, x, weight.t(), beta=2, alpha=2),
+            torch.baddbmm(bias, x[None], weight.t()[None]),
+        )
+
+    inputs = [torch.randint(14, 19, (5, 8)), torch.randint(14, 19, (9, 8)), torch.full([9], -2048)]
+    return Case(model, [x.bfloat16() for x in inputs], exact=True)
+
+
+@case
+def dtypes_whole_powers_in_f64_are_exact():
+    """One unit too little would be a whole number too little after a cast."""
+
+    def model(bases, exponents, halves):
+        return bases**exponents, (bases * bases) ** halves, 2 ** (exponents * 130 - 1070)
+
+    bases, exponents = torch.arange(-10.0, 11).double()[:, None], torch.arange(16.0).double()
+    return Case(model, [bases, exponents, exponents / 2], exact=True)
+
+
+@case
 def dtypes_narrow_sums_accumulate_wide():
     def model(x):
         return x.sum(), x.mean(), x.cumsum(0), x @ x, x.var(), F.avg_pool2d(x.view(1, 30, 100), 30)

@@ -1,6 +1,7 @@
 """The ATen ops that are imported directly. Any other goes through PyTorch's decomposition."""
 
 from oarlock.torch_import.lowerings import (
+    backward,
     elementwise,
     indexing,
     layers,
@@ -12,6 +13,7 @@ from oarlock.torch_import.lowerings.table import LOWERINGS, call_lowering
 
 __all__ = [
     "LOWERINGS",
+    "backward",
     "call_lowering",
     "elementwise",
     "indexing",

@@ -7,7 +7,7 @@ import math
 
 from mlir import ir
 
-from oarlock.functional import activations, arithmetic, transcendental
+from oarlock.functional import activations, arithmetic, special, transcendental
 from oarlock.functional.promotion import Operand, Scalar, convert, float_type, unify
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops
@@ -20,6 +20,7 @@ _SAME_NAMES = {
     "logical_not logical_and logical_or logical_xor maximum minimum",
     transcendental: "sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan "
     "atan2 sinh cosh tanh asinh acosh atanh erf erfc",
+    special: "lgamma digamma erfinv",
     activations: "relu leaky_relu prelu elu sigmoid log_sigmoid silu gelu softplus mish hardtanh "
     "hardsigmoid hardswish glu",
 }
@@ -102,6 +103,13 @@ def _hypot(left: ir.Value, right: ir.Value) -> ir.Value:
     result = arithmetic.mul(long, transcendental.sqrt(arithmetic.add(arithmetic.square(ratio), 1)))
     endless = arithmetic.logical_or(*map(arithmetic.isinf, legs))
     return ops.cast(arithmetic.where(endless, math.inf, result), float_type(left, right))
+
+
+@lowers("angle")
+def _angle(value: ir.Value) -> ir.Value:
+    value = ops.cast(value, float_type(value))
+    turned = arithmetic.masked_fill(ops.full_like(value, 0), arithmetic.lt(value, 0), math.pi)
+    return arithmetic.where(arithmetic.isnan(value), value, turned)
 
 
 @lowers("to.dtype to.device to.dtype_layout _to_copy prims::convert_element_type")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from mlir import ir
 
 from oarlock.functional import arithmetic, creation, indexing, ordering, reductions, scope, views
 from oarlock.functional.promotion import Computed, Operand, Scalar
 from oarlock.torch_import.lowerings.table import lower, lowers
-from oarlock_dialects import ops, sizes
+from oarlock_dialects import dtypes, ops, sizes
+from oarlock_dialects.dtypes import BOOL, F64, I64
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, element_count, rank, shape
 
@@ -100,7 +102,41 @@ def _run_numbers(counts: ir.Value, output_size: Size) -> ir.Value:
     )
 
 
-@lowers("embedding_bag embedding_bag.padding_idx _embedding_bag _embedding_bag_forward_only")
+@lowers("nonzero_static")
+def _first_nonzeros(value: ir.Value, size: Size, fill_value: int) -> ir.Value:
+    if 0 in shape(value) or rank(value) == 0:
+        return ops.full([size, rank(value)], fill_value, I64)
+    found = views.flatten(arithmetic.ne(value, 0))
+    # The zeros, and what does not fit, go to a spare row.
+    rows = arithmetic.where(found, arithmetic.sub(reductions.cumsum(found, 0), 1), size)
+    axes = [views.flatten(ops.iota(shape(value), axis)) for axis in range(rank(value))]
+    table = ops.full([size + 1, rank(value)], fill_value, I64)
+    table = indexing.scatter_slices(
+        table, 0, arithmetic.minimum(rows, size), creation.stack(axes, 1)
+    )
+    return views.narrow(table, 0, 0, size)
+
+
+@lowers("put")
+def _put(base: ir.Value, places: ir.Value, updates: ir.Value, accumulate: bool) -> ir.Value:
+    flat, places, updates = map(views.flatten, (base, places, updates))
+    return ops.reshape(indexing.index_put(flat, [places], updates, accumulate), shape(base))
+
+
+@lowers("embedding_renorm")
+def _renormalize(table: ir.Value, ids: ir.Value, most: float, order: float) -> ir.Value:
+    """Shrinks those of the named rows whose norm is too large."""
+    unused = ops.full([shape(table)[0], 1], False, BOOL)
+    used = indexing.scatter_slices(unused, 0, views.flatten(ids), True, wrap=True)
+    norms = ops.cast(reductions.vector_norm(table, order, 1, keepdims=True), F64)
+    factors = ops.cast(
+        arithmetic.div(most, arithmetic.add(norms, 1e-7)), dtypes.widened(dtype(table))
+    )
+    shrunk = ops.cast(arithmetic.mul(table, factors), dtype(table))
+    return arithmetic.where(arithmetic.logical_and(used, arithmetic.gt(norms, most)), shrunk, table)
+
+
+@lowers("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     table: ir.Value,
     ids: ir.Value,
@@ -123,6 +159,14 @@ def _embedding_bag(
     empty, combiner = ops.full([count + 1, width], 0, dtype(table)), ("sum", "mean", "max")[mode]
     filled = indexing.scatter_slices(empty, 0, bags, rows, combiner, include_base=mode == 0)
     return [views.narrow(filled, 0, 0, count), None, None, None]
+
+
+@lowers("embedding_bag embedding_bag.padding_idx")
+def _public_embedding_bag(table: ir.Value, *arguments: Any) -> list[ir.Value | None]:
+    """Here a negative padding id counts from the end. To the private ops, it means none."""
+    if len(arguments) == 8 and arguments[-1] is not None and arguments[-1] < 0:
+        arguments = (*arguments[:-1], arguments[-1] + shape(table)[0])
+    return _embedding_bag(table, *arguments)
 
 
 @lowers("select.int select_copy.int")

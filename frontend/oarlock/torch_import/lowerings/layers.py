@@ -19,6 +19,7 @@ from oarlock.functional import (
     products,
     reductions,
     resampling,
+    sampling,
     scope,
     views,
 )
@@ -62,14 +63,15 @@ def _bilinear(left: ir.Value, right: ir.Value, weight: ir.Value, bias: ir.Value 
 def _add_matmul(
     addend: ir.Value, left: ir.Value, right: ir.Value, beta: Scalar, alpha: Scalar
 ) -> ir.Value:
-    return products.add_product(addend, products.matmul(left, right), beta, alpha)
+    return products.add_matmul(addend, left, right, beta, alpha)
 
 
 @lowers("addbmm")
 def _add_summed_matmuls(
     addend: ir.Value, left: ir.Value, right: ir.Value, beta: Scalar, alpha: Scalar
 ) -> ir.Value:
-    return products.add_product(addend, products.einsum("bmk,bkn->mn", [left, right]), beta, alpha)
+    rows, columns = views.flatten(views.swap_axes(left, 0, 1), 1), views.flatten(right, 0, 1)
+    return products.add_matmul(addend, rows, columns, beta, alpha)
 
 
 lower("conv1d conv2d conv3d conv1d.padding conv2d.padding conv3d.padding", convolution.convolve)
@@ -165,6 +167,14 @@ _resizing(
     "_upsample_bilinear2d_aa", functools.partial(resampling.antialiased, is_cubic=False), True
 )
 _resizing("_upsample_bicubic2d_aa", functools.partial(resampling.antialiased, is_cubic=True), True)
+
+
+@lowers("grid_sampler_3d")
+def _sample_volume(
+    value: ir.Value, grid: ir.Value, mode: int, padding: int, align_corners: bool
+) -> ir.Value:
+    outside = ("zeros", "border", "reflection")[padding]
+    return sampling.grid_sample(value, grid, mode == 1, outside, align_corners)
 
 
 def _along_axis(name: str, function: Callable[[ir.Value, int], ir.Value]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -14,7 +15,6 @@ from oarlock.functional.views import Axes
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops, tensors
 from oarlock_dialects.dtypes import DType
-from oarlock_dialects.errors import CompileError
 
 Reduction = Callable[[ir.Value, Axes, bool], ir.Value]
 
@@ -94,6 +94,7 @@ def _truth(
 lower("any any.dim any.dims", functools.partial(_truth, reductions.any_true))
 lower("all all.dim all.dims", functools.partial(_truth, reductions.all_true))
 lower("logsumexp", lambda value, axes, keep: reductions.logsumexp(value, _axes(axes), keep))
+lower("logcumsumexp", reductions.logcumsumexp)
 lower("cumsum", lambda value, axis, dtype: reductions.cumsum(value, axis, dtype))
 lower("cumprod", lambda value, axis, dtype: reductions.cumprod(value, axis, dtype))
 
@@ -127,12 +128,21 @@ def _pair_distances(points: ir.Value, order: float) -> ir.Value:
     return reductions.vector_norm(offsets, order, -1)
 
 
+def _own_range(value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """If all the elements are equal, it reaches 1 further each way."""
+    low, high = (
+        ops.elementwise("finite", reductions.extreme(end, value)) for end in ("min", "max")
+    )
+    margin = arithmetic.eq(low, high)
+    return arithmetic.sub(low, margin), arithmetic.add(high, margin)
+
+
 @lowers("histc")
-def _histogram(value: ir.Value, bins: int, low: float, high: float) -> ir.Value:
-    if low == high:
-        raise CompileError("is supported only with a given min and max")
+def _histogram(value: ir.Value, bins: int, low: Any, high: Any) -> ir.Value:
     flat = views.flatten(value)
-    place = arithmetic.div(arithmetic.mul(arithmetic.sub(flat, low), bins), high - low)
+    low, high = _own_range(flat) if low == high and tensors.shape(flat) != (0,) else (low, high)
+    width = high - low if isinstance(low, int | float) else arithmetic.sub(high, low)
+    place = arithmetic.div(arithmetic.mul(arithmetic.sub(flat, low), bins), width)
     inside = arithmetic.logical_and(arithmetic.ge(flat, low), arithmetic.le(flat, high))
     chosen = arithmetic.where(inside, arithmetic.minimum(ops.cast(place, dtypes.I64), bins - 1), 0)
     counts = indexing.scatter_slices(ops.full([bins], 0, dtypes.I64), 0, chosen, inside, "sum")
@@ -145,8 +155,32 @@ lower("argsort", ordering.argsort)
 lower("argsort.stable", lambda value, dim, descending: ordering.argsort(value, dim, descending))
 lower("topk", ordering.topk)
 lower("kthvalue", ordering.kth_smallest)
+lower("mode", ordering.mode)
 lower("median.dim", ordering.median)
 lower("median", lambda value: ordering.median(views.flatten(value), 0)[0])
+lower("nanmedian.dim", ordering.nanmedian)
+lower("nanmedian", lambda value: ordering.nanmedian(views.flatten(value), 0)[0])
+
+
+def _quantile(
+    skips_nan: bool,
+    value: ir.Value,
+    shares: Operand,
+    axis: int | None,
+    keep: bool,
+    interpolation: str,
+) -> ir.Value:
+    shares = convert(shares, tensors.dtype(value))
+    source, along = (views.flatten(value), 0) if axis is None else (value, axis)
+    found = ordering.quantile(source, views.at_least_1d(shares), along, interpolation, skips_nan)
+    gone = views.resolve_axes(axis, tensors.rank(value))
+    sizes = enumerate(tensors.shape(value))
+    kept = [1 if other in gone else size for other, size in sizes if keep or other not in gone]
+    return ops.reshape(views.move_axes(found, -1, 0), [*tensors.shape(shares), *kept])
+
+
+lower("quantile quantile.scalar", functools.partial(_quantile, False))
+lower("nanquantile nanquantile.scalar", functools.partial(_quantile, True))
 
 
 @lowers("searchsorted.Tensor searchsorted.Scalar")

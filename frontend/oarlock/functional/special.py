@@ -1,0 +1,100 @@
+"""The gamma functions and the inverse of erf. All are computed in f64."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from mlir import ir
+
+from oarlock.functional.arithmetic import (
+    absolute,
+    add,
+    copysign,
+    div,
+    eq,
+    isinf,
+    logical_or,
+    lt,
+    mul,
+    neg,
+    round_even,
+    sub,
+    where,
+)
+from oarlock.functional.promotion import Operand, float_function
+from oarlock.functional.transcendental import erf, erfc, exp, log, log1p, sin, sqrt, tan
+from oarlock_dialects import ops
+from oarlock_dialects.dtypes import F64
+from oarlock_dialects.tensors import dtype
+
+# The Bernoulli numbers B2, B4 and so on.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
+# From here on, the asymptotic series are as exact as f64. Smaller arguments are moved up by it.
+_SHIFT = 10
+
+
+def _series(value: ir.Value, coefficients: Sequence[float]) -> ir.Value:
+    """The sum of `coefficients[k - 1] / value**(2*k)`."""
+    squared = mul(value, value)
+    result: Operand = 0.0
+    for coefficient in reversed(coefficients):
+        result = div(add(result, coefficient), squared)
+    return result
+
+
+def _reflected(value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """`x`, or `1 - x` if that is negative; and `pi * x` within half a turn of 0."""
+    return where(lt(value, 0), sub(1, value), value), mul(sub(value, round_even(value)), math.pi)
+
+
+@float_function
+def lgamma(value: ir.Value) -> ir.Value:
+    wide = ops.cast(value, F64)
+    positive, angle = _reflected(wide)
+    is_small = lt(positive, _SHIFT)
+    large = where(is_small, add(positive, _SHIFT), positive)
+    rising = functools.reduce(mul, (add(positive, step) for step in range(_SHIFT)))
+    terms = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(_BERNOULLI, 1)]
+    leading = add(mul(sub(large, 0.5), sub(log(large), 1)), (math.log(2 * math.pi) - 1) / 2)
+    result = add(leading, mul(_series(large, terms), large))
+    result = where(is_small, sub(result, log(absolute(rising))), result)
+    result = where(logical_or(eq(positive, 1), eq(positive, 2)), 0, result)
+    mirrored = sub(sub(math.log(math.pi), log(absolute(sin(angle)))), result)
+    result = where(isinf(wide), math.inf, where(lt(wide, 0), mirrored, result))
+    return ops.cast(result, dtype(value))
+
+
+@float_function
+def digamma(value: ir.Value) -> ir.Value:
+    """At 0 it is infinite, with the opposite sign. At the other poles it is NaN."""
+    wide = ops.cast(value, F64)
+    positive, angle = _reflected(wide)
+    is_small = lt(positive, _SHIFT)
+    large = where(is_small, add(positive, _SHIFT), positive)
+    steps = functools.reduce(add, (div(1, add(positive, n)) for n in range(1, _SHIFT)))
+    terms = [b / (2 * k) for k, b in enumerate(_BERNOULLI, 1)]
+    result = sub(sub(log(large), div(0.5, large)), _series(large, terms))
+    result = where(is_small, sub(sub(result, steps), div(1, positive)), result)
+    mirrored = where(eq(angle, 0), math.nan, sub(result, div(math.pi, tan(angle))))
+    return ops.cast(where(lt(wide, 0), mirrored, result), dtype(value))
+
+
+@float_function
+def erfinv(value: ir.Value) -> ir.Value:
+    """Halley's method, from Winitzki's estimate, which is right to two digits."""
+    wide = ops.cast(value, F64)
+    size, bend = absolute(wide), 0.147
+    depth = neg(log1p(neg(mul(size, size))))
+    middle = sub(2 / (math.pi * bend), mul(depth, 0.5))
+    root = sqrt(sub(sqrt(add(mul(middle, middle), div(depth, bend))), middle))
+    root = where(lt(size, 0.01), mul(size, math.sqrt(math.pi) / 2), root)
+    for _ in range(3 if dtype(value) == F64 else 2):
+        excess = sub(erf(root), size)
+        if dtype(value) == F64:
+            # Near 1, f64 has no digits to spare for the difference.
+            excess = where(lt(size, 0.5), excess, sub(sub(1, size), erfc(root)))
+        step = mul(mul(excess, math.sqrt(math.pi) / 2), exp(mul(root, root)))
+        root = sub(root, div(step, add(mul(root, step), 1)))
+    return ops.cast(copysign(where(eq(size, 1), math.inf, root), wide), dtype(value))
