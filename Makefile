@@ -26,9 +26,10 @@ install = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["$(1)"]["$(2)"], sep="\n")' \
 	> .venv/$(1)-$(2).txt && $(PIP) $(3) --requirement .venv/$(1)-$(2).txt
 
-.PHONY: help setup backends demo test test-python test-lit test-runtime lint format docs \
-	test-models test-slow test-random fuzz test-packaging bench bench-attention bench-generation bench-int8 \
-	bench-ranks bench-perplexity bench-costs bench-planning llama-cpp gpu-bundle
+.PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
+	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
+	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
+	gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -36,7 +37,10 @@ help: ## List the targets
 
 setup: .venv/built ## Make .venv, and build Oarlock into it
 
-backends: .venv/backends ## Also install the example backends, and the programs that the tests need
+backends: .venv/backends ## Also install the example backends
+
+test-programs: ## On Debian, install the programs that those and the tests need
+	@! command -v dpkg-query > /dev/null || .ci/install $(TEST_PROGRAMS)
 
 demo: setup ## Compile a Hub model, run it, and compare it with PyTorch
 	$(BIN)/python examples/demo.py
@@ -67,9 +71,11 @@ format: .venv/tools ## Format the sources
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(FORMATTED)
 
-docs: setup ## Write docs/dialect.md from the dialect's definitions
+docs: setup ## Write the generated pages: the dialect, and the supported ops
 	$(BIN)/python dialects/write_reference.py > build/dialect.md
 	mv build/dialect.md docs/dialect.md
+	$(BIN)/python tests/ops/write_supported_ops.py > build/supported-ops.md
+	mv build/supported-ops.md docs/supported-ops.md
 
 test-models: backends ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
@@ -88,8 +94,12 @@ fuzz: setup ## Fuzz the artifact loader for ten minutes, under ASan and UBSan
 	CC=clang-22 cmake -S runtime -B build/fuzz -DOARLOCK_BUILD_TESTS=ON -DOARLOCK_SANITIZE=ON \
 		-DOARLOCK_FUZZ=ON -DPython_EXECUTABLE=$(BIN)/python
 	cmake --build build/fuzz --parallel $(WORKERS) --target fuzz_loader
-	$(BIN)/python tests/runtime/fuzz_seeds.py build/fuzz/corpus
+	PYTHONPATH=tests/backends:tests/devices:tests/models:tests/ranks:tests/weights \
+		$(BIN)/python tests/runtime/fuzz_seeds.py build/fuzz/corpus
 	cd build/fuzz && tests/fuzz_loader corpus -max_total_time=600 -max_len=100000 -timeout=30 $(ARGS)
+
+test-opinfo: setup ## Run all of PyTorch's OpInfo samples; ARGS=--help lists the options
+	$(BIN)/python tests/ops/run_opinfo.py $(ARGS)
 
 test-packaging: setup ## Install from a wheel and from git, and run each outside the checkout
 	$(PYTEST) tests/packaging -m packaging
@@ -149,9 +159,8 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 	@$(PIP) --no-build-isolation --editable '.[torch,cuda,mpi,cpp]'
 	@touch $@
 
-.venv/backends: .venv/built $(BACKEND_SOURCES)
+.venv/backends: .venv/built $(BACKEND_SOURCES) | test-programs
 	@echo "Installing the example backends"
-	@! command -v dpkg-query > /dev/null || .ci/install $(TEST_PROGRAMS)
 	@$(PIP) --no-build-isolation --no-deps --force-reinstall $(wildcard examples/backends/*/)
 	@touch $@
 

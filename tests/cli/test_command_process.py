@@ -110,6 +110,7 @@ def test_no_network_is_explained(compile_from, closed_port):
     assert_refused(compile_from(closed_port, HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE is set")
 
 
+@pytest.mark.slow
 def test_a_cached_model_needs_no_network(compile_from, closed_port, bert_folder, tmp_path):
     cached, commit = tmp_path / "hub" / "models--owner--model", "a" * 40
     shutil.copytree(bert_folder, cached / "snapshots" / commit)
@@ -128,6 +129,7 @@ def test_a_closed_pipe_is_quiet(bert):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_under_the_progress_bar_is_quiet_and_keeps_the_old_file(bert_folder, tmp_path):
     output = tmp_path / "model.oar"
     output.write_text("old")

@@ -59,6 +59,7 @@ def test_the_printed_overrides_repeat_what_a_maximum_error_chose(cli):
     np.testing.assert_array_equal(oarlock.load("model.oar")(X), outputs)
 
 
+@pytest.mark.slow
 def test_a_text_gives_a_language_models_perplexity(cli):
     tiny = Tiny("LlamaForCausalLM", {**DECODER, "num_hidden_layers": 1})
     wide = save_tiny(tiny, Path("llama"))

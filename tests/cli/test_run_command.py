@@ -113,6 +113,7 @@ def test_next_tokens_follow_the_last_token_before_the_padding(cli):
     assert lines[2].split() == [share, repr(word(token))]
 
 
+@pytest.mark.slow
 def test_a_decoder_starts_from_its_start_token(cli):
     model = compile_alone(cli, Tiny("BartForConditionalGeneration", SEQ2SEQ))
     share, token = best(model(IDS, decoder_input_ids=torch.tensor([[2]])).logits[0, 0])
@@ -140,6 +141,7 @@ def test_an_image_gets_labels(cli):
     assert "takes no --text" in cli.refusal("run", "model.oar", "--text", TEXT)
 
 
+@pytest.mark.slow
 def test_an_image_is_matched_with_texts(cli):
     tiny = Tiny("CLIPModel", {"text_config": SMALLEST_BERT, "vision_config": VISION})
     compile_alone(cli, tiny, **{"preprocessor_config.json": PROCESSOR})

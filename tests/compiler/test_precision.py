@@ -40,7 +40,7 @@ def test_tf32_rounds_each_factor_exactly_and_nothing_else(target, tmp_path):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("precision", "narrow"), [("bf16", BF16), ("f16", F16)])
 def test_factors_are_narrow_and_all_else_is_wide(precision, narrow, target, tmp_path):
-    x, weight = RANDOM.standard_normal((9, 2048), F32), RANDOM.standard_normal((2048, 40), F32) / 32
+    x, weight = RANDOM.standard_normal((9, 2048), F32), RANDOM.standard_normal((2048, 56), F32) / 32
 
     def model(x):
         return oarlock.softmax(x @ weight), (x @ weight) * 1e6

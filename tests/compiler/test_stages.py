@@ -26,7 +26,8 @@ def layers(count):
 
 
 def summary_of(program):
-    return json.loads(pipeline.compile_program(program, "cpu").sections["summary"])
+    """For one processor, since the panels of weights are as wide as its vectors."""
+    return json.loads(pipeline.compile_program(program, "cpu:x86-64-v3").sections["summary"])
 
 
 def test_every_dumped_stage_resumes_to_the_same_result(tmp_path):

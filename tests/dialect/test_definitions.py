@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import oarlock_dialects.ops  # noqa: F401
+from oarlock_compiler import pass_order  # noqa: F401
+from oarlock_compiler.backend.registry import import_backends
 from oarlock_compiler.passes.base import PASSES
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.rules import RULES, Kind
@@ -68,6 +70,6 @@ def test_each_op_has_the_rules_of_its_kind(kind):
 def test_every_pass_has_a_lit_test_and_is_documented():
     runs = "".join(path.read_text() for path in (ROOT / "lit_tests").rglob("*.mlir"))
     architecture = (ROOT / "docs/architecture.md").read_text()
-    assert not [
-        name for name in PASSES if f"--{name}" not in runs or f"`{name}`" not in architecture
-    ]
+    import_backends()
+    own = [name for name, kind in PASSES.items() if kind.__module__.startswith("oarlock_compiler.")]
+    assert not [name for name in own if f"--{name}" not in runs or f"`{name}`" not in architecture]

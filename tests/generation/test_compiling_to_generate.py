@@ -37,7 +37,8 @@ def used(entry, space):
 def test_one_export_gives_both_entry_points_and_they_share_the_weights(tmp_path):
     reference = save_tiny(Tiny("GPT2LMHeadModel", GPT2 | SPECIAL_TOKENS), tmp_path)
     with mock.patch("torch.export.export", side_effect=torch.export.export) as export:
-        artifact = oarlock.compile(tmp_path)
+        # Wider vectors would pad so small a model's weights by more.
+        artifact = oarlock.compile(tmp_path, target="cpu:x86-64-v3")
     assert export.call_count == 1
     plain, step = steps_of(artifact)
     assert used(plain, "weight") == used(step, "weight")
@@ -58,6 +59,7 @@ def test_one_export_gives_both_entry_points_and_they_share_the_weights(tmp_path)
     assert largest_error(model, reference) <= TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_model_that_counts_its_own_positions_with_rows_that_are_not_aligned(tmp_path):
     """OPT skips the padding even in a plain call. Its rows of 24 bytes are copied to the cache."""
     config = {"vocab_size": 101, "hidden_size": 6, "ffn_dim": 16, "word_embed_proj_dim": 6}
@@ -73,6 +75,7 @@ def test_a_model_that_counts_its_own_positions_with_rows_that_are_not_aligned(tm
     np.testing.assert_allclose(model(tokens, mask)["logits"], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_without_weights_and_in_bf16(llama, tmp_path):
     for name in ("config.json", "generation_config.json"):
         shutil.copy(llama.folder / name, tmp_path)

@@ -55,7 +55,11 @@ def _run(model, inputs):
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
-        ("sentence-transformers/all-MiniLM-L6-v2", [(1, 1, 0), (3, 19, 0)]),
+        pytest.param(
+            "sentence-transformers/all-MiniLM-L6-v2",
+            [(1, 1, 0), (3, 19, 0)],
+            marks=pytest.mark.all_models,
+        ),
         pytest.param(
             "openai-community/gpt2", [(1, 1, 0), (2, 19, 0)], marks=pytest.mark.all_models
         ),

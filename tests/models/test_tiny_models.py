@@ -73,6 +73,9 @@ WITHOUT_ATTENTION = ("ConvNextForImageClassification", "MobileNetV2ForImageClass
 EAGER_IN_CI = ("Gemma2ForCausalLM", "MistralForCausalLM")
 BEYOND_CI = (
     "BartForConditionalGeneration",
+    "BloomForCausalLM",
+    "CLIPModel",
+    "SwinForImageClassification",
     "DebertaV2Model",
     "GPTNeoForCausalLM",
     "Gemma2ForCausalLM",

@@ -38,6 +38,8 @@ from primitive_checks import (
 
 from oarlock_compiler.targets.cuda.host_compiler import EMULATOR
 
+pytestmark = pytest.mark.slow
+
 TILES = """
 OAR_KERNEL(256, 1) describe(u32 *offsets, u64 *descriptors, u8 *scratch, u64 *error, u64 address) {
   const u32 line = thread_index();

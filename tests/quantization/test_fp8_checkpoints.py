@@ -129,6 +129,7 @@ def test_a_checkpoint_compiles_to_fp8_and_generates(foreign, tmp_path):
     np.testing.assert_array_equal(tokens[0, 11:], likeliest[0, 10:-1])
 
 
+@pytest.mark.slow
 def test_an_artifact_without_weights_binds_the_codes_as_they_are(foreign, weightless):
     assert (
         largest_error(oarlock.load(weightless, weights=foreign[0]), foreign[1], SIZES) < TOLERANCE

@@ -104,7 +104,7 @@ def test_a_step_on_another_device_is_refused(load, monkeypatch):
     encode = writer.encode_plan
     kind = b"launch\0\0"
     monkeypatch.setattr(
-        writer, "encode_plan", lambda plan: encode(plan).replace(kind + b"\0", kind + b"\1")
+        writer, "encode_plan", lambda plan: encode(plan).replace(kind + b"\0", kind + b"\2")
     )
     with pytest.raises(Error, match="several devices"):
         load(affine())

@@ -63,7 +63,7 @@ def graph_of(source, *request, precision=None, stage="graph", **goal):
     program = source.program.copy()
     if request:
         ShardingRequest.checked(*request, **goal).record(program)
-    pipeline.emit(program, "cpu", stage, precision=precision)
+    pipeline.emit(program, "cpu:x86-64-v3", stage, precision=precision)
     return program
 
 

@@ -169,7 +169,9 @@ def test_each_rank_binds_its_share_of_a_checkpoint(imported, tmp_path):
     model, source, folder = imported("bert")
     whole = summary.summarize(source.program)["weight_bytes"]
     empty = import_model(folder, Examples(), Trust(), weights=False)
-    found = build(empty, {"tp": 2}, "tensor+vocabulary", path := tmp_path / "model.oar")
+    # Wider vectors would pad so small a model's weights by more.
+    path, target = tmp_path / "model.oar", "cpu:x86-64-v3"
+    found = build(empty, {"tp": 2}, "tensor+vocabulary", path, target)
     assert found["weight_bytes"] < 0.75 * whole
     ids = tokens(2, 9)["input_ids"]
     with torch.no_grad():
