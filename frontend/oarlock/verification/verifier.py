@@ -141,8 +141,9 @@ class Verifier:
                 raise _wrong_pass(step, before, call, tolerance, difference)
             found.append(difference)
         self._follow_step(after, has_appeared=True)
-        note = ", which is its rounding" if step.rounds else ""
-        self._report(step.name, _error(errors.worst(found)) + note)
+        worst = errors.worst(found)
+        note = ", which is its rounding" if step.rounds and worst.error else ""
+        self._report(step.name, _error(worst) + note)
 
     def _check_rounding(
         self, step: Pass, before: Program, after: Program, call: Call, old: Results, new: Results
