@@ -19,6 +19,8 @@ BINDINGS = ({"n": 1, "m": 2, "z": 3}, {"n": 5, "m": 17, "z": 0}, {"n": 67, "m": 
 _INTEGERS = tuple(element for element in dtypes.ALL if element.kind in "iu")
 # As a fraction of a tensor's largest value: a few roundings, or a long sum's.
 _TOLERANCES = {F64: 1e-12, F32: 2e-5, F16: 2.0**-8, BF16: 2.0**-5}
+# Its tensor cores keep 14 bits of a sum of FP8 products, and so does their emulation.
+_HOPPER_SUMS = 4 * 2.0**-13
 _CODES = (F8E4M3FN, F8E5M2)
 _DTYPES = (*[F32] * 6, BF16, BF16, BF16, F16, F16, F64, I64, I32, BOOL, BOOL, *_INTEGERS, *_CODES)
 _INEXACT = {
@@ -65,7 +67,10 @@ class MixedGenerator(Generator):
             inherited = max(map(self.tolerance, op.operands), default=0)
             kind = operations.attribute(op, "kind", op.name.removeprefix("oar."))
             rounds = (inherited or kind in _INEXACT) and dtypes.is_float(dtype(value))
-            self._tolerances[value] = max(inherited, _TOLERANCES[dtype(value)] if rounds else 0)
+            own = _TOLERANCES[dtype(value)] if rounds else 0
+            if kind == "scaled_matmul" and all(dtype(op.operands[n]) == F8E4M3FN for n in (0, 1)):
+                own = _HOPPER_SUMS
+            self._tolerances[value] = max(inherited, own)
         return self._tolerances.get(value, 0)
 
     def name(self):
