@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,14 +23,6 @@ from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
 from oarlock_dialects import program as ir_program
-
-_OPERATORS: Mapping[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": lambda left, right: left // right if right else 0,
-    "min": min,
-    "max": max,
-}
 
 
 def compile_program(program: Program, device: str, is_small: bool, folder: Path) -> plan.Plan:
@@ -97,7 +87,7 @@ def launched_kernels(compiled: plan.Plan, program: Program, sizes: Sizes) -> lis
     @functools.cache
     def evaluate(expression: Any) -> int:
         if isinstance(expression, plan.Arithmetic):
-            apply = _OPERATORS[expression.operator]
+            apply = plan.OPERATORS[expression.operator]
             return apply(evaluate(expression.left), evaluate(expression.right))
         return values[expression.index] if isinstance(expression, plan.DimValue) else expression
 

@@ -12,11 +12,8 @@ from oarlock_dialects.operations import build
 from oarlock_dialects.tensors import dtype, shape
 
 
-def _operator(name: str) -> tuple[Callable[[Term, Term | Number], Term], ...]:
-    return (
-        lambda left, right: left.apply(name, right),
-        lambda right, left: right.like(left).apply(name, right),
-    )
+def _operator(name: str) -> Callable[[Term, Term | Number], Term]:
+    return lambda left, right: left.apply(name, right)
 
 
 def _comparison(predicate: str) -> Callable[[Term, Term | Number], Term]:
@@ -88,11 +85,14 @@ class Term:
     def __invert__(self) -> Term:
         return self.apply("not")
 
-    __add__, __radd__ = _operator("add")
-    __sub__, __rsub__ = _operator("sub")
-    __mul__, __rmul__ = _operator("mul")
-    __truediv__ = _operator("div")[0]
-    __and__ = _operator("and")[0]
+    def __rsub__(self, number: Number) -> Term:
+        return self.like(number) - self
+
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __truediv__ = _operator("div")
+    __and__ = _operator("and")
     __lt__, __gt__ = _comparison("lt"), _comparison("gt")
     equals = _comparison("eq")
     differs = _comparison("ne")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,13 @@ class Arithmetic:
 
 
 Expression = int | DimValue | Coordinate | Arithmetic
+OPERATORS: Mapping[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "floordiv": lambda left, right: left // right if right else 0,
+    "min": min,
+    "max": max,
+}
 
 
 @dataclass(frozen=True)

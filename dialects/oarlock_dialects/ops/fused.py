@@ -84,7 +84,8 @@ def layer_norm(value: ir.Value, axes: Sequence[int], epsilon: float) -> ir.Value
 
 def _inverse_rms(op: ir.Operation, x: Term) -> Term:
     axes = attribute(op, "axes")
-    return (1 / ((x * x).mean(axes) + attribute(op, "epsilon")).apply("sqrt")).spread(x, axes)
+    epsilon: float = attribute(op, "epsilon")
+    return (1 / ((x * x).mean(axes) + epsilon).apply("sqrt")).spread(x, axes)
 
 
 def _centred(op: ir.Operation, x: Term) -> Term:

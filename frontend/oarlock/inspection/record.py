@@ -5,26 +5,19 @@ from __future__ import annotations
 import contextlib
 import io
 import json
-import operator
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from oarlock_compiler.artifact.plan import OPERATORS
 from oarlock_compiler.inspection import INDEX, VERSION
 from oarlock_runtime import Error
 
 MAIN = "forward"
 _LARGEST_MEMBER = 1 << 30
-_OPERATORS: Mapping[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": lambda left, right: left // right if right else 0,
-    "min": min,
-    "max": max,
-}
 
 
 class Place(NamedTuple):
@@ -175,7 +168,7 @@ class Record:
 
         def evaluate(size: Any) -> int:
             if isinstance(size, list):
-                return _OPERATORS[size[0]](evaluate(size[1]), evaluate(size[2]))
+                return OPERATORS[size[0]](evaluate(size[1]), evaluate(size[2]))
             return values[size] if isinstance(size, str) else int(size)
 
         return list(map(evaluate, self._index["sizes"]))

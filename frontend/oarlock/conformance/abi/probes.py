@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int64, c_void_p, sizeof
 from dataclasses import dataclass
@@ -25,13 +24,6 @@ from oarlock_runtime import Error
 # The first that the chip takes whole is used.
 _PLAIN = ("add.f32", "matmul.f32", "add.bf16", "matmul.bf16", "matmul.f16", "add.i32", "add.i8")
 _FAILING = ("gather.rows.f32", "div.i32")
-_OPERATORS: Mapping[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": lambda left, right: left // right if right else 0,
-    "min": min,
-    "max": max,
-}
 
 
 @dataclass(frozen=True)
@@ -97,7 +89,7 @@ class Probe:
             return call[self._entry.dimensions[expression.index].name]
         if isinstance(expression, plan.Arithmetic):
             left, right = (self._evaluate(e, call) for e in (expression.left, expression.right))
-            return _OPERATORS[expression.operator](left, right)
+            return plan.OPERATORS[expression.operator](left, right)
         assert isinstance(expression, int)
         return expression
 
