@@ -1,0 +1,1 @@
+"""Runs PyTorch's OpInfo samples through `oarlock.compile`. docs/ops.md says what is counted."""
