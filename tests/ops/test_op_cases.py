@@ -25,7 +25,7 @@ TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
-    *("oar.bitcast", "oar.unpack", "oar.finite"),
+    *("oar.bitcast", "oar.unpack"),
 }
 
 
