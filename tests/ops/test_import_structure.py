@@ -195,7 +195,10 @@ def test_writes_to_fresh_values_need_no_second_trace(monkeypatch):
 
 
 def test_every_lowering_takes_the_arguments_of_its_schema():
-    import transformers.integrations.moe  # noqa: F401  Registers an op that has a lowering.
+    # These register ops that have lowerings.
+    import transformers.integrations.moe  # noqa: F401
+
+    import oarlock.torch_ops  # noqa: F401
 
     for name, lowering in LOWERINGS.items():
         namespace, packet, overload = name.split(".")
