@@ -14,6 +14,7 @@ from oarlock_compiler.artifact.binding import Form, Parameter, Piece, View, whol
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.sources import is_zeroed
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import Kind, kind_of
 
@@ -81,9 +82,10 @@ def _decode_piece(fields: Sequence[Sequence[object]]) -> Piece:
 
 
 def stored_ops(function: ir.Operation) -> dict[str, ir.Operation]:
-    """The function's weights and states, by name."""
+    """The function's weights, and the states that start as weights, by name."""
     body = operations.ops_in(operations.body(function))
-    return {attribute(op, "name"): op for op in body if kind_of(op) == Kind.STORED}
+    stored = (op for op in body if kind_of(op) == Kind.STORED and not is_zeroed(op))
+    return {attribute(op, "name"): op for op in stored}
 
 
 def entry_points_stored_ops(program: Program) -> dict[str, ir.Operation]:
@@ -96,10 +98,12 @@ def parameter_ops(program: Program) -> dict[str, ir.Operation]:
     stored = entry_points_stored_ops(program) | (stored_ops(prepare) if prepare else {})
     fixed = set(stored if naming.obstacle else naming.fixed)
     return {
-        name: op
-        for name, op in stored.items()
-        if name not in fixed and not _MADE_BY_COMPILER.fullmatch(name)
+        name: op for name, op in stored.items() if name not in fixed and not _is_compilers(name, op)
     }
+
+
+def _is_compilers(name: str, op: ir.Operation) -> bool:
+    return "#" in name if op.name == "oar.state" else bool(_MADE_BY_COMPILER.fullmatch(name))
 
 
 def find_parameters(program: Program) -> tuple[list[Parameter], list[str]]:

@@ -20,6 +20,7 @@ from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops.collectives import COLLECTIVES
+from oarlock_dialects.ops.sources import is_zeroed
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Dimension
 from oarlock_dialects.sizes import Size
@@ -38,7 +39,7 @@ def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[
         binary.features,
         tuple(tables.kernels),
         tuple(tables.checks),
-        tuple(plan.State(name, tables.weights[name]) for name in tables.states),
+        tuple(tables.states),
         tuple(entries),
         tuple((axis.name, axis.size) for axis in program.mesh()),
     )
@@ -54,11 +55,23 @@ class _Tables:
 
     def __init__(self, program: Program, weights: Sequence[str]) -> None:
         self.checks: list[plan.Check] = []
-        self.states: dict[str, int] = {}
+        self.states: list[plan.State] = []
+        self._state_numbers: dict[str, int] = {}
         self.shapes = {name: launches_of(op) for name, op in all_kernels(program).items()}
         symbols = kernel_symbols(program, on_host=False) + kernel_symbols(program, on_host=True)
         self.kernels = {symbol: number for number, symbol in enumerate(symbols)}
         self.weights = {name: number for number, name in enumerate(weights)}
+
+    def state_number(self, op: ir.Operation) -> int:
+        name, dtype = attribute(op, "name"), tensors.dtype(op.result).name
+        weight = None if is_zeroed(op) else self.weights[name]
+        state = plan.State(name, dtype, tuple(op.result.type.shape), weight)
+        number = self._state_numbers.setdefault(name, len(self.states))
+        if number == len(self.states):
+            self.states.append(state)
+        elif self.states[number] != state:
+            raise CompileError(f"the state {name!r} is declared in two different ways")
+        return number
 
 
 class _EntryBuilder:
@@ -190,10 +203,7 @@ class _EntryBuilder:
         if op.name == "oar.weight":
             return self._buffer("weight", self._tables.weights[attribute(op, "name")], value)
         if op.name == "oar.state":
-            states = self._tables.states
-            return self._buffer(
-                "state", states.setdefault(attribute(op, "name"), len(states)), value
-            )
+            return self._buffer("state", self._tables.state_number(op), value)
         if value in self._appended:
             return self._last_rows(self._appended[value])
         is_computed = writes_results(op)

@@ -13,6 +13,7 @@ from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.sources import is_zeroed
 from oarlock_dialects.program import Program, finish_function, new_function, returned
 from oarlock_dialects.rules import RULES, InvalidValueError
 
@@ -117,6 +118,8 @@ class Interpreter:
 def stored_value(program: Program, op: ir.Operation) -> Array:
     """The data that an `oar.weight` or `oar.state` names, checked against its type."""
     name = attribute(op, "name")
+    if is_zeroed(op):
+        return np.zeros(op.result.type.shape, tensors.dtype(op.result))
     if name not in program.weights:
         raise CompileError(f"the weight {name!r} is missing")
     data = program.weights[name]

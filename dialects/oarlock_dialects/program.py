@@ -17,6 +17,7 @@ from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, Axis
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops import sources
 from oarlock_dialects.ranges import Dimension, Ranges
 from oarlock_dialects.sizes import Size, Symbolic
 
@@ -191,7 +192,7 @@ class ProgramBuilder:
 
     def state(self, name: str, initial: Array) -> ir.Value:
         self._weights[name] = initial
-        return operations.build("state", [], initial.shape, initial.dtype, name=name)
+        return sources.state(name, initial.shape, initial.dtype)
 
     def finish(self, outputs: Mapping[str, ir.Value], signature: object = None) -> Program:
         """`signature` says how Python nests the inputs and outputs: docs/artifact-format.md."""

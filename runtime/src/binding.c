@@ -27,7 +27,7 @@ static size_t space_bytes(const oar_plan *plan, const oar_entry_point *entry, co
   case OAR_WEIGHT:
     return plan->artifact.weights[buffer->index].size;
   case OAR_STATE:
-    return plan->artifact.weights[plan->states[buffer->index].initial_weight].size;
+    return plan->states[buffer->index].size;
   default:
     /* The host's arena is as large as its buffers need. */
     return buffer->side == OAR_ON_HOST ? INT64_MAX : (size_t)values[entry->arena_bytes];

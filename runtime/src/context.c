@@ -1,9 +1,13 @@
 #include "context.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "error.h"
 #include "ranks/flights.h"
+#include "weights/assembly.h"
+#include "weights/matching.h"
 
 /* calloc may return NULL for nothing, which would look like a failure. */
 static void *zeroed(size_t count, size_t item_size) { return calloc(count + 1, item_size); }
@@ -36,21 +40,65 @@ static void destroy_frame(const oar_driver *driver, oar_frame *frame) {
   free(frame->seconds);
 }
 
-/* From the weight on the device, which may have come from a checkpoint. */
+/* The mapping is of a file, so a page that is dropped comes back if anything reads it again. */
+static void drop_pages(const oar_region *weight) {
+  uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = (uintptr_t)weight->data / page * page;
+  madvise((void *)start, (uintptr_t)weight->data + weight->size - start, MADV_DONTNEED);
+}
+
+static oar_status send_state(oar_context *context, size_t index, const void *source,
+                             oar_error *error) {
+  const oar_state *state = &context->model->plan.states[index];
+  const oar_driver *driver = oar_driver_on(context->model, oar_home(state->sides));
+  oar_device_queue *queue = oar_queue_on(context, oar_home(state->sides));
+  oar_status status =
+      oar_upload(driver, queue, source, state->size, &context->states[index], error);
+  return oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error);
+}
+
+/* With no form, it is zeros. */
+static oar_status assemble_state(oar_context *context, size_t index, const oar_parameter *parameter,
+                                 const oar_form *form, oar_error *error) {
+  void *staging = calloc(1, context->model->plan.states[index].size);
+  if (!staging)
+    return oar_fail_to_allocate(error);
+  oar_status status =
+      form ? oar_assemble(&context->model->checkpoint, parameter, form, staging, error) : OAR_OK;
+  if (status == OAR_OK)
+    status = send_state(context, index, staging, error);
+  free(staging);
+  return status;
+}
+
+/* A weight that only starts a state has no place on the device: it is read from its file. */
 static oar_status start_state(oar_context *context, size_t index, oar_error *error) {
   const oar_model *model = context->model;
-  size_t weight = model->plan.states[index].initial_weight;
-  size_t size = model->plan.artifact.weights[weight].size;
-  if (size == 0)
+  const oar_state *state = &model->plan.states[index];
+  if (state->size == 0)
     return OAR_OK;
-  oar_side side = oar_home(model->plan.states[index].sides);
+  if (state->is_zeroed)
+    return assemble_state(context, index, NULL, NULL, error);
+  oar_side side = oar_home(state->sides);
   const oar_driver *driver = oar_driver_on(model, side);
-  OAR_TRY(oar_reserve_on_device(driver, &context->states[index], size, error));
-  oar_device_buffer source = {model->weights[side][weight].memory, 0, size};
-  oar_device_buffer destination = {context->states[index].memory, 0, size};
-  oar_device_error cause;
-  return oar_device_outcome(
-      driver->api->copy(oar_queue_on(context, side), &source, &destination, &cause), &cause, error);
+  const oar_block *placed = &model->weights[side][state->initial_weight];
+  if (placed->capacity > 0) {
+    OAR_TRY(oar_reserve_on_device(driver, &context->states[index], state->size, error));
+    oar_device_buffer source = {placed->memory, 0, state->size};
+    oar_device_buffer destination = {context->states[index].memory, 0, state->size};
+    oar_device_error cause;
+    return oar_device_outcome(
+        driver->api->copy(oar_queue_on(context, side), &source, &destination, &cause), &cause,
+        error);
+  }
+  const oar_parameter *parameter =
+      model->has_checkpoint ? model->plan.recipe.slots[state->initial_weight].parameter : NULL;
+  const oar_form *form = parameter ? oar_find_form(&model->checkpoint, parameter) : NULL;
+  if (form)
+    return assemble_state(context, index, parameter, form, error);
+  const oar_region *weight = &model->plan.artifact.weights[state->initial_weight];
+  OAR_TRY(send_state(context, index, weight->data, error));
+  drop_pages(weight);
+  return OAR_OK;
 }
 
 static oar_status initialize(oar_context *context, oar_error *error) {

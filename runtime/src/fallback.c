@@ -89,11 +89,8 @@ static void find_sides(oar_reader *reader, oar_plan *plan) {
     for (size_t i = 0; i < entry->output_count; ++i)
       settle(reader, &entry->outputs[i].sides, true);
   }
-  for (size_t i = 0; i < plan->state_count; ++i) {
-    oar_state *state = &plan->states[i];
-    settle(reader, &state->sides, true);
-    plan->fallback.weights[state->initial_weight].has[oar_home(state->sides)] = true;
-  }
+  for (size_t i = 0; i < plan->state_count; ++i)
+    settle(reader, &plan->states[i].sides, true);
 }
 
 oar_status oar_read_fallback(oar_plan *plan, oar_error *error) {

@@ -48,32 +48,39 @@ static oar_status load_fallback(oar_model *model, int32_t threads, oar_error *er
 }
 
 static oar_status load_own_part(const oar_load_options *options, oar_model *model,
-                                oar_checkpoint *checkpoint, oar_error *error) {
+                                oar_error *error) {
   const oar_job *job = model->ranks.job;
   int32_t threads = options->threads == 0 && job ? job->threads : options->threads;
   OAR_TRY(oar_plan_read(&model->plan, job ? job->all.position : 0, error));
-  OAR_TRY(oar_open_weights(&model->plan, options->weights, checkpoint, error));
+  OAR_TRY(oar_open_weights(&model->plan, options->weights, &model->checkpoint, error));
+  model->has_checkpoint = options->weights != NULL;
   OAR_TRY(oar_driver_open(options->device, model->plan.device, threads,
                           job ? job->host_position : 0, &model->driver, error));
   OAR_TRY(load_device_program(model, error));
   if (model->plan.fallback.is_present)
     OAR_TRY(load_fallback(model, threads, error));
-  return oar_place_weights(model, options->weights ? checkpoint : NULL, error);
+  return oar_place_weights(model, model->has_checkpoint ? &model->checkpoint : NULL, error);
 }
 
 static oar_status load(const char *path, const oar_load_options *options, oar_model *model,
-                       oar_checkpoint *checkpoint, oar_error *error) {
+                       oar_error *error) {
   oar_membership *ranks = &model->ranks;
   double timeout = options->timeout > 0 ? options->timeout : OAR_DEFAULT_TIMEOUT;
   OAR_TRY(oar_artifact_open(path, &model->plan.artifact, error));
   OAR_TRY(oar_join_for_mesh(&model->plan.artifact.mesh, timeout, ranks, error));
   if (!ranks->job)
-    return load_own_part(options, model, checkpoint, error);
+    return load_own_part(options, model, error);
   OAR_TRY(oar_job_enter(ranks->job, timeout, error));
-  oar_status status = load_own_part(options, model, checkpoint, error);
+  oar_status status = load_own_part(options, model, error);
   status = oar_form_circles(&model->plan, &model->driver, status, ranks, error);
   oar_job_exit(ranks->job);
   return status;
+}
+
+static void close_checkpoint(oar_model *model) {
+  oar_checkpoint_close(&model->checkpoint);
+  model->checkpoint = (oar_checkpoint){0};
+  model->has_checkpoint = false;
 }
 
 /* The fields that an older caller lacks stay zero. */
@@ -109,13 +116,13 @@ oar_status oar_model_load(const char *path, const oar_load_options *given, oar_m
   if (!loaded)
     return oar_fail_to_allocate(error);
   oar_error cause;
-  oar_checkpoint checkpoint = {0};
-  oar_status status = load(path, &options, loaded, &checkpoint, &cause);
-  oar_checkpoint_close(&checkpoint);
+  oar_status status = load(path, &options, loaded, &cause);
   if (status != OAR_OK) {
     oar_model_free(loaded);
     return oar_fail(error, status, "cannot load %.400s: %s", path, cause.message);
   }
+  if (!oar_model_has_state(loaded))
+    close_checkpoint(loaded);
   *model = loaded;
   return OAR_OK;
 }
@@ -134,6 +141,7 @@ void oar_model_free(oar_model *model) {
   }
   oar_driver_close(&model->driver);
   oar_driver_close(&model->host_driver);
+  close_checkpoint(model);
   oar_plan_close(&model->plan);
   free(model);
 }

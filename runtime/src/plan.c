@@ -75,14 +75,19 @@ static void read_expression(oar_reader *reader, const oar_plan *plan, const oar_
   }
 }
 
+static oar_dtype read_dtype(oar_reader *reader) {
+  const char *name = oar_read_string(reader);
+  oar_dtype dtype = oar_dtype_named(name);
+  if (dtype == OAR_DTYPE_NONE)
+    oar_refuse(reader, "dtype", name);
+  return dtype;
+}
+
 static void read_tensor(oar_reader *reader, const oar_entry_point *entry, oar_tensor_spec *tensor) {
   oar_tensor_info *info = &tensor->info;
   info->struct_size = sizeof *info;
   info->name = oar_read_string(reader);
-  const char *dtype = oar_read_string(reader);
-  info->dtype = oar_dtype_named(dtype);
-  if (info->dtype == OAR_DTYPE_NONE)
-    oar_refuse(reader, "dtype", dtype);
+  info->dtype = read_dtype(reader);
   info->rank =
       (int32_t)oar_read_index(reader, OAR_MAX_RANK + 1, "an input or output has too many axes");
   for (int32_t axis = 0; axis < info->rank; ++axis)
@@ -257,6 +262,35 @@ static void read_entry_point(oar_reader *reader, oar_plan *plan, oar_entry_point
   try_example(reader, plan, entry);
 }
 
+static void read_state(oar_reader *reader, const oar_artifact *artifact, oar_state *state) {
+  oar_tensor_info *info = &state->info;
+  *info = (oar_tensor_info){.struct_size = sizeof *info, .written = true};
+  info->name = oar_read_string(reader);
+  info->dtype = read_dtype(reader);
+  info->rank = (int32_t)oar_read_index(reader, OAR_MAX_RANK + 1, "a state has too many axes");
+  oar_tensor tensor = {.dtype = info->dtype, .rank = info->rank};
+  for (int32_t axis = 0; axis < info->rank; ++axis)
+    tensor.shape[axis] = info->shape[axis] = info->example_shape[axis] = oar_read_integer(reader);
+  state->size = oar_tensor_bytes(&tensor);
+  oar_require(reader, state->size != SIZE_MAX, "a state's size is negative or too large");
+  state->is_zeroed = !read_flag(reader);
+  if (state->is_zeroed)
+    return;
+  state->initial_weight = oar_read_index(reader, artifact->weight_count, "a state names no weight");
+  oar_require(reader,
+              reader->status != OAR_OK ||
+                  artifact->weights[state->initial_weight].size == state->size,
+              "a state does not fit its weight");
+}
+
+/* What a launch of the binding makes cannot be made again, so it stays on the device. */
+static void keep_computed_starts(oar_plan *plan) {
+  for (const oar_state *state = plan->states; state < plan->states + plan->state_count; ++state)
+    if (!state->is_zeroed && plan->recipe.slots &&
+        plan->recipe.slots[state->initial_weight].is_computed)
+      plan->fallback.weights[state->initial_weight].has[oar_home(state->sides)] = true;
+}
+
 static void read_plan(oar_reader *reader, oar_plan *plan) {
   plan->target = oar_read_string(reader);
   plan->device = oar_read_string(reader);
@@ -269,11 +303,8 @@ static void read_plan(oar_reader *reader, oar_plan *plan) {
     plan->checks[i].where = oar_read_string(reader);
   }
   plan->states = oar_read_list(reader, sizeof *plan->states, &plan->state_count);
-  for (size_t i = 0; i < plan->state_count; ++i) {
-    plan->states[i].name = oar_read_string(reader);
-    plan->states[i].initial_weight =
-        oar_read_index(reader, plan->artifact.weight_count, "a state names no weight");
-  }
+  for (size_t i = 0; i < plan->state_count; ++i)
+    read_state(reader, &plan->artifact, &plan->states[i]);
   plan->entry_points = oar_read_list(reader, sizeof *plan->entry_points, &plan->entry_point_count);
   for (size_t i = 0; i < plan->entry_point_count; ++i)
     read_entry_point(reader, plan, &plan->entry_points[i]);
@@ -297,7 +328,9 @@ oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
   OAR_TRY(reader.status);
   OAR_TRY(oar_read_fallback(plan, error));
   OAR_TRY(oar_read_generation_settings(plan, error));
-  return oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error);
+  OAR_TRY(oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error));
+  keep_computed_starts(plan);
+  return OAR_OK;
 }
 
 oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error) {

@@ -123,7 +123,11 @@ typedef struct oar_check {
 } oar_check;
 
 typedef struct oar_state {
-  const char *name;
+  /* The shape and the size are one rank's. */
+  oar_tensor_info info;
+  size_t size;
+  /* It starts as zeros, or else as a copy of `initial_weight`. */
+  bool is_zeroed;
   size_t initial_weight;
   oar_sides sides;
 } oar_state;

@@ -132,7 +132,7 @@ def accumulator() -> Contents:
         ],
         arena_bytes=12,
         weights=[Weight("table", TABLE, {}), Weight("start", BIAS, {})],
-        states=[State("total", 1)],
+        states=[State("total", "float32", (3,), 1)],
     )
 
 

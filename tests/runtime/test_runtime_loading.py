@@ -163,7 +163,9 @@ def test_bad_code_and_bad_tables(load):
         (replace(affine(), code=code[: len(code) // 3]), "not a whole ELF"),
         (replace(affine(), code=code[:18] + b"\xff\x7f" + code[20:]), "code cannot be loaded"),
         (with_plan(affine(), kernels=("add", "absent")), "lacks the kernel 'absent'"),
-        (with_plan(affine(), states=(State("s", 5),)), "names no weight"),
+        (with_plan(affine(), states=(State("s", "int8", (), 5),)), "names no weight"),
+        (with_plan(affine(), states=(State("s", "int8", (), 0),)), "does not fit its weight"),
+        (with_plan(affine(), states=(State("s", "int8", (-1,), None),)), "negative or too large"),
         (with_plan(affine(), entry_points=()), "no entry point"),
     ]:
         with pytest.raises(Error, match=message):

@@ -167,10 +167,14 @@ class EntryPoint:
 
 @dataclass(frozen=True)
 class State:
-    """A tensor that lasts from call to call. Each context starts with a copy of the weight."""
+    """A tensor that lasts from call to call. Each context has its own."""
 
     name: str
-    initial_weight: int
+    dtype: str
+    # On one rank.
+    shape: tuple[int, ...]
+    # It starts as a copy of this weight, or else as zeros.
+    initial_weight: int | None
 
 
 @dataclass(frozen=True)

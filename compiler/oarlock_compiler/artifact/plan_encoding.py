@@ -40,7 +40,11 @@ def encode_plan(plan: Plan) -> bytes:
 
     def state(item: State) -> None:
         words.string(item.name)
-        words.integer(item.initial_weight)
+        words.string(item.dtype)
+        words.each(item.shape, words.integer)
+        words.integer(item.initial_weight is not None)
+        if item.initial_weight is not None:
+            words.integer(item.initial_weight)
 
     def entry_point(item: EntryPoint) -> None:
         words.data += _EntryPointEncoder().encode(item)

@@ -22,6 +22,15 @@ def weight(name: str, shape: Sequence[Size], dtype: DType) -> ir.Value:
     return build("weight", [], shape, dtype, name=name)
 
 
+def state(name: str, shape: Sequence[Size], dtype: DType, zeroed: bool = False) -> ir.Value:
+    """It starts as zeros, or else as the weight of the same name."""
+    return build("state", [], shape, dtype, name=name, zeroed=zeroed)
+
+
+def is_zeroed(op: ir.Operation) -> bool:
+    return "zeroed" in op.attributes
+
+
 def update(target: ir.Value, value: ir.Value) -> None:
     operations.create("oar.update", [target, value], [])
 
