@@ -43,6 +43,7 @@ add_library(oarlock_objects OBJECT
   src/plan.c
   src/progress.c
   src/reader.c
+  src/state.c
   src/generation/cache.c
   src/generation/generate.c
   src/generation/sampling.c

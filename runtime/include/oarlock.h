@@ -206,6 +206,22 @@ OAR_API oar_status oar_infer_outputs(oar_context *context, const oar_call *call,
  * run again. A call like an earlier one in its context allocates nothing. */
 OAR_API oar_status oar_run(oar_context *context, const oar_call *call, oar_error *error);
 
+/* State */
+
+OAR_API size_t oar_state_count(const oar_model *model);
+
+/* NULL when `index` is out of range. A state has the name of a parameter or buffer of the source
+ * model, unless the compiler made it: then the name has a '#', as "#learning_rate" does. */
+OAR_API const oar_tensor_info *oar_state_info(const oar_model *model, size_t index);
+
+/* These copy all of a state, on any device. The tensor has the state's dtype and shape, and is in
+ * the host's memory, dense, and aligned to its elements. Of a sharded model they reach only this
+ * rank's state, and wait for no other rank. */
+OAR_API oar_status oar_read_state(oar_context *context, const char *name,
+                                  const oar_tensor *destination, oar_error *error);
+OAR_API oar_status oar_write_state(oar_context *context, const char *name, const oar_tensor *source,
+                                   oar_error *error);
+
 /* Generation */
 
 /* The most tokens in a prompt and its continuation, or 0 if the model cannot generate. */

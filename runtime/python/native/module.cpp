@@ -21,6 +21,7 @@
 #include "refusal.h"
 
 extern "C" {
+#include "checksum.h"
 #include "model.h"
 }
 
@@ -66,6 +67,8 @@ struct Model {
         [&](oar_error *error) { return oar_model_load(file, &options, &loaded, error); });
     model.reset(loaded);
     use_entry_point(nullptr);
+    for (size_t i = 0; const oar_tensor_info *info = oar_state_info(loaded, i); ++i)
+      states.append(describe(*info));
   }
 
   // Contexts that were made before it must not be used again.
@@ -96,8 +99,10 @@ struct Model {
 
   std::unique_ptr<oar_model, decltype(&oar_model_free)> model{nullptr, oar_model_free};
   const oar_entry_point *entry_point;
-  nb::list inputs, outputs;
+  nb::list inputs, outputs, states;
   std::vector<nb::object> input_dtypes, output_dtypes;
+  // This output stays on the host, wherever the inputs are.
+  std::optional<size_t> host_output;
 };
 
 struct Timing {
@@ -143,7 +148,38 @@ public:
     oarlock::generate(context_.get(), prompt, mask, request, receive);
   }
 
+  nb::object read_state(size_t index) {
+    const oar_tensor_info &info = state_info(index);
+    nb::object dtype = numpy_dtype(info.dtype);
+    nb::object array = nb::module_::import_("numpy").attr("empty")(describe(info)[2], dtype);
+    InputView view;
+    oar_tensor tensor = view.open(array, info, dtype);
+    call_without_gil([&](oar_error *error) {
+      return oar_read_state(context_.get(), info.name, &tensor, error);
+    });
+    return array;
+  }
+
+  void write_state(size_t index, nb::handle array) {
+    oar_tensor_info info = state_info(index);
+    info.written = false;
+    InputView view;
+    oar_tensor tensor = view.open(array, info, numpy_dtype(info.dtype));
+    call_without_gil([&](oar_error *error) {
+      return oar_write_state(context_.get(), info.name, &tensor, error);
+    });
+  }
+
+  // Counted here, so that no Python, not even a signal's handler, sees it lag behind the state.
+  uint64_t calls = 0;
+
 private:
+  const oar_tensor_info &state_info(size_t index) const {
+    if (const oar_tensor_info *info = oar_state_info(model_.model.get(), index))
+      return *info;
+    throw nb::index_error();
+  }
+
   nb::list run_with(const nb::list &arrays, const oar_extension *extensions) {
     if (arrays.size() != inputs_.size())
       throw nb::value_error("the list must have an entry for each input");
@@ -160,6 +196,7 @@ private:
       throw Refusal(error.message);
     nb::list results = allocate_outputs();
     call_without_gil([&](oar_error *error) { return oar_run(context_.get(), &call, error); });
+    ++calls;
     return results;
   }
 
@@ -172,7 +209,13 @@ private:
       return allocator_.allocate(outputs_, model_.output_dtypes);
     if (!gpu_outputs_)
       gpu_outputs_.emplace(driver.index);
-    return gpu_outputs_->allocate(outputs_, model_.output_dtypes);
+    nb::list results = gpu_outputs_->allocate(outputs_, model_.output_dtypes);
+    if (std::optional<size_t> index = model_.host_output) {
+      std::vector<oar_tensor> kept{outputs_.at(*index)};
+      results[*index] = nb::object(allocator_.allocate(kept, {model_.output_dtypes[*index]})[0]);
+      outputs_[*index] = kept[0];
+    }
+    return results;
   }
 
   const Model &model_;
@@ -182,11 +225,13 @@ private:
   std::optional<GpuOutputs> gpu_outputs_;
 };
 
+// Without the frozen parameters, which may be as large as the model.
 nb::dict sections_of(const oar_artifact &artifact) {
   nb::dict sections;
   for (size_t i = 0; i < artifact.section_count; ++i) {
     const oar_region &section = artifact.sections[i];
-    sections[decode(section.name)] = nb::bytes(section.data, section.size);
+    if (std::strncmp(section.name, kFrozenPrefix, sizeof kFrozenPrefix - 1) != 0)
+      sections[decode(section.name)] = nb::bytes(section.data, section.size);
   }
   return sections;
 }
@@ -197,6 +242,11 @@ nb::dict read_sections(const nb::bytes &path) {
   if (oar_error error; oar_plan_open(path.c_str(), &plan, &error) != OAR_OK)
     throw Refusal("cannot read " + std::string(path.c_str()) + ": " + error.message);
   return sections_of(plan.artifact);
+}
+
+uint64_t checksum(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu> &bytes) {
+  nb::gil_scoped_release released;
+  return oar_checksum(bytes.data(), bytes.size());
 }
 
 void translate_refusal(const std::exception_ptr &thrown, void *error_type) {
@@ -227,6 +277,8 @@ NB_MODULE(_native, module) {
       .def("use_entry_point", &Model::use_entry_point)
       .def_ro("inputs", &Model::inputs)
       .def_ro("outputs", &Model::outputs)
+      .def_ro("states", &Model::states)
+      .def_rw("host_output", &Model::host_output)
       .def_prop_ro("has_state",
                    [](const Model &self) { return oar_model_has_state(self.model.get()); })
       .def_prop_ro("max_length",
@@ -241,12 +293,26 @@ NB_MODULE(_native, module) {
       .def("run", &Context::run)
       .def("generate", &Context::generate, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg())
-      .def("profile", &Context::profile);
+      .def("profile", &Context::profile)
+      .def_rw("calls", &Context::calls)
+      .def("read_state", &Context::read_state)
+      .def("write_state", &Context::write_state);
+
+  nb::class_<SourceParameters>(module, "SourceParameters")
+      .def(
+          "__init__",
+          [](SourceParameters *self, const Model &model, const std::optional<nb::bytes> &path) {
+            new (self) SourceParameters(*model.model, path);
+          },
+          nb::arg("model"), nb::arg("path").none(), nb::keep_alive<1, 2>())
+      .def("describe", &SourceParameters::describe)
+      .def("read", &SourceParameters::read);
 
   GpuOutputs::bind_tensor_class(module);
   bind_devices(module);
   bind_job(module);
 
+  module.def("checksum", &checksum, nb::arg().noconvert());
   module.def("read_parameters", &read_parameters);
   module.def("read_sections", &read_sections);
   // A daemon thread that is inside a call at exit still holds its objects.

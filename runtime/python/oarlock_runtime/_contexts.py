@@ -37,19 +37,20 @@ class SharedContext:
     """The one context of a model with state. Calls take turns."""
 
     def __init__(self, model: _native.Model) -> None:
-        self._context = _native.Context(model)
-        self.lock = threading.Lock()
+        self.context = _native.Context(model)
+        # A signal's handler that saves the state may find its own thread holding this.
+        self.lock = threading.RLock()
         with _registry_lock:
             _registry.add(self)
 
     def call(self, method: _Method[_Result], inputs: list[object]) -> _Result:
         with self.lock:
-            return method(self._context, inputs)
+            return method(self.context, inputs)
 
 
 _registry: weakref.WeakSet[SharedContext] = weakref.WeakSet()
 _registry_lock = threading.Lock()
-_held_for_fork: list[threading.Lock] = []
+_held_for_fork: list[threading.RLock] = []
 
 
 def _wait_for_calls() -> None:

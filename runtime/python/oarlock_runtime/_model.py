@@ -11,19 +11,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock_runtime import _native
+from oarlock_runtime import _native, _training
 from oarlock_runtime._arrays import as_native_input
 from oarlock_runtime._contexts import ContextPool, SharedContext
 from oarlock_runtime._generation import Sampling, checked_count, checked_prompt
 from oarlock_runtime._native import Error
 from oarlock_runtime._paths import encode_path
 from oarlock_runtime._signature import Signature
+from oarlock_runtime._state import State, is_models_own
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _MAX_THREADS = 1024
 _LONGEST_TIMEOUT = 1e12
+_SEED = "#seed"
 
 
 class TensorInfo(NamedTuple):
@@ -39,6 +41,8 @@ class TensorInfo(NamedTuple):
 class Model:
     """What `load` returns. Call it as the source model is called, from any number of threads."""
 
+    _CALLERS_STACKLEVEL = 2
+
     def __init__(self, native: _native.Model) -> None:
         self._native = native
         self._input_names = [tensor.name for tensor in self.inputs]
@@ -47,6 +51,13 @@ class Model:
             native.section("signature"), self._input_names, self._output_names
         )
         self._contexts = SharedContext(native) if native.has_state else ContextPool(native)
+        self._own_state: State | None = None
+        self._training: _training.Training | None = None
+        if isinstance(self._contexts, SharedContext):
+            self._own_state = State(native, self._contexts)
+        if (section := native.section(_training.SECTION)) is not None:
+            self._training = _training.Training(section, self._state, self._output_names)
+            native.host_output = self._training.norm_output
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -61,13 +72,52 @@ class Model:
         """Which of a sharded model's processes this is, counted from 0. Of any other model, 0."""
         return self._native.rank
 
+    @property
+    def learning_rate(self) -> float:
+        """That of a training step's next update. Setting it costs no compilation."""
+        return self._require_training("learning rate").learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        self._require_training("learning rate").learning_rate = rate
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """Of a training step's last call, before clipping; None until there has been one.
+
+        If it is not finite, that step was skipped.
+        """
+        return self._require_training("gradient norm").gradient_norm
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """Copies of the parameters and buffers that calls change, by the source model's names."""
+        if (state := self._own_state) is None:
+            return {}
+        with state.lock:
+            return {name: state[name] for name in state.shapes if is_models_own(name)}
+
+    @property
+    def _state(self) -> State:
+        if self._own_state is None:
+            raise Error(
+                "the model has no state: it is no training step, and writes to none of its buffers"
+            )
+        return self._own_state
+
+    def _require_training(self, subject: str) -> _training.Training:
+        if self._training is None:
+            raise Error(f"the model has no {subject}: it was compiled without an optimizer")
+        return self._training
+
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         """Takes NumPy arrays or DLPack tensors, and returns new NumPy arrays.
 
         With an input on a GPU, it returns new DLPack tensors on that GPU.
         """
-        inputs = self._signature.flatten(args, kwargs)
-        return self._signature.build_result(self._contexts.call(_native.Context.run, inputs))
+        outputs = self._contexts.call(_native.Context.run, self._signature.flatten(args, kwargs))
+        if self._training:
+            self._training.observe(outputs, self._CALLERS_STACKLEVEL)
+        return self._signature.build_result(outputs)
 
     def generate(
         self,
@@ -117,6 +167,8 @@ class Model:
     def _run(self, inputs: Mapping[str, object]) -> dict[str, NDArray[Any]]:
         """A call with flat inputs and outputs, by name."""
         outputs = self._contexts.call(_native.Context.run, self._in_order(inputs))
+        if self._training:
+            self._training.observe(outputs, stacklevel=2)
         return dict(zip(self._output_names, outputs, strict=True))
 
     def _profile(self, /, *args: object, **kwargs: object) -> list[tuple[str, str, float]]:
@@ -144,6 +196,7 @@ class _ShardedModel(Model):
 
     # The ranks' calls are matched by their order, whatever their models.
     _turn = threading.RLock()
+    _CALLERS_STACKLEVEL = 3
 
     def __init__(self, native: _native.Model, timeout: float) -> None:
         super().__init__(native)
@@ -175,6 +228,8 @@ def load(
     threads: int | None = None,
     weights: str | os.PathLike[str] | None = None,
     timeout: float = _native.DEFAULT_TIMEOUT,
+    *,
+    seed: int | None = None,
 ) -> Model:
     """Loads an artifact. It holds machine code, so trust it as you would a shared library.
 
@@ -186,6 +241,8 @@ def load(
 
     A sharded artifact needs an MPI job of its mesh's size, in which every rank loads it and makes
     the same calls. `timeout` is the most seconds that a rank waits for the others.
+
+    `seed` starts the random numbers that calls draw, as for dropout. By default it is 0.
     """
     if threads is not None and not (
         isinstance(threads, int | np.integer) and 1 <= threads <= _MAX_THREADS
@@ -193,6 +250,8 @@ def load(
         raise Error(f"threads must be an integer from 1 to {_MAX_THREADS}, not {threads!r}")
     if isinstance(timeout, bool) or not (isinstance(timeout, numbers.Real) and timeout > 0):
         raise Error(f"timeout must be a number of seconds above 0, not {timeout!r:.80}")
+    if seed is not None:
+        seed = checked_count("seed", seed, 2**64 - 1)
     seconds = float(min(timeout, _LONGEST_TIMEOUT))
     if isinstance(device, os.PathLike):
         device = os.path.abspath(device)  # Path("./x.so") has lost its slash.
@@ -201,4 +260,7 @@ def load(
     native = _native.Model(
         encode_path(path, "path"), encoded_device, int(threads or 0), encoded_weights, seconds
     )
-    return _ShardedModel(native, seconds) if native.is_sharded else Model(native)
+    model = _ShardedModel(native, seconds) if native.is_sharded else Model(native)
+    if seed is not None and native.has_state and _SEED in model._state:
+        model._state[_SEED] = np.uint64(seed).view(np.int64)
+    return model
