@@ -43,6 +43,8 @@ from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
 from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.propagate import PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import ApplyStrategies
+from oarlock_compiler.passes.training.apply_optimizer import ApplyOptimizer
+from oarlock_compiler.passes.training.request_gradients import RequestGradients
 from oarlock_compiler.recipes import SCHEMES, Recipe, check_precision
 from oarlock_dialects.errors import CompileError
 
@@ -67,6 +69,7 @@ def passes_by_stage(
         "import": [],
         "graph": [
             CheckProgram(),
+            RequestGradients(_wide_precision(check_precision(precision))),
             Simplify(),
             RecognizeNorms(),
             RecognizeRotary(),
@@ -78,6 +81,7 @@ def passes_by_stage(
             *_precision_passes(check_precision(precision)),
             DeriveStep(),
             *_attention_passes(check_precision(precision)),
+            ApplyOptimizer(),
             ApplyStrategies(),
             BindKernels(given=kernels, offered=offered),
             ApplyPlan(),
@@ -123,6 +127,10 @@ def _precision_passes(recipe: Recipe | None) -> list[Pass]:
     # Weights are quantized from their own values, and not from those of the wide precision.
     narrowing = [SetPrecision(recipe.wide)] if recipe.wide != "f32" else []
     return [SetPrecision("f32"), Quantize(recipe.name, recipe.overrides), *narrowing]
+
+
+def _wide_precision(recipe: Recipe | None) -> str:
+    return "" if recipe is None else recipe.wide
 
 
 def _attention_passes(recipe: Recipe | None) -> list[Pass]:

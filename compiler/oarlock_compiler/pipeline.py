@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from oarlock_compiler import generation, inspection, summary
+from oarlock_compiler import generation, inspection, summary, training
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
@@ -101,6 +101,8 @@ def compile_program(
         sections[binding.SECTION] = binding.encode_binding(recipe)
     if settings := generation.Generation.of(program):
         sections[generation.SECTION] = settings.encode()
+    if step := training.Training.of(program):
+        sections[training.SECTION] = step.encode()
     if signature := program.get("oar.signature"):
         sections["signature"] = signature.encode()
     return Contents(plan, binary.code, weights, sections)

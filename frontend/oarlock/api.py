@@ -23,9 +23,11 @@ from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.custom.kernel import Kernel, checked_kernels
 from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.optimizers import Optimizer
 from oarlock_compiler.passes.sharding.auto.plans import format_plan
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_compiler.recipes import Recipe, check_precision
+from oarlock_compiler.training import Training
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_runtime import Error
@@ -74,7 +76,9 @@ def compile(
     precision: str | Recipe | None = None,
     mesh: Mapping[str, int] | None = None,
     sharding: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    optimizer: Optimizer | None = None,
     *,
+    dropout: bool = True,
     memory_limit: int | str | None = None,
     plan_sizes: Mapping[str, int] | None = None,
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
@@ -109,6 +113,9 @@ def compile(
             dimension: `None`, a mesh axis or a tuple of axes. Or strategies, such as
             `"data,tensor"`; or `"auto"`; or the path of a `plan.json`. A mesh with no
             annotation at all means `"auto"`.
+        optimizer: `oarlock.optim.AdamW(...)` or `SGD(...)`. The model must then return a loss, and
+            each call of the artifact is one training step. A Hub model takes `labels`.
+        dropout: `False` trains a PyTorch model without its dropout.
         memory_limit: The most bytes of weights, activations and cache on each device of the mesh.
             A string may have a unit, as in `"16GiB"`.
         plan_sizes: The dynamic sizes at which time and memory are predicted, such as
@@ -137,9 +144,10 @@ def compile(
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         custom = checked_kernels(kernels)
+        training = Training.checked(optimizer, dropout)
         examples = Examples.checked(args, kwargs, dynamic_shapes)
         trust = Trust(trust_remote_code, allow_pickle)
-        source = import_model(model, examples, trust, checked_weights(weights))
+        source = import_model(model, examples, trust, checked_weights(weights), training=training)
         if max_length is not None:
             limit_length(source.program, max_length)
         artifact = compile_source(
@@ -211,6 +219,8 @@ def compile_source(
     recipe, added = check_precision(precision), to_sections(source.assets)
     if calibration is None:
         contents = build(source.program, recipe)
+    elif Training.of(source.program):
+        raise CompileError("calibrate measures a model's outputs, so it takes no optimizer")
     elif kernels:
         raise CompileError("calibrate measures Oarlock's own kernels, so it takes no custom ones")
     else:

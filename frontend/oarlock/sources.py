@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.extras import require_torch_extra
+from oarlock.import_mode import Mode, importing
 from oarlock.request import Examples, Trust
 from oarlock.safetensors_file import read_safetensors
 from oarlock.weights import Weights, checked_weights, choose_weights, require_data
 from oarlock_compiler.edited_ir import blaming
 from oarlock_compiler.parameters import CHECKPOINT, WEIGHTLESS
+from oarlock_compiler.training import Training
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -37,11 +39,27 @@ def import_model(
     trust: Trust,
     weights: Weights = None,
     announce: Callable[[str], None] = lambda step: None,
+    training: Training | None = None,
 ) -> Source:
     """`announce` is told of each slow step as it starts."""
-    if isinstance(model, str | os.PathLike):
-        return _import_named(model, examples, trust, weights, announce)
-    return _with_weights(Source(_import_object(model, examples)), weights)
+    with _importing_for(training):
+        if isinstance(model, str | os.PathLike):
+            source = _import_named(model, examples, trust, weights, announce)
+        else:
+            source = _with_weights(Source(_import_object(model, examples)), weights)
+    if training is not None:
+        if (stage := source.program.get("oar.stage", "import")) != "import":
+            raise CompileError(
+                f"a module at the stage {stage} cannot be given an optimizer; "
+                "start from the stage import"
+            )
+        training.record(source.program)
+    return source
+
+
+def _importing_for(training: Training | None) -> contextlib.AbstractContextManager[None]:
+    mode = Mode() if training is None else Mode(trains=True, keeps_dropout=training.dropout)
+    return importing(mode)
 
 
 def _import_object(model: object, examples: Examples) -> Program:
@@ -185,9 +203,10 @@ def _find_own_weights(
         else:
             is_local = os.path.exists(beside) or origin.endswith(".pt2")
             model = beside if is_local else origin
-            original = _import_named(
-                model, Examples(), trust, None if needs_all else False, announce
-            )
+            with _importing_for(Training.of(program)):
+                original = _import_named(
+                    model, Examples(), trust, None if needs_all else False, announce
+                )
             weights, assets = original.program.weights, original.assets
     except CompileError as error:
         raise CompileError(f"cannot find the weights that {path} names: {error}") from None

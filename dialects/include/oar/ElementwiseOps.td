@@ -53,6 +53,8 @@ def XorOp : BinaryOp<"xor", BitsTensor, "Logical or bitwise exclusive or">;
 def ShlOp : BinaryOp<"shl", IntegerTensor, "Left shift; a count out of range shifts every bit out">;
 def ShrOp : BinaryOp<"shr", IntegerTensor,
                      "Right shift, keeping the sign; a count out of range shifts every bit out">;
+def ThreefryOp : BinaryOp<"threefry", SizedTensorOf<[UI64], "ui64">,
+                          "Random bits: Threefry-2x32-20 of the counter rhs, under the key lhs">;
 
 def CompareOp : OarOp<"compare", [Pure, AllTypesMatch<["lhs", "rhs"]>,
     TypesMatchWith<"the result is bool, in the operands' shape", "lhs", "result",

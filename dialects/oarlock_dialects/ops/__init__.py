@@ -4,6 +4,7 @@ Builders are as strict as the ops: axes count from 0, and nothing is broadcast o
 append at the current insertion point and location, and raise `CompileError` if the op is invalid.
 """
 
+from oarlock_dialects.ops import complex_forms as complex_forms
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.attending import attention
 from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
@@ -16,6 +17,7 @@ from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
 from oarlock_dialects.ops.quantizing import amax, dequantize, quantize_as
+from oarlock_dialects.ops.randomness import random_bits
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
 from oarlock_dialects.ops.scaled_products import scaled_matmul
 from oarlock_dialects.ops.sources import (
@@ -25,6 +27,7 @@ from oarlock_dialects.ops.sources import (
     iota,
     size,
     splat_value,
+    state,
     update,
     weight,
 )
@@ -55,6 +58,7 @@ __all__ = [
     "pack",
     "pad",
     "quantize_as",
+    "random_bits",
     "reduce",
     "reshape",
     "rms_norm",
@@ -69,6 +73,7 @@ __all__ = [
     "slice",
     "softmax",
     "splat_value",
+    "state",
     "stop_gradient",
     "through_bytes",
     "transpose",

@@ -13,7 +13,8 @@ import torch
 from torch._dynamo.exc import UserErrorType
 from torch.fx.experimental import _config as shapes_config
 
-from oarlock.hub import caching
+from oarlock import import_mode
+from oarlock.hub import caching, training
 from oarlock.hub.inputs import Dimension, Input, derive_inputs
 from oarlock.request import Examples
 from oarlock.torch_import import import_module
@@ -29,9 +30,13 @@ _TRACED_SIZES = (2, 7, 5, 3)
 def capture(model: Any, processor: Mapping[str, Any], examples: Examples) -> Program:
     """The user's examples, if any, choose the sizes; with dynamic shapes they choose everything."""
     given = _by_name(model, examples)
-    with torch.no_grad():
+    trains = import_mode.current().trains
+    with training.ready_to_train(model.train()) if trains else torch.no_grad():
         if examples.dynamic_shapes is None:
-            inputs = _resized(derive_inputs(model, processor), given)
+            inputs = derive_inputs(model, processor)
+            if trains:
+                return _capture_derived(model, _resized(training.with_labels(model, inputs), given))
+            inputs = _resized(inputs, given)
             if caching.is_causal_language_model(model):
                 return _capture_language_model(model, inputs)
             return _capture_derived(model, inputs)
@@ -180,13 +185,14 @@ def _resized(inputs: dict[str, Input], given: Mapping[str, Any]) -> dict[str, In
 
 def _narrow_forward(model: Any, names: Sequence[str]) -> None:
     """Replaces `forward` in place, since a wrapper module would prefix every weight's name."""
-    original = model.forward
+    original, trains = model.forward, import_mode.current().trains
     signature = inspect.Signature(
         [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
     )
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return _plain(original(**signature.bind(*args, **kwargs).arguments))
+        output = _plain(original(**signature.bind(*args, **kwargs).arguments))
+        return {"loss": output["loss"]} if trains and "loss" in output else output
 
     forward.__signature__ = signature  # type: ignore[attr-defined]
     model.forward = forward

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 
+from oarlock import import_mode
 from oarlock.assets import CONFIG
 from oarlock.hub import fp8_import
 from oarlock.hub.capture import capture
@@ -20,6 +22,7 @@ from oarlock.hub.loader import load_model, load_skeleton, refuse_missing_weights
 from oarlock.hub.quiet import quietly
 from oarlock.hub.skeleton import lost_constants, optional_weights, twin_of
 from oarlock.hub.spellings import record_spellings
+from oarlock.hub.training import ready_to_train
 from oarlock.request import Examples
 from oarlock.safetensors_file import read_checkpoint
 from oarlock.torch_import import import_module
@@ -116,7 +119,12 @@ def import_users_module(module: torch.nn.Module, examples: Examples) -> Program:
     """The module may be a transformers model, or have some among its parts."""
     with quietly():
         constants = lost_constants(module)
-    with replacing(module, constants), gathering_experts():
+    trains = import_mode.current().trains
+    with (
+        replacing(module, constants),
+        gathering_experts(),
+        ready_to_train(module) if trains else contextlib.nullcontext(),
+    ):
         program = import_module(module, examples.args, examples.kwargs, examples.dynamic_shapes)
         if isinstance(module, transformers.PreTrainedModel):
             with quietly():

@@ -66,7 +66,7 @@ def derive_inputs(model: Any, processor: Mapping[str, Any]) -> dict[str, Input]:
     if not inputs.keys() & parameters.keys():
         raise _cannot_derive(model, f"its main input is {main}")
     if config.is_encoder_decoder and not type(model).__name__.endswith(_SELF_DECODING_HEADS):
-        inputs |= _decoder_text(config)
+        inputs |= decoder_text(config)
 
     for name, parameter in parameters.items():
         is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -99,7 +99,7 @@ def _text(model: Any) -> dict[str, Input]:
     return inputs
 
 
-def _decoder_text(config: Any) -> dict[str, Input]:
+def decoder_text(config: Any) -> dict[str, Input]:
     decoder = getattr(config, "decoder", None) or config
     maximum = _first_size(decoder, ("max_target_positions", *_LENGTH_KEYS)) or _MAX_SEQUENCE
     shape = (_BATCH, _sequence("decoder_sequence", maximum))

@@ -31,6 +31,7 @@ from oarlock.torch_import.failures import is_user_file
 from oarlock.torch_import.importing import Options, import_with
 from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.stand_ins import example_on_cpu, standing_in
+from oarlock.torch_import.training import tracking_gradients
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_dialects.sizes import Size
@@ -62,7 +63,7 @@ def import_module(
     )
     shapes = example_growth.shapes_of(inputs)
     try:
-        with quietly(), _recording_helper_lines(), standing_in(module):
+        with quietly(), _recording_helper_lines(), standing_in(module), tracking_gradients():
             exported = _export(module, *inputs, dynamic_shapes, defers_guards=bool(slacks))
     except CompileError:
         raise

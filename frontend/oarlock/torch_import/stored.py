@@ -12,11 +12,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
+from oarlock import import_mode
 from oarlock.functional import scope
 from oarlock.torch_import.arrays import to_array, to_dtype
 from oarlock.torch_import.graph import Deferred
 from oarlock.torch_import.stand_ins import has_data
-from oarlock_compiler.parameters import Naming
+from oarlock_compiler.parameters import Naming, set_or_clear
+from oarlock_compiler.training import UNTRAINED
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -33,6 +35,7 @@ class StoredTensors:
         # For each tensor that the graph has used, its names in a `state_dict`.
         self._saved_names: dict[str, list[str]] = {}
         self._without_data: set[str] = set()
+        self._untrained: list[str] = []
         tied: dict[object, list[fx.Node]] = {}
         for node, spec in specs.items():
             if spec.kind in STORED:
@@ -52,6 +55,8 @@ class StoredTensors:
             fixed=[name for name, names in saved if not names],
             spellings={name: names for name, names in saved if names and names != [name]},
         ).record(program)
+        if import_mode.current().trains:
+            set_or_clear(program, UNTRAINED, self._untrained)
 
     def _tensor(self, spec: InputSpec) -> torch.Tensor:
         state = self._exported.state_dict
@@ -73,6 +78,12 @@ class StoredTensors:
         if not is_state and specs[0].kind == InputKind.CONSTANT_TENSOR and data.size <= 1:
             return builder.constant(data)
         self._saved_names[name] = saved
+        if not any(s.kind == InputKind.PARAMETER and self._tensor(s).requires_grad for s in specs):
+            self._untrained.append(name)
+        elif is_state and import_mode.current().trains:
+            raise CompileError(
+                f"the model writes to its parameter {name!r}, so it cannot be trained"
+            )
         if is_state:
             # The module's own buffer changes whenever the user runs it.
             return builder.state(name, data if name in self._without_data else data.copy())

@@ -7,12 +7,12 @@ import math
 
 from mlir import ir
 
+from oarlock import import_mode
 from oarlock.functional import activations, arithmetic, special, transcendental
 from oarlock.functional.promotion import Operand, Scalar, convert, float_type, unify
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import DType
-from oarlock_dialects.errors import CompileError
 from oarlock_dialects.tensors import dtype, shape
 
 _SAME_NAMES = {
@@ -120,19 +120,13 @@ def _cast(value: ir.Value, dtype: DType | None) -> ir.Value:
 lower("to.other type_as", lambda value, other: ops.cast(value, dtype(other)))
 lower("copy", lambda target, source: convert(source, dtype(target), shape(target)))
 lower(
-    "clone contiguous alias alias_copy detach detach_copy lift_fresh lift_fresh_copy positive "
+    "clone contiguous alias alias_copy lift_fresh lift_fresh_copy positive "
     "resolve_conj resolve_neg prims::view_of",
     lambda value: value,
 )
 
 
-@lowers("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def dropout(value: ir.Value, probability: float, training: bool | None) -> ir.Value:
-    if probability and training is not False:
-        raise CompileError("draws random numbers in training mode; call model.eval() first")
-    return value
-
-
-@lowers("native_dropout")
-def _native_dropout(value: ir.Value, probability: float, training: bool | None) -> list[ir.Value]:
-    return [dropout(value, probability, training), ops.full(shape(value), True, dtypes.BOOL)]
+@lowers("detach detach_copy")
+def detach(value: ir.Value) -> ir.Value:
+    is_marked = import_mode.current().trains and dtypes.is_float(dtype(value))
+    return ops.stop_gradient(value) if is_marked else value

@@ -28,7 +28,7 @@ from oarlock.functional.convolution import PerAxis
 from oarlock.functional.placement import constrain
 from oarlock.functional.promotion import Scalar, widen
 from oarlock.functional.transcendental import rsqrt
-from oarlock.torch_import.lowerings.elementwise import dropout
+from oarlock.torch_import.lowerings.randomness import dropped_share
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import DType
@@ -308,8 +308,9 @@ def _attention(
     scale: Scalar | None,
     enable_gqa: bool,
 ) -> ir.Value:
-    result = attention.attention(query, key, value, mask, causal, scale, enable_gqa)
-    return dropout(result, probability, training=True)
+    if dropped_share(probability):
+        raise CompileError("is not supported with dropout")
+    return attention.attention(query, key, value, mask, causal, scale, enable_gqa)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

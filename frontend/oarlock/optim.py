@@ -1,0 +1,5 @@
+"""The optimizers of `oarlock.compile(..., optimizer=...)`."""
+
+from oarlock_compiler.optimizers import SGD, AdamW
+
+__all__ = ["SGD", "AdamW"]
