@@ -66,6 +66,9 @@ typedef enum oar_dtype {
   OAR_FLOAT8_E8M0FNU = 16,
   /* A byte for each element: the code is its low four bits, and the others are zero. */
   OAR_FLOAT4_E2M1FN = 17,
+  /* The real part and then the imaginary, each a float32 or a float64. */
+  OAR_COMPLEX64 = 18,
+  OAR_COMPLEX128 = 19,
 } oar_dtype;
 
 #define OAR_MAX_RANK 16

@@ -18,7 +18,8 @@ static const char *const CODES[] = {
     [OAR_INT32] = "i4",          [OAR_UINT64] = "u8",        [OAR_INT64] = "i8",
     [OAR_FLOAT16] = "f2",        [OAR_BFLOAT16] = "V2",      [OAR_FLOAT32] = "f4",
     [OAR_FLOAT64] = "f8",        [OAR_FLOAT8_E4M3FN] = "V1", [OAR_FLOAT8_E5M2] = "V1",
-    [OAR_FLOAT8_E8M0FNU] = "V1", [OAR_FLOAT4_E2M1FN] = "V1",
+    [OAR_FLOAT8_E8M0FNU] = "V1", [OAR_FLOAT4_E2M1FN] = "V1", [OAR_COMPLEX64] = "c8",
+    [OAR_COMPLEX128] = "c16",
 };
 
 static oar_dtype parse_dtype(const char *text, oar_dtype wanted) {

@@ -43,7 +43,18 @@ static double float_value(oar_dtype dtype, uint64_t bits) {
   }
 }
 
+static void print_complex(oar_dtype part, const char *element) {
+  uint64_t real = 0, imaginary = 0;
+  memcpy(&real, element, oar_dtype_size(part));
+  memcpy(&imaginary, element + oar_dtype_size(part), oar_dtype_size(part));
+  printf(" %g%+gj", float_value(part, real), float_value(part, imaginary));
+}
+
 static void print_element(oar_dtype dtype, const void *element) {
+  if (dtype == OAR_COMPLEX64 || dtype == OAR_COMPLEX128) {
+    print_complex(dtype == OAR_COMPLEX64 ? OAR_FLOAT32 : OAR_FLOAT64, element);
+    return;
+  }
   uint64_t bits = 0;
   memcpy(&bits, element, oar_dtype_size(dtype));
   size_t unused_bits = 64 - 8 * oar_dtype_size(dtype);

@@ -25,6 +25,8 @@ constexpr struct {
     {Code::Bfloat, 16, OAR_BFLOAT16},
     {Code::Float, 32, OAR_FLOAT32},
     {Code::Float, 64, OAR_FLOAT64},
+    {Code::Complex, 64, OAR_COMPLEX64},
+    {Code::Complex, 128, OAR_COMPLEX128},
     {Code::Float8_E4M3FN, 8, OAR_FLOAT8_E4M3FN},
     {Code::Float8_E5M2, 8, OAR_FLOAT8_E5M2},
     {Code::Float8_E8M0FNU, 8, OAR_FLOAT8_E8M0FNU},

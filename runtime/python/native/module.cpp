@@ -40,7 +40,7 @@ nb::object decode(const char *text) {
 
 nb::object numpy_dtype(oar_dtype dtype) {
   // ml_dtypes teaches NumPy these names. It is slow to import.
-  if (dtype == OAR_BFLOAT16 || dtype >= OAR_FLOAT8_E4M3FN)
+  if (dtype == OAR_BFLOAT16 || (dtype >= OAR_FLOAT8_E4M3FN && dtype <= OAR_FLOAT4_E2M1FN))
     nb::module_::import_("ml_dtypes");
   return nb::module_::import_("numpy").attr("dtype")(oar_dtype_name(dtype));
 }

@@ -21,11 +21,11 @@ def as_native_input(name: str, value: Any) -> object:
         raise Error(
             f"input '{name}' must be a NumPy array or a DLPack tensor, not {type(value).__name__}"
         )
-    # PyTorch exports no tensor that requires a gradient, and drops a pending negation.
+    # PyTorch exports no tensor that requires a gradient or a conjugation, and drops a negation.
     if getattr(value, "requires_grad", False):
         value = value.detach()
     if hasattr(value, "resolve_neg"):
-        value = value.resolve_neg()
+        value = value.resolve_conj().resolve_neg()
     try:
         try:
             # On a GPU, None names the legacy default stream, which a call waits for. It must be

@@ -142,6 +142,11 @@ static const char *read_entry(oar_json *json, size_t data_start, size_t file_siz
   for (size_t dtype = OAR_BOOL; dtype < OAR_COUNT(DTYPE_NAMES); ++dtype)
     if (strcmp(tensor->dtype_name, DTYPE_NAMES[dtype]) == 0)
       tensor->dtype = sized.dtype = (oar_dtype)dtype;
+  /* A program holds complex weights as pairs of floats. */
+  if (strcmp(tensor->dtype_name, "C64") == 0 && sized.rank < OAR_MAX_RANK) {
+    tensor->dtype = sized.dtype = OAR_FLOAT32;
+    sized.shape[sized.rank++] = 2;
+  }
   tensor->shape.rank = sized.rank;
   memcpy(tensor->shape.sizes, sized.shape, sizeof sized.shape);
   tensor->offset = data_start + (size_t)range[0];
