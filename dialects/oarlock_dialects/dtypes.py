@@ -32,6 +32,9 @@ F8E5M2: DType = np.dtype(ml_dtypes.float8_e5m2)
 # Takes a byte in memory, unless it is seen through `oar.unpack`.
 F4E2M1FN: DType = np.dtype(ml_dtypes.float4_e2m1fn)
 F8E8M0FNU: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
+# No op of a finished program has these: see `complexes`.
+C64: DType = np.dtype(np.complex64)
+C128: DType = np.dtype(np.complex128)
 
 # The types of codes that have no infinity.
 SATURATING = (F8E4M3FN, F4E2M1FN)
@@ -52,10 +55,14 @@ _SPELLINGS: dict[DType, str] = {
     **_FLOATS,
 }
 ALL = tuple(_SPELLINGS)
+_PARTS = {C64: F32, C128: F64}
+COMPLEX = tuple(_PARTS)
 
 
 @functools.cache
 def to_mlir(dtype: DType) -> ir.Type:
+    if dtype in _PARTS:
+        return ir.ComplexType.get(to_mlir(_PARTS[dtype]))
     if dtype not in _SPELLINGS:
         raise CompileError(f"the dtype {dtype} is not supported")
     return ir.Type.parse(_SPELLINGS[dtype], CONTEXT)
@@ -63,7 +70,7 @@ def to_mlir(dtype: DType) -> ir.Type:
 
 @functools.cache
 def from_mlir(element: ir.Type) -> DType:
-    for dtype in ALL:
+    for dtype in (*ALL, *COMPLEX):
         if to_mlir(dtype) == element:
             return dtype
     raise CompileError(f"the element type {element} is not supported")
@@ -71,6 +78,24 @@ def from_mlir(element: ir.Type) -> DType:
 
 def is_float(dtype: DType) -> bool:
     return dtype in _FLOATS
+
+
+def is_complex(dtype: DType) -> bool:
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    return is_float(dtype) or is_complex(dtype)
+
+
+def part_type(dtype: DType) -> DType:
+    """That of a number's real part."""
+    return _PARTS.get(dtype, dtype)
+
+
+def complex_type(dtype: DType) -> DType:
+    """The complex type that has this one's precision, or else single precision."""
+    return C128 if part_type(dtype) == F64 else C64
 
 
 def is_signed_integer(dtype: DType) -> bool:

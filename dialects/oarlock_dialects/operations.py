@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from mlir import ir
@@ -14,6 +14,11 @@ from oarlock_dialects.dtypes import DType, Number
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
 from oarlock_dialects.sizes import Size
+
+# By an op's name: what `build` calls, with its other arguments, if any tensor is complex.
+COMPLEX_FORMS: dict[
+    str, Callable[[Sequence[ir.Value], Sequence[Size], DType, Mapping[str, Any]], ir.Value]
+] = {}
 
 
 def to_attribute(value: object) -> ir.Attribute:
@@ -43,7 +48,12 @@ def to_attributes(values: Mapping[str, object]) -> dict[str, ir.Attribute]:
     return {k: to_attribute(v) for k, v in values.items() if v is not None and v is not False}
 
 
-def scalar_attribute(value: Number, dtype: DType) -> ir.Attribute:
+def scalar_attribute(value: Number | complex, dtype: DType) -> ir.Attribute:
+    if dtypes.is_complex(dtype):
+        part = dtypes.part_type(dtype)
+        return to_attribute([scalar_attribute(x, part) for x in (value.real, value.imag)])
+    if isinstance(value, complex):
+        raise CompileError(f"the number {value} is complex, and does not fit in {dtype}")
     value, element = dtypes.convert_number(value, dtype), dtypes.to_mlir(dtype)
     if dtypes.is_float(dtype):
         return ir.FloatAttr.get(element, value, ir.Location.unknown(CONTEXT))
@@ -97,6 +107,10 @@ def build(
     **attributes: object,
 ) -> ir.Value:
     """The result of a new `oar` op."""
+    if dtypes.is_complex(dtype) or any(dtypes.is_complex(tensors.dtype(x)) for x in operands):
+        if name not in COMPLEX_FORMS:
+            raise CompileError(f"needs oar.{name}, which has no form for complex numbers")
+        return COMPLEX_FORMS[name](operands, shape, dtype, attributes)
     result = tensors.tensor_type(tuple(shape), dtype)
     return create(f"oar.{name}", operands, [result], **attributes).result
 

@@ -23,6 +23,8 @@ static const struct {
     [OAR_FLOAT8_E5M2] = {"float8_e5m2", 1},
     [OAR_FLOAT8_E8M0FNU] = {"float8_e8m0fnu", 1},
     [OAR_FLOAT4_E2M1FN] = {"float4_e2m1fn", 1},
+    [OAR_COMPLEX64] = {"complex64", 8},
+    [OAR_COMPLEX128] = {"complex128", 16},
 };
 
 enum { DTYPE_LIMIT = sizeof DTYPES / sizeof *DTYPES };
@@ -34,6 +36,8 @@ const char *oar_dtype_name(oar_dtype dtype) {
 size_t oar_dtype_size(oar_dtype dtype) {
   return (size_t)dtype < DTYPE_LIMIT ? DTYPES[dtype].size : 0;
 }
+
+bool oar_is_complex(oar_dtype dtype) { return dtype == OAR_COMPLEX64 || dtype == OAR_COMPLEX128; }
 
 oar_dtype oar_dtype_named(const char *name) {
   for (size_t dtype = OAR_DTYPE_NONE + 1; dtype < DTYPE_LIMIT; ++dtype)

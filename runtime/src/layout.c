@@ -69,8 +69,8 @@ bool oar_tensor_extent(const oar_tensor *tensor, oar_extent *extent) {
 }
 
 bool oar_is_kernel_ready(const oar_tensor *tensor) {
-  return first_run(tensor).outer_rank == 0 &&
-         (uintptr_t)tensor->data % oar_dtype_size(tensor->dtype) == 0;
+  size_t alignment = oar_dtype_size(tensor->dtype) / (oar_is_complex(tensor->dtype) ? 2 : 1);
+  return first_run(tensor).outer_rank == 0 && (uintptr_t)tensor->data % alignment == 0;
 }
 
 static size_t magnitude(int64_t stride) { return stride < 0 ? -(size_t)stride : (size_t)stride; }

@@ -7,13 +7,17 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import dtypes, tensors
+from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import I64, Array
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
-from oarlock_dialects.ops.reductions import argsort, reduce
-from oarlock_dialects.ops.sources import full_like, iota, size
-from oarlock_dialects.ops.views import broadcast
+from oarlock_dialects.ops.contractions import matmul
+from oarlock_dialects.ops.indexing import gather, scatter
+from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.reductions import argsort, reduce, scan
+from oarlock_dialects.ops.sources import full, full_like, iota, size
+from oarlock_dialects.ops.views import broadcast, slice, transpose
 from oarlock_dialects.rules import Kind, Rules, define, kind_of
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature, unsplit
 from oarlock_dialects.sizes import Size
@@ -63,6 +67,51 @@ def _decompose_routed(op: ir.Operation) -> ir.Value:
     return build("grouped_matmul", operands, shape(op.result), dtype(op.result), tf32=tf32)
 
 
+def _blocks(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value]:
+    """Each expert's rows in blocks of the average count, of which two for each expert suffice.
+
+    Returns each block's expert, and its rows. A spare place has the row after the last.
+    """
+    (count,), blocks = shape(choices), 2 * experts
+    height = sizes.maximum(sizes.ceil_div(count, experts), 1)
+    order, ends = _sort_by_choice(choices, experts)
+    starts, step = Term(slice(pad(ends, [1], [0]), [0], [experts])), Term(size(height, [experts]))
+    needed = (Term(ends) - starts + step - 1) / step
+    block_ends = Term(scan("sum", needed.value, 0))
+    pairs = [blocks, experts]
+    is_past = compare("le", broadcast(block_ends.value, pairs, [1]), iota(pairs, 0))
+    owners = elementwise("min", reduce("sum", cast(is_past, I64), [1]), size(experts - 1, [blocks]))
+
+    def of_owner(values: ir.Value) -> Term:
+        return Term(broadcast(gather(values, [owners]), [blocks, height], [0]))
+
+    block, within = (Term(iota([blocks, height], axis)) for axis in (0, 1))
+    origin = of_owner((starts - (block_ends - needed) * step).value)
+    place = origin + block * Term(size(height, [blocks, height])) + within
+    is_taken, spare = place < of_owner(ends), Term(size(count, [blocks, height]))
+    rows = gather(pad(order, [0], [1]), [place.where(is_taken, spare).value])
+    return owners, Term(rows).where(is_taken, spare).value
+
+
+def _routed_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    """However the rows are routed, that of the matrices costs twice the op's multiplications."""
+    rows, matrices, choices = op.operands
+    cotangent = cast(cotangent, dtype(rows))
+    if position == 0:
+        return routed_matmul(cotangent, transpose(matrices, [0, 2, 1]), choices)
+    owners, members = _blocks(choices, shape(matrices)[0])
+
+    def in_blocks(value: ir.Value) -> ir.Value:
+        indices = broadcast(members, [*shape(members), shape(value)[1]], [0, 1])
+        return gather(pad(value, [0, 0], [1, 0]), [indices, 2])
+
+    sums = matmul(transpose(in_blocks(rows), [0, 2, 1]), in_blocks(cotangent), wide=True)
+    positions: list[ir.Value | int] = [broadcast(owners, shape(sums), [0]), 1, 2]
+    return cast(
+        scatter("sum", full(shape(matrices), 0, dtype(sums)), sums, positions), dtype(matrices)
+    )
+
+
 def _routed_signature(op: ir.Operation) -> Signature:
     """A device gives zeros for the rows whose matrices it lacks, unless the rows travel."""
     rows, columns = factors_for(op.result)
@@ -78,6 +127,7 @@ define(
         lambda op, operands, _: _multiply_chosen(op, *operands),
         simplify=_zeros_if_empty,
         decompose=_decompose_routed,
+        gradient=_routed_gradient,
         signature=_routed_signature,
     ),
 )

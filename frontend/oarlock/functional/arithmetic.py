@@ -20,8 +20,10 @@ from oarlock.functional.promotion import (
 )
 from oarlock.functional.views import broadcast_shapes
 from oarlock_dialects import dtypes, ops
+from oarlock_dialects.complexes import is_complex, parts
 from oarlock_dialects.dtypes import BOOL, DType
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.ops import complex_forms
 from oarlock_dialects.tensors import dtype
 
 Binary = Callable[[Operand, Operand], ir.Value]
@@ -130,7 +132,7 @@ def floor_divide(left: Operand, right: Operand) -> ir.Value:
 
 def power(base: Operand, exponent: Operand) -> ir.Value:
     kind = result_type(base, exponent)
-    if not dtypes.is_float(kind) and isinstance(exponent, int) and exponent < 0:
+    if not dtypes.is_inexact(kind) and isinstance(exponent, int) and exponent < 0:
         raise CompileError(f"integers cannot be raised to the negative power {exponent}")
     if kind == BOOL:
         return logical_or(base, logical_not(convert(exponent, BOOL)))
@@ -158,6 +160,8 @@ def logical_not(value: ir.Value) -> ir.Value:
 
 
 def absolute(value: ir.Value) -> ir.Value:
+    if is_complex(value):
+        return complex_forms.magnitude(value)
     return value if dtype(value) == BOOL else ops.elementwise("abs", value)
 
 
@@ -170,7 +174,10 @@ def reciprocal(value: ir.Value) -> ir.Value:
 
 
 def sign(value: ir.Value) -> ir.Value:
-    """The sign of NaN is 0."""
+    """The sign of NaN is 0. That of a complex number is its direction."""
+    if is_complex(value):
+        is_zero = eq(value, 0)
+        return where(is_zero, 0, div(value, where(is_zero, 1, absolute(value))))
     if dtype(value) == BOOL:
         return value
     return sub(ops.cast(gt(value, 0), dtype(value)), ops.cast(lt(value, 0), dtype(value)))
@@ -181,7 +188,7 @@ def signbit(value: ir.Value) -> ir.Value:
 
 
 def _rounding(function: Callable[[ir.Value], ir.Value]) -> Callable[[ir.Value], ir.Value]:
-    return lambda value: function(value) if dtypes.is_float(dtype(value)) else value
+    return lambda value: function(value) if dtypes.is_inexact(dtype(value)) else value
 
 
 floor = _rounding(functools.partial(ops.elementwise, "floor"))
@@ -203,8 +210,12 @@ def isnan(value: ir.Value) -> ir.Value:
 
 
 def isinf(value: ir.Value) -> ir.Value:
+    if is_complex(value):
+        return logical_or(*map(isinf, parts(value)))
     return eq(absolute(widen(value)), math.inf)
 
 
 def isfinite(value: ir.Value) -> ir.Value:
+    if is_complex(value):
+        return logical_and(*map(isfinite, parts(value)))
     return lt(absolute(widen(value)), math.inf)

@@ -33,7 +33,7 @@ Positions = list[ir.Value | int]
 def _as_index(index: ir.Value) -> ir.Value:
     if dtype(index) == BOOL:
         raise CompileError("indexing by a mask gives a size that depends on the data; use where")
-    if dtypes.is_float(dtype(index)):
+    if dtypes.is_inexact(dtype(index)):
         raise CompileError(f"indices must be integers, but are {dtype(index)}")
     return ops.cast(index, I64)
 

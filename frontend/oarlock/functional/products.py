@@ -51,7 +51,7 @@ def add_matmul(
     """`beta*addend + alpha*left@right`, rounded once. A beta of 0 ignores the addend's NaNs."""
     product = matmul(left, right, wide=True)
     kind = dtype(product)
-    if not dtypes.is_float(kind):
+    if not dtypes.is_inexact(kind):
         beta, alpha = (int(x) if isinstance(x, float) else x for x in (beta, alpha))
     product = product if alpha == 1 else ops.cast(mul(product, alpha), kind)
     if beta != 0:

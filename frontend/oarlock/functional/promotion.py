@@ -12,7 +12,7 @@ from mlir import ir
 
 from oarlock.functional import views
 from oarlock_dialects import dtypes, ops
-from oarlock_dialects.dtypes import BOOL, F32, I64, DType, Number
+from oarlock_dialects.dtypes import BOOL, C64, F32, I64, DType, Number
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size, Symbolic
 from oarlock_dialects.tensors import dtype, rank, shape
@@ -27,18 +27,22 @@ class Computed:
     value: ir.Value
 
 
-Scalar = Number | Symbolic | Computed
+Scalar = Number | complex | Symbolic | Computed
 Operand: TypeAlias = ir.Value | Scalar
 
 
 def category(kind: DType) -> int:
-    """Bools rank below integers, and those below floats."""
-    return 0 if kind == BOOL else 2 if dtypes.is_float(kind) else 1
+    """Bools rank below integers, those below floats, and those below complex numbers."""
+    if dtypes.is_inexact(kind):
+        return 3 if dtypes.is_complex(kind) else 2
+    return 0 if kind == BOOL else 1
 
 
 def promote_types(left: DType, right: DType) -> DType:
     if left == right:
         return left
+    if dtypes.is_complex(left) or dtypes.is_complex(right):
+        return max(map(dtypes.complex_type, (left, right)), key=lambda kind: kind.itemsize)
     if category(left) != category(right):
         return max(left, right, key=category)
     if not dtypes.is_float(left):
@@ -59,7 +63,9 @@ def dtype_of(operand: Operand) -> DType:
         return (BOOL, I64, F32)[category(dtype(operand.value))]
     if isinstance(operand, int | float | Symbolic):
         return BOOL if isinstance(operand, bool) else F32 if isinstance(operand, float) else I64
-    raise CompileError(f"expected a tensor or a real number, but got {operand!r}")
+    if isinstance(operand, complex):
+        return C64
+    raise CompileError(f"expected a tensor or a number, but got {operand!r}")
 
 
 def result_type(*operands: Operand) -> DType:
@@ -69,13 +75,19 @@ def result_type(*operands: Operand) -> DType:
         tier = (0 if rank(operand) else 1) if isinstance(operand, ir.Value) else 2
         kind = dtype_of(operand)
         tiers[tier] = promote_types(tiers.get(tier, kind), kind)
-    return max((tiers[tier] for tier in sorted(tiers)), key=category)
+    return functools.reduce(_outranking, (tiers[tier] for tier in sorted(tiers)))
+
+
+def _outranking(higher: DType, lower: DType) -> DType:
+    if category(lower) <= category(higher):
+        return higher
+    return dtypes.complex_type(higher) if dtypes.is_float(higher) else lower
 
 
 def float_type(*operands: Operand) -> DType:
     """The result type of a function that makes floats of integers."""
     kind = result_type(*operands)
-    return kind if dtypes.is_float(kind) else F32
+    return kind if dtypes.is_inexact(kind) else F32
 
 
 def shape_of(operand: Operand) -> tuple[Size, ...]:
@@ -85,7 +97,7 @@ def shape_of(operand: Operand) -> tuple[Size, ...]:
 def convert(operand: Operand, kind: DType, new_shape: Sequence[Size] | None = None) -> ir.Value:
     """An operand as a tensor of this dtype, broadcast to a shape if one is given."""
     new_shape = shape_of(operand) if new_shape is None else new_shape
-    if isinstance(operand, int | float):
+    if isinstance(operand, int | float | complex):
         return ops.full(new_shape, operand, kind)
     if isinstance(operand, Symbolic):
         return ops.cast(ops.size(operand, new_shape), kind)
@@ -115,3 +127,16 @@ def float_function(
         return ops.cast(function(ops.cast(value, dtypes.widened(kind)), *args, **kwargs), kind)
 
     return rounded_once
+
+
+def real_function(
+    function: Callable[Concatenate[ir.Value, P], ir.Value],
+) -> Callable[Concatenate[ir.Value, P], ir.Value]:
+    """As `float_function`, for one whose result is real even if its argument is complex."""
+    on_floats = float_function(function)
+
+    @functools.wraps(function)
+    def measured(value: ir.Value, /, *args: P.args, **kwargs: P.kwargs) -> ir.Value:
+        return (function if dtypes.is_complex(dtype(value)) else on_floats)(value, *args, **kwargs)
+
+    return measured

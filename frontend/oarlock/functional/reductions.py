@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from mlir import ir
 
@@ -18,13 +19,13 @@ from oarlock.functional.arithmetic import (
     masked_fill,
     maximum,
     minimum,
-    mul,
     ne,
     power,
     sub,
     where,
 )
-from oarlock.functional.promotion import convert, float_function, widen
+from oarlock.functional.complexes import squared_magnitude
+from oarlock.functional.promotion import convert, float_function, real_function, widen
 from oarlock.functional.transcendental import exp, log, log1p, sqrt
 from oarlock.functional.views import Axes
 from oarlock_dialects import dtypes, ops, sizes
@@ -49,7 +50,7 @@ def _count(value: ir.Value, axes: Axes) -> Size:
 def _accumulable(value: ir.Value, kind: DType | None) -> ir.Value:
     """Integers and bools accumulate as int64 unless a dtype is asked for."""
     if kind is None:
-        kind = dtype(value) if dtypes.is_float(dtype(value)) else I64
+        kind = dtype(value) if dtypes.is_inexact(dtype(value)) else I64
     return ops.cast(value, kind)
 
 
@@ -70,20 +71,26 @@ def mean(value: ir.Value, axes: Axes = None, keepdims: bool = False) -> ir.Value
     return div(total(value, axes, keepdims), _count(value, axes))
 
 
-@float_function
+@real_function
 def variance(
     value: ir.Value, axes: Axes = None, keepdims: bool = False, correction: float = 1
 ) -> ir.Value:
-    centred = sub(value, mean(value, axes, keepdims=True))
-    freedom = maximum(sub(convert(_count(value, axes), dtype(value)), correction), 0)
-    return div(total(mul(centred, centred), axes, keepdims), freedom)
+    squares = squared_magnitude(sub(value, mean(value, axes, keepdims=True)))
+    freedom = maximum(sub(convert(_count(value, axes), dtype(squares)), correction), 0)
+    return div(total(squares, axes, keepdims), freedom)
 
 
-@float_function
+def _flat_at_zero(function: Callable[[ir.Value], ir.Value], value: ir.Value) -> ir.Value:
+    """A root that is 0 at 0, where its slope counts as 0 and not as infinite."""
+    is_zero = eq(value, 0)
+    return masked_fill(function(masked_fill(value, is_zero, 1)), is_zero, 0)
+
+
+@real_function
 def deviation(
     value: ir.Value, axes: Axes = None, keepdims: bool = False, correction: float = 1
 ) -> ir.Value:
-    return sqrt(variance(value, axes, keepdims, correction))
+    return _flat_at_zero(sqrt, variance(value, axes, keepdims, correction))
 
 
 def extreme(combiner: str, value: ir.Value, axes: Axes = None, keepdims: bool = False) -> ir.Value:
@@ -128,17 +135,22 @@ def logsumexp(value: ir.Value, axes: Axes = None, keepdims: bool = False) -> ir.
     return add(result, ops.reshape(peak, shape(result)))
 
 
-@float_function
+@real_function
 def vector_norm(
     value: ir.Value, order: float = 2, axes: Axes = None, keepdims: bool = False
 ) -> ir.Value:
     if order == 0:
-        return total(ne(value, 0), axes, keepdims, dtype(value))
+        return total(ne(value, 0), axes, keepdims, dtypes.part_type(dtype(value)))
     if order == 2:
-        return sqrt(total(mul(value, value), axes, keepdims))
+        return _flat_at_zero(sqrt, total(squared_magnitude(value), axes, keepdims))
     if math.isinf(order):
         return extreme("max" if order > 0 else "min", absolute(value), axes, keepdims)
-    return power(total(power(absolute(value), order), axes, keepdims), 1 / order)
+    if order == 1:
+        return total(absolute(value), axes, keepdims)
+    if order < 0:
+        return power(total(power(absolute(value), order), axes, keepdims), 1 / order)
+    powers = _flat_at_zero(lambda x: power(x, order), absolute(value))
+    return _flat_at_zero(lambda x: power(x, 1 / order), total(powers, axes, keepdims))
 
 
 def _scan(combiner: str, value: ir.Value, axis: int) -> ir.Value:

@@ -10,7 +10,9 @@ from oarlock_dialects.errors import CompileError
 
 # PyTorch's only 4-bit float is packed in pairs.
 TORCH_DTYPES: dict[DType, torch.dtype] = {
-    kind: getattr(torch, kind.name) for kind in dtypes.ALL if hasattr(torch, kind.name)
+    kind: getattr(torch, kind.name)
+    for kind in (*dtypes.ALL, *dtypes.COMPLEX)
+    if hasattr(torch, kind.name)
 }
 _NUMPY_DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 _BITS = {1: torch.uint8, 2: torch.int16}
@@ -29,7 +31,7 @@ def to_array(tensor: torch.Tensor) -> Array:
         raise CompileError("a tensor is on the meta device, and has no data")
     if tensor.layout != torch.strided:
         raise CompileError(f"the layout {tensor.layout} is not supported")
-    tensor = tensor.detach().cpu().resolve_neg()
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if dtypes.is_narrow_float(kind):
         tensor = tensor.view(_BITS[kind.itemsize])
     return tensor.numpy().view(kind)

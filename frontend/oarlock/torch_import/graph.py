@@ -20,16 +20,16 @@ from oarlock.torch_import import decomposition, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
 from oarlock.torch_import.custom_ops import import_custom, is_custom, refuse_writing
 from oarlock.torch_import.decomposition import Decomposition
+from oarlock.torch_import.differentiating import REGIONS
 from oarlock.torch_import.failures import Failure, source_of
 from oarlock.torch_import.lowerings import LOWERINGS, call_lowering
+from oarlock.torch_import.lowerings.elementwise import detach
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.errors import CompileError
 
 aten = torch.ops.aten
-# For each op that wraps a region: the position of the region among its arguments.
-_REGIONS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 _DATA_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 # The value of a node that failed, when not even its shape is known.
 _UNKNOWN = object()
@@ -65,7 +65,9 @@ def _functional(op: OpOverload) -> OpOverload:
 class GraphImporter:
     """It goes on after a node fails, so that `failures` lists them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Sequence[fx.Node] = ()) -> None:
+        # The nodes that the model differentiates by, until they are first read.
+        self._variables = {node: number for number, node in enumerate(variables)}
         self.failures: list[Failure] = []
         # 0-d tensors that are true, or else fail the call: the model's assertions on its data.
         self.checks: list[ir.Value] = []
@@ -87,6 +89,8 @@ class GraphImporter:
         def read(node: fx.Node) -> Any:
             if isinstance(values[node], Deferred):
                 values[node] = values[node].build()
+            if node in self._variables and isinstance(values[node], ir.Value):
+                values[node] = ops.variable(values[node], self._variables.pop(node))
             return values[node]
 
         *body, output = _live_nodes(module.graph)
@@ -137,9 +141,11 @@ class GraphImporter:
             return symbols.require(known, "the model's assertion on sizes fails")
         if target in _DATA_ASSERTIONS:
             return self.checks.append(indexing.checked(args[0]))
-        if str(target) in _REGIONS:
-            region, *operands = args[_REGIONS[str(target)] :]
-            return self.run(region, operands, symbols)
+        if str(target) in REGIONS:
+            region, *operands = args[REGIONS[str(target)] :]
+            results = self.run(region, operands, symbols)
+            is_untracked = str(target) == "wrap_with_set_grad_enabled" and not args[0]
+            return [detach(x) if is_untracked and isinstance(x, ir.Value) else x for x in results]
         refuse_writing(target, args)
         if not isinstance(target, OpOverload):
             raise CompileError("is not supported")

@@ -20,6 +20,7 @@ from oarlock.functional.scope import SizeError
 from oarlock.signature import Flattening, Parameter, Tree
 from oarlock.torch_import import call_structure, failures, guards, mutation
 from oarlock.torch_import.arrays import to_dtype
+from oarlock.torch_import.differentiating import find_variables
 from oarlock.torch_import.graph import Deferred, GraphImporter, uses_autocast
 from oarlock.torch_import.input_sizes import find_dimensions
 from oarlock.torch_import.quiet import quietly
@@ -148,18 +149,20 @@ class _ProgramImporter:
             }
             guards.require_all(self._original, [inputs[n] for n in self._specs if n in inputs])
             stored = StoredTensors(self._exported, self._specs)
-            importer = GraphImporter()
+            variables = find_variables(self._exported.graph_module)
+            importer = GraphImporter(variables)
             values = {**stored.values, **inputs}
             operands = [values.get(node, node.meta["val"]) for node in self._specs]
             results = importer.run(self._exported.graph_module, operands, symbols)
             if importer.failures:
                 raise CompileError(failures.report(importer.failures))
             outputs, tree = self._outputs(self._apply_updates(results, values), importer.checks)
+            # PyTorch cannot run a graph that has recorded derivatives.
+            if (witnesses := WITNESSES.get()) is not None and not variables:
+                names = {node: name for name, node in self._inputs.tensors.items()}
+                witnesses.append(Witness(self._exported, names | stored.names))
+                witnesses[-1].mark(importer.values)
             program = builder.finish(outputs, {"parameters": self._parameters, "result": tree})
-        if (witnesses := WITNESSES.get()) is not None:
-            names = {node: name for name, node in self._inputs.tensors.items()}
-            witnesses.append(Witness(self._exported, names | stored.names))
-            witnesses[-1].mark(importer.values)
         stored.record(program)
         return program
 

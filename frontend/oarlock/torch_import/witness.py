@@ -72,7 +72,9 @@ class Witness:
             source = inputs if spec.kind == InputKind.USER_INPUT else weights
             if (data := source.get(self.names.get(node, ""))) is not None:
                 is_changed = source is inputs or spec.target in written or not data.flags.writeable
-                arguments.append(_to_tensor(np.array(data, order="C") if is_changed else data))
+                tensor = _to_tensor(np.array(data, order="C") if is_changed else data)
+                is_paired = node.meta["val"].is_complex() and not tensor.is_complex()
+                arguments.append(torch.view_as_complex(tensor) if is_paired else tensor)
             elif source is inputs:
                 arguments.append(spec.arg.value)
             else:

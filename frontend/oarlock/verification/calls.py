@@ -9,7 +9,7 @@ import numpy as np
 from mlir import ir
 
 from oarlock_compiler.generation import PAST, POSITIONS, can_generate, is_for_step_only
-from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects import complexes, dtypes, operations, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import is_coordinate
@@ -55,6 +55,7 @@ def plain_call(program: Program, given: Mapping[str, Array], chosen: Mapping[str
             f"the model has no dimension {unknown[0]!r}; it has: {', '.join(free) or 'none'}"
         )
     settled |= chosen
+    given = {name: complexes.pairs_view(data) for name, data in given.items()}
     for name, data in given.items():
         for size, extent in zip(tensors.shape(expected[name]), data.shape, strict=False):
             if linear := sizes.as_linear(size):

@@ -55,7 +55,7 @@ oar_collective *oar_read_collective(oar_reader *reader, oar_plan *plan) {
   collective->group_size = oar_group_size(&plan->artifact.mesh, &axes);
   const char *dtype = oar_read_string(reader);
   collective->dtype = oar_dtype_named(dtype);
-  if (collective->dtype == OAR_DTYPE_NONE)
+  if (collective->dtype == OAR_DTYPE_NONE || oar_is_complex(collective->dtype))
     oar_refuse(reader, "dtype", dtype);
   collective->combiner = oar_read_choice(reader, "combiner", COMBINERS, OAR_COUNT(COMBINERS));
   read_pairs(reader, collective);

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlir import ir
 
+from oarlock import import_mode
 from oarlock.functional import arithmetic, creation, indexing, ordering, reductions, scope, views
 from oarlock.functional.promotion import Computed, Operand, Scalar
 from oarlock.torch_import.lowerings.table import lower, lowers
@@ -17,7 +18,6 @@ from oarlock_dialects.tensors import dtype, element_count, rank, shape
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
-lower("embedding", lambda table, ids, *_for_gradients: indexing.take(table, ids, 0))
 lower("index.Tensor _unsafe_index.Tensor", indexing.index)
 lower("index_select", indexing.index_select)
 lower("gather", lambda value, axis, indices: indexing.take_along_axis(value, indices, axis))
@@ -31,6 +31,30 @@ lower(
     "index_fill.int_Scalar index_fill.int_Tensor",
     lambda base, axis, indices, fill: indexing.scatter_slices(base, axis, indices, fill, wrap=True),
 )
+
+
+@lowers("embedding")
+def _embedding(
+    table: ir.Value,
+    ids: ir.Value,
+    padding_id: int,
+    scales_gradients: bool,
+    _is_sparse: bool = False,
+) -> ir.Value:
+    """The padding's row gets no gradient. A scaled one is divided by how often its row is used."""
+    rows = indexing.take(table, ids, 0)
+    if not (import_mode.current().trains and dtypes.is_inexact(dtype(table))):
+        return rows
+    if scales_gradients:
+        counts = indexing.scatter_slices(
+            ops.full(shape(table)[:1], 0, I64), 0, views.flatten(ids), 1, "sum"
+        )
+        fixed, uses = ops.stop_gradient(rows), views.unsqueeze(indexing.take(counts, ids, 0), -1)
+        rows = arithmetic.add(fixed, arithmetic.div(arithmetic.sub(rows, fixed), uses))
+    if padding_id < 0:
+        return rows
+    is_padding = views.unsqueeze(arithmetic.eq(ids, padding_id), -1)
+    return arithmetic.where(is_padding, ops.stop_gradient(rows), rows)
 
 
 @lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_reduce.two")
@@ -141,7 +165,7 @@ def _embedding_bag(
     table: ir.Value,
     ids: ir.Value,
     starts: ir.Value,
-    _scales_gradients: bool,
+    scales_gradients: bool,
     mode: int,
     _is_sparse: bool,
     factors: ir.Value | None,
@@ -150,7 +174,7 @@ def _embedding_bag(
 ) -> list[ir.Value | None]:
     """The other three results serve only the gradient."""
     count, width = shape(starts)[0] - int(has_last_end), shape(table)[1]
-    rows = indexing.take(table, ids, 0)
+    rows = _embedding(table, ids, -1, scales_gradients)
     rows = rows if factors is None else arithmetic.mul(rows, views.unsqueeze(factors, 1))
     bags = arithmetic.sub(ordering.searchsorted(starts, creation.positions(shape(ids)[0]), True), 1)
     if padding_id is not None:

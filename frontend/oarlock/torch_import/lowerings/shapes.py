@@ -53,7 +53,7 @@ lower(
 @lowers("pad")
 def _pad(value: ir.Value, widths: Sequence[Size], mode: str, fill: Scalar | None = 0) -> ir.Value:
     """ATen lists the widths from the last axis backward."""
-    if not isinstance(fill, int | float | None):
+    if not isinstance(fill, int | float | complex | None):
         raise CompileError("the padding value must be a constant")
     pairs = list(zip(widths[::2], widths[1::2], strict=True))
     return padding.pad(value, pairs[::-1], mode, 0 if fill is None else fill)

@@ -7,16 +7,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from mlir import ir
 from torch._ops import OpOverload
 
 from oarlock.functional.promotion import Computed
 from oarlock.torch_import.arrays import to_dtype
+from oarlock_dialects.complexes import is_complex
 from oarlock_dialects.errors import CompileError
 
 Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
+# The ops whose lowerings are right for complex numbers too, in all their overloads.
+TAKING_COMPLEX: set[str] = set()
 
 # These arguments say where or how a result is stored or computed, and never what it is.
 _IGNORED = frozenset(
@@ -46,6 +50,17 @@ def lowers(overloads: str) -> Callable[[Function], Function]:
     return register
 
 
+def take_complex(names: str) -> None:
+    """A view's name stands for its `_copy` too."""
+    TAKING_COMPLEX.update(name + suffix for name in names.split() for suffix in ("", "_copy"))
+
+
+def _is_complex(item: object) -> bool:
+    if isinstance(item, torch.dtype):
+        return item.is_complex
+    return isinstance(item, complex) or (isinstance(item, ir.Value) and is_complex(item))
+
+
 @functools.cache
 def _parameters(op: OpOverload) -> list[tuple[str, bool, Any, bool]]:
     """Each argument's name, whether it is keyword-only, its default, and whether it is a size."""
@@ -71,8 +86,8 @@ def bind(
         items = value if isinstance(value, list | tuple) else [value]
         if is_size and any(isinstance(item, Computed) for item in items):
             raise CompileError(f"its {name} depends on the data, or on a float")
-        if any(isinstance(item, complex) for item in items):
-            raise CompileError("complex numbers are not supported")
+        if op._opname not in TAKING_COMPLEX and any(map(_is_complex, items)):
+            raise CompileError("is not supported for complex numbers")
         value = to_dtype(value) if isinstance(value, torch.dtype) else value
         if is_keyword:
             keywords[name] = value
