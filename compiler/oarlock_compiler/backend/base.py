@@ -36,6 +36,8 @@ class Backend(ABC):
     fallback_target: ClassVar[str] = "cpu"
     # The custom kernels that its stages build, of "c" and "cuda". Those in C otherwise fall back.
     custom_languages: ClassVar[tuple[str, ...]] = ()
+    # Whether its kernels may store several results, each from a generic of its own.
+    stores_several_results: ClassVar[bool] = False
     # If it needs a variant, the one that `oarlock backend list` examines.
     example_variant: ClassVar[str] = ""
 

@@ -101,7 +101,17 @@ def _matmul_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir
     if tensors.rank(right) == 2:
         rows = sizes.product(shape(left)[:-1])
         left, cotangent = (reshape(value, [rows, shape(value)[-1]]) for value in (left, cotangent))
+    if _is_stored_transposed(right):
+        # The gradient is computed in the order in which the weight lies.
+        return _swap_last_axes(matmul(_swap_last_axes(cotangent), left))
     return matmul(_swap_last_axes(left), cotangent)
+
+
+def _is_stored_transposed(matrices: ir.Value) -> bool:
+    while step := producer(matrices, "oar.cast"):
+        matrices = step.operands[0]
+    view = producer(matrices, "oar.transpose")
+    return view is not None and attribute(view, "permutation")[-2] == tensors.rank(matrices) - 1
 
 
 def _swap_last_axes(value: ir.Value) -> ir.Value:

@@ -14,7 +14,7 @@ from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.reductions import UFUNCS
 from oarlock_dialects.ops.sources import iota, positions_along, result_shape
-from oarlock_dialects.ops.views import reshape
+from oarlock_dialects.ops.views import broadcast, reshape
 from oarlock_dialects.rules import InvalidValueError, Kind, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature
 from oarlock_dialects.sizes import Size
@@ -91,7 +91,23 @@ class _Places:
         )
 
 
+def picked_axis(op: ir.Operation) -> int | None:
+    """The axis along which a gather takes one element of every line, as a loss does of logits."""
+    axes, source = attribute(op, "axes"), shape(op.operands[0])
+    axis: int = axes.index(-1)
+    follows = all(target == own for own, target in enumerate(axes) if own != axis)
+    is_one = shape(op.result) == (*source[:axis], 1, *source[axis + 1 :])
+    return axis if follows and is_one else None
+
+
 def _gather_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
+    if (axis := picked_axis(op)) is not None:
+        # A comparison fuses with what reads it, where a scatter would fill memory with zeros.
+        whole, own = shape(op.operands[0]), range(tensors.rank(cotangent))
+        # Looking each index up checks it, and counts it from the start.
+        index = gather(iota([whole[axis]], 0), [op.operands[1]], attribute(op, "wrap", False))
+        is_picked = Term(iota(whole, axis)).equals(Term(broadcast(index, whole, own)))
+        return Term(broadcast(cotangent, whole, own)).where(is_picked).value
     zeros = Term(op.operands[0]).wide().like(0)
     return _Places(op).write("sum", zeros, Term(cotangent).wide()).cast(dtype(cotangent)).value
 

@@ -22,7 +22,8 @@ def softmax(value: ir.Value, axis: int) -> ir.Value:
 def log_softmax(value: ir.Value, axis: int) -> ir.Value:
     if views.length(value, axis) == 0:
         return value
-    shifted = sub(value, reductions.extreme("max", value, axis, keepdims=True))
+    # The result does not depend on the shift.
+    shifted = sub(value, ops.stop_gradient(reductions.extreme("max", value, axis, keepdims=True)))
     return sub(shifted, log(reductions.total(exp(shifted), axis, keepdims=True)))
 
 

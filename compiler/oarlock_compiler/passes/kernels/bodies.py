@@ -84,10 +84,10 @@ class Bodies:
         last = self._result_stage(function.location, root, loops.index, loops.parallel)
         for value in side_results:
             found = (i for v, i, _ in last.elements if v == value and loops.covers(i, value))
-            if (index := next(found, None)) is None:
+            if (index := next(found, None) or loops.walk(value)) is None:
                 raise CompileError(f"{operations.where(function)} cannot store all of its results")
             self._result_stage(function.location, value, index, enclosing(loops.parallel, index))
-        self.stages.sort(key=lambda stage: stage is last)
+        self.stages.sort(key=lambda stage: (stage.contraction is None, stage is last))
 
     def _result_stage(
         self, location: ir.Location, value: ir.Value, index: Index, scope: tuple[str, ...]
@@ -219,11 +219,13 @@ class Bodies:
         inner = sizes.names_in(index) & self.loops.ranges.extents.keys() - set(self.loops.parallel)
         if self.loops.bearing_on(index, guards) or inner:
             raise CompileError(f"{operations.where(op)} cannot be part of this kernel")
-        if (op.result, index) not in self._reductions:
+        # A contraction is needed at one position only, however that is spelled.
+        key = (op.result, () if RULES[op.name].kind == Kind.CONTRACTION else index)
+        if key not in self._reductions:
             user = self._stage
-            self._reductions[op.result, index] = self._reduction_stage(op, index)
+            self._reductions[key] = self._reduction_stage(op, index)
             self._stage = user
-        stage = self._reductions[op.result, index]
+        stage = self._reductions[key]
         placeholder = _placeholder(stage.dtype)
         self._stage.earlier.append((stage, placeholder))
         return scalars.convert(placeholder.result, stage.dtype, tensors.dtype(op.result))

@@ -8,6 +8,7 @@ from mlir import ir
 from oarlock_compiler.parameters import BIND
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.fusion import find_groups
+from oarlock_compiler.passes.kernels.merging import Cluster, merge_groups
 from oarlock_compiler.passes.placement import (
     FALLBACK,
     is_fallback,
@@ -46,11 +47,13 @@ class FormKernels(Pass):
     """
 
     name = "form-kernels"
+    # 1 if the backend's kernels may store several results. Those that quantize always may.
+    several_results: int = 0
 
     def run(self, program: Program) -> None:
         kernels: dict[Hashable, str] = {}
         for function in compiled_functions(program):
-            _form_kernels(function, program.ranges(), kernels)
+            _form_kernels(function, program.ranges(), kernels, bool(self.several_results))
         clean_up(program)
 
 
@@ -72,7 +75,9 @@ def all_kernels(program: Program) -> dict[str, ir.Operation]:
     return {name: functions[name] for name in names}
 
 
-def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable, str]) -> None:
+def _form_kernels(
+    function: ir.Operation, ranges: Ranges, kernels: dict[Hashable, str], several_results: bool
+) -> None:
     for op in operations.ops_in(operations.body(function)):
         if kind_of(op) == Kind.FUSED:
             raise CompileError(f"{operations.where(op)} must be decomposed first")
@@ -81,10 +86,11 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
 
     stored: dict[ir.Value, ir.Value] = {}
     located: set[ir.Value] = set()
-    for group in find_groups(function, ranges):
-        members = _in_order_of_use(group.ops)
-        results = [op.result for op in members if op.result in group.side_results]
-        results.append(members[-1].result)
+    groups = find_groups(function, ranges, several_results)
+    for cluster in merge_groups(function, groups) if several_results else map(Cluster.of, groups):
+        members = _in_order_of_use(cluster)
+        results = [op.result for op in members if op.result in cluster.results[:-1]]
+        results.append(cluster.results[-1])
         inputs, structure = _describe(members, results)
         principal = min(members[::-1], key=lambda op: _NAMING_ORDER.index(RULES[op.name].kind))
         if structure not in kernels:
@@ -96,7 +102,9 @@ def _form_kernels(function: ir.Operation, ranges: Ranges, kernels: dict[Hashable
         own = [op for op in members if op.result not in located]
         located.update(op.result for op in own)
         places = ir.Location.fused([op.location for op in (principal, *own)])
-        launch = _launch(kernels[structure], members, inputs, results, places)
+        with ir.InsertionPoint(cluster.anchor), places:
+            launch = _launch(kernels[structure], members, inputs, results)
+        _make_room(launch, results)
         if is_fallback(members[-1]):
             mark_launch(launch, _refusals(members))
         for old, new in zip(results, launch.results, strict=True):
@@ -119,9 +127,19 @@ def snapshot_stored_value(update: ir.Operation) -> None:
             update.operands[1] = ops.materialize(update.operands[1])
 
 
-def _in_order_of_use(group: Sequence[ir.Operation]) -> list[ir.Operation]:
+def _make_room(launch: ir.Operation, results: Sequence[ir.Value]) -> None:
+    """A merged kernel may run before its weights are named, or after its results are assigned."""
+    for op in map(operations.producer, launch.operands):
+        if op is not None and kind_of(op) == Kind.STORED and launch.is_before_in_block(op):
+            op.move_before(launch)
+    for user in (user for result in results[::-1] for user in operations.users(result)):
+        if user.name == "oar.update" and user.is_before_in_block(launch):
+            user.move_after(launch)
+
+
+def _in_order_of_use(cluster: Cluster) -> list[ir.Operation]:
     """Operands first, in an order that does not depend on where the ops stood in the graph."""
-    waiting = {op.result: op for op in group}
+    waiting = {op.result: op for op in cluster.ops}
     ordered = []
 
     def visit(value: ir.Value) -> None:
@@ -130,7 +148,8 @@ def _in_order_of_use(group: Sequence[ir.Operation]) -> list[ir.Operation]:
                 visit(operand)
             ordered.append(op)
 
-    visit(group[0].result)
+    for result in cluster.results[::-1]:
+        visit(result)
     return ordered
 
 
@@ -176,7 +195,6 @@ def _launch(
     members: Sequence[ir.Operation],
     inputs: Sequence[ir.Value],
     results: Sequence[ir.Value],
-    location: ir.Location,
 ) -> ir.Operation:
     checks = [
         {"kind": kind, "where": operations.where(op)}
@@ -184,5 +202,4 @@ def _launch(
         if (kind := RULES[op.name].check(op))
     ]
     attributes = {"kernel": ir.FlatSymbolRefAttr.get(kernel), "checks": checks or None}
-    with ir.InsertionPoint(members[-1]), location:
-        return operations.create("oar.launch", inputs, [r.type for r in results], **attributes)
+    return operations.create("oar.launch", inputs, [r.type for r in results], **attributes)

@@ -6,6 +6,7 @@ read it, as an expression over their kernels' loops. It joins them or becomes a 
 
 A kernel that quantizes may do more, since it reads each row several times anyway: it reduces at two
 depths, pads its last block, and stores values that it computes on the way, such as its scales.
+Where kernels may have several results, any other stores the statistics that later ones need.
 """
 
 from __future__ import annotations
@@ -15,33 +16,19 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
+from oarlock_compiler.passes.kernels.groups import MOST_OPS, Group
 from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
+from oarlock_compiler.passes.kernels.recomputing import is_worth_recomputing
 from oarlock_compiler.passes.placement import is_fallback, joins_any_kernel
 from oarlock_dialects import dtypes, operations, sizes, tensors
-from oarlock_dialects.ops.attending import is_score_term, scores_shape
+from oarlock_dialects.ops.attending import is_score_term, scores_shape, shares_kernel
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
 from oarlock_dialects.sizes import Size
 
 # Limits that keep a kernel's source, and the time to compile it, small.
-_MOST_OPS = 96
 _MOST_READS_OF_A_VIEW = 8
 _MOST_NESTED_RESHAPES = 6
-
-
-@dataclass(eq=False)
-class Group:
-    loops: KernelLoops
-    # Counts from the last kernel to run.
-    number: int
-    # The root first, and each op before its operands.
-    ops: list[ir.Operation] = field(default_factory=list)
-    # For each reduction, the outer loops that it runs inside.
-    reduction_scopes: set[tuple[str, ...]] = field(default_factory=set)
-    has_contraction: bool = False
-    quantizes: bool = False
-    # What it stores besides its root.
-    side_results: list[ir.Value] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -63,17 +50,19 @@ class _Access:
         return self.scores is not None and len(used & self.scores) == 2
 
 
-def find_groups(function: ir.Operation, ranges: Ranges) -> list[Group]:
+def find_groups(function: ir.Operation, ranges: Ranges, several_results: bool) -> list[Group]:
     """The kernels of a function of primitives, in an order in which they can run."""
-    return _Fusion(function, ranges).groups[::-1]
+    return _Fusion(function, ranges, several_results).groups[::-1]
 
 
 class _Fusion:
-    def __init__(self, function: ir.Operation, ranges: Ranges) -> None:
+    def __init__(self, function: ir.Operation, ranges: Ranges, several_results: bool) -> None:
         self.groups: list[Group] = []
         self._ranges = ranges
         self._accesses: dict[ir.Value, dict[Group, set[_Access]]] = defaultdict(dict)
         body = operations.ops_in(operations.body(function))
+        self._times = {op: time for time, op in enumerate(body)}
+        self._statistics = _find_statistics(body) if several_results else set()
         self._epilogues = _find_epilogues(body)
         self._activations = _find_activations(body, self._epilogues)
         # The first op that needs each of these in memory, and is not part of a kernel.
@@ -82,6 +71,10 @@ class _Fusion:
             if kind_of(op) in (None, Kind.STORED):
                 continue
             accesses = self._accesses.pop(op.result, {})
+            if self.groups and shares_kernel(op, self.groups[-1].ops):
+                self.groups[-1].side_results.append(op.result)
+                self.groups[-1].ops.append(op)
+                continue
             if op.result in results or (accesses and not self._can_join(op, accesses)):
                 if group := self._find_host(op, accesses, results):
                     group.side_results.append(op.result)
@@ -99,11 +92,12 @@ class _Fusion:
         accesses: dict[Group, set[_Access]],
         results: dict[ir.Value, ir.Operation],
     ) -> Group | None:
-        """The quantizing kernel that is first to need a value, if it can store it for the rest."""
-        if not accesses or kind_of(op) != Kind.ELEMENTWISE or op.result in self._epilogues:
+        """The kernel that is first to need a value, if it can store it for the rest."""
+        if not accesses or op.result in self._epilogues:
             return None
         host = max(accesses, key=lambda group: group.number)
-        if not host.quantizes or host.has_contraction:
+        is_on_the_way = host.quantizes and kind_of(op) == Kind.ELEMENTWISE
+        if host.has_contraction or not (is_on_the_way or op.result in self._statistics):
             return None
         if op.result in results and results[op.result].is_before_in_block(host.ops[0]):
             return None
@@ -125,7 +119,7 @@ class _Fusion:
             and (
                 any(len(places) > _MOST_READS_OF_A_VIEW for places in accesses.values())
                 or any(place.reshapes > _MOST_NESTED_RESHAPES for place in everywhere)
-                or any(len(group.ops) > 2 * _MOST_OPS for group in accesses)
+                or any(len(group.ops) > 2 * MOST_OPS for group in accesses)
             )
         ):
             return False
@@ -139,19 +133,23 @@ class _Fusion:
             return False
         if is_free:
             return True
-        if len(accesses) > 1 or any(place.scores is not None for place in everywhere):
+        if any(place.scores is not None for place in everywhere):
             return False
+        if len(accesses) > 1 and not is_worth_recomputing(op, len(accesses), self._times):
+            return False
+        return all(self._fits(op, group, places) for group, places in accesses.items())
 
-        ((group, places),) = accesses.items()
-        if len(group.ops) >= _MOST_OPS or not self._is_computed_once(op, group, places):
+    def _fits(self, op: ir.Operation, group: Group, places: set[_Access]) -> bool:
+        if len(group.ops) >= MOST_OPS or not self._is_computed_once(op, group, places):
             return False
         if group.quantizes and op.result in self._activations and len(places) > 1:
             # An epilogue computes it once, where this kernel would in each of its passes.
             return False
-        if kind == Kind.REDUCTION:
-            return len(places) == 1 and _can_take_reduction(group, everywhere[0])
+        place, *others = places
+        if kind_of(op) == Kind.REDUCTION:
+            return not others and _can_take_reduction(group, place)
         if op.result in self._epilogues:
-            return len(places) == 1 and _can_take_contraction(group, everywhere[0], op.result)
+            return not others and _can_take_contraction(group, place, op.result)
         return True
 
     def _is_computed_once(self, op: ir.Operation, group: Group, places: set[_Access]) -> bool:
@@ -180,6 +178,8 @@ class _Fusion:
                 known = self._accesses[operand].setdefault(group, set())
                 known -= {old for old in known if old == access and old.reshapes < access.reshapes}
                 known.add(access)
+                index = None if access.guards else access.index
+                group.indices.setdefault(operand, set()).add(index)
 
 
 def _may_share_a_device(op: ir.Operation, group: Group, is_free: bool) -> bool:
@@ -284,6 +284,17 @@ def _find_epilogues(body: list[ir.Operation]) -> set[ir.Value]:
         if follows or kind == Kind.CONTRACTION:
             epilogues.add(op.result)
     return epilogues
+
+
+def _find_statistics(body: list[ir.Operation]) -> set[ir.Value]:
+    """Reductions, and functions of nothing else, such as a norm's mean."""
+    found: set[ir.Value] = set()
+    for op in body:
+        varying = [v for v in op.operands if kind_of(operations.producer(v)) != Kind.GENERATED]
+        is_function = kind_of(op) == Kind.ELEMENTWISE and varying and found.issuperset(varying)
+        if is_function or kind_of(op) == Kind.REDUCTION:
+            found.add(op.result)
+    return found
 
 
 def _find_activations(body: list[ir.Operation], epilogues: set[ir.Value]) -> set[ir.Value]:

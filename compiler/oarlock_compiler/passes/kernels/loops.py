@@ -64,6 +64,18 @@ class KernelLoops:
         is_as_large = sizes.product(self.extents(scope)) == tensors.element_count(value)
         return bool(scope) and is_as_large and offset == steps
 
+    def walk(self, value: ir.Value) -> tuple[Size, ...] | None:
+        """The index with which some outer loops cover a value, if any do."""
+        for depth in reversed(range(len(self.parallel) + 1)):
+            scope = self.parallel[:depth]
+            if sizes.product(self.extents(scope)) == tensors.element_count(value):
+                steps = list(map(sizes.dimension, scope))
+                if [size for size in tensors.shape(value) if size != 1] == self.extents(scope):
+                    return tuple(0 if size == 1 else steps.pop(0) for size in tensors.shape(value))
+                offset = sizes.flatten_index(steps, self.extents(scope))
+                return self.ranges.unflatten(offset, tensors.shape(value))
+        return None
+
     def bearing_on(self, index: Sequence[Size], guards: Iterable[Size]) -> tuple[Size, ...]:
         """Leaves out the guards on other loops than the index's: it is valid even if they fail."""
         used = sizes.names_in(index)

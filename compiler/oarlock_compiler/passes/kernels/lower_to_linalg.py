@@ -29,6 +29,8 @@ TF32 = "oar.tf32"
 # Marks an `oar.scaled_matmul`. For each factor it has the lines, and then the terms, that share a
 # scale; or zeros. The scales are further inputs.
 BLOCKS = "oar.blocks"
+# Numbers the generics of all results but the last, so that equal ones are not made one.
+_SIDE_RESULT = "oar.side_result"
 # The innermost loop is not split into one shorter than this: it would not fill a vector.
 _SHORTEST_INNER_LOOP = 8
 
@@ -54,7 +56,8 @@ class LowerToLinalg(Pass):
             terminator = operations.ops_in(operations.body(function))[-1]
             with ir.InsertionPoint(terminator), function.location:
                 if kind_of(operations.producer(root)) in (Kind.SEQUENTIAL, Kind.ATTENTION):
-                    _lower_operands(function, root.owner.operation, ranges)
+                    for result in results:
+                        _lower_operands(function, result.owner.operation, ranges)
                 else:
                     for position, value in enumerate(
                         _Lowering(function, results, ranges).results()
@@ -188,7 +191,7 @@ class _Lowering:
             positions = [ir.AffineDimExpr.get(domain.index(name)) for name in axes]
             maps.append(ir.AffineMapAttr.get(ir.AffineMap.get(len(domain), 0, positions)))
         kinds = ["parallel"] * len(parallel) + ["reduction"] * len(stage.reduced)
-        attributes = {
+        attributes: dict[str, object] = {
             "indexing_maps": maps,
             "iterator_types": [ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(inputs), 1]),
@@ -196,6 +199,8 @@ class _Lowering:
             TF32: stage.contraction is not None and "tf32" in stage.contraction.attributes,
             BLOCKS: _blocks(stage),
         }
+        if stage.result is not None and stage.result != self._wanted[-1]:
+            attributes[_SIDE_RESULT] = self._wanted.index(stage.result)
         values = [value for value, _, _ in operands]
         generic = ir.Operation.create(
             "linalg.generic", [start.type], values, operations.to_attributes(attributes), regions=1

@@ -17,6 +17,7 @@ from __future__ import annotations
 import abc
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.frame import Frame
@@ -28,23 +29,23 @@ from oarlock_compiler.targets.loops.generics import Generic, LoopNest
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_compiler.targets.loops.vectorize_body import run_body
+from oarlock_compiler.targets.loops.vectorize_body import store_results
 from oarlock_dialects import operations, sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
 
 # Multiply-adds that are worth handing to another thread.
-_TASK_PRODUCTS = 1 << 17
-_UNROLL = 4
+TASK_PRODUCTS = 1 << 17
+UNROLL = 4
 # Stands for the loop of a sum that has one term.
-_ONE_STEP = "_step"
+ONE_STEP = "_step"
 
 
 def build_contraction_kernel(
-    frame: Frame, product: Generic, epilogue: Generic
+    frame: Frame, product: Generic, *epilogues: Generic
 ) -> tuple[Size, Size]:
     """Returns the number of work items, and how many make a task."""
-    return _ContractionKernel(frame, product, epilogue).build()
+    return _ContractionKernel(frame, product, epilogues).build()
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,14 @@ class TiledKernel(abc.ABC):
         left, right = product.inputs[:2]
         assert left is not None and right is not None
         self._left, self._column = left, product.parallel[-1]
-        self._sum = product.reduced or [_ONE_STEP]
-        self._ranges = product.ranges.with_loops({_ONE_STEP: 1})
+        self._sum = product.reduced or [ONE_STEP]
+        self._ranges = product.ranges.with_loops({ONE_STEP: 1})
         self._start = Position(frame, self._ranges)
 
         depth = self._ranges.example(product.count(product.reduced))
         self._products = Products(frame, product)
         # The terms in one pass of the innermost loop.
-        self._pass = _UNROLL * self._products.group
+        self._pass = UNROLL * self._products.group
         self._codes = codes_of(product, self._products.width)
         left_bytes = left.dtype.itemsize if product.is_scaled else 0
         self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth, left_bytes)
@@ -134,7 +135,7 @@ class TiledKernel(abc.ABC):
         """How many work items make a task, if this many rows share a right operand."""
         tiles, depth = self._tiles, self._product.count(self._product.reduced)
         products = sizes.minimum(rows, tiles.block_rows) * depth * tiles.columns
-        return sizes.ceil_div(_TASK_PRODUCTS, sizes.maximum(products * tiles.block_panels, 1))
+        return sizes.ceil_div(TASK_PRODUCTS, sizes.maximum(products * tiles.block_panels, 1))
 
     def _cut(self, first: Lanes, stop: Lanes) -> _Block:
         rows = self._tiles.rows
@@ -301,9 +302,9 @@ class TiledKernel(abc.ABC):
 
 
 class _ContractionKernel(TiledKernel):
-    def __init__(self, frame: Frame, product: Generic, epilogue: Generic) -> None:
+    def __init__(self, frame: Frame, product: Generic, epilogues: Sequence[Generic]) -> None:
         super().__init__(frame, product)
-        self._generics = (product, epilogue)
+        self._generics = (product, epilogues)
         right, others = product.inputs[1], product.parallel[:-1]
         assert right is not None
         self._batch = [loop for loop in others if loop in right.loops]
@@ -342,7 +343,7 @@ class _ContractionKernel(TiledKernel):
 def store_rows(
     at: Position,
     product: Generic,
-    epilogue: Generic,
+    epilogues: Sequence[Generic],
     row_loops: list[str],
     rows: tuple[Lanes, Lanes],
     column: Lanes,
@@ -356,11 +357,11 @@ def store_rows(
         def store(row: Lanes, _: list[Lanes]) -> None:
             here = at.unflatten(row, row_loops).vector_at(column_loop, column, width, is_partial)
             reduced = {product.op.result: (sums + (row - first) * width).load(width)}
-            here.store(at.frame.result, epilogue.result_offset(), run_body(epilogue, here, reduced))
+            store_results(epilogues, here, reduced)
 
         lanes.loop(first, stop, 1, store)
 
-    columns = epilogue.extent(column_loop)
+    columns = product.extent(column_loop)
     if columns % width == 0 or at.ranges.at_most(columns, width - 1):
         store_all(columns % width != 0)
     else:

@@ -109,7 +109,8 @@ class _DecodingKernel:
 
         def weigh(key: Lanes, added: list[Lanes]) -> list[Lanes]:
             weight = vector_math.softmax_weight((self._scores + key).load(width) - peak)
-            (self._scores + key).store(weight)
+            here = at.vector_at(attention.key_loop, first + key, width, True)
+            (self._scores + key).store(attention.drop(here, weight))
             return [added[0] + weight]
 
         (added,) = lanes.loop(0, count, width, weigh, [constant(0, F32, width)])

@@ -20,7 +20,7 @@ from oarlock_compiler.targets.loops.generics import (
 )
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.position import Position, Step
-from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body
+from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body, store_results
 from oarlock_dialects import dtypes, sizes
 from oarlock_dialects.sizes import Size
 
@@ -122,10 +122,7 @@ class _LoopKernel:
         for generic in level.reductions:
             at = position.within(generic.ranges)
             reduced[generic.op.result] = self._reduce(generic, at, reduced)
-        for generic in level.results:
-            assert generic.result_number is not None
-            result = self._frame.results[generic.result_number]
-            position.store(result, generic.result_offset(), run_body(generic, position, reduced))
+        store_results(level.results, position, reduced)
 
         def deeper(at: Position, _: list[Lanes]) -> None:
             self._run_level(depth + 1, at, reduced)

@@ -56,14 +56,14 @@ def serves_one_row(product: Generic, processor: Processor) -> Size:
     return product.ranges.indicator(count, 1) - product.ranges.indicator(count, 2)
 
 
-def build_row_kernel(frame: Frame, product: Generic, epilogue: Generic) -> tuple[Size, Size]:
+def build_row_kernel(frame: Frame, product: Generic, *epilogues: Generic) -> tuple[Size, Size]:
     """Returns the number of work items, and how many make a task."""
     streams, rows = Streams(frame, product), product.parallel[:-1]
     start = Position(frame, product.ranges).at(dict.fromkeys(rows, constant(0)))
 
     def store(column: Lanes, sums: Pointer) -> None:
         only_row = (constant(0), constant(1))
-        store_rows(start, product, epilogue, rows, only_row, column, streams.width, sums)
+        store_rows(start, product, epilogues, rows, only_row, column, streams.width, sums)
 
     frame.for_each_item(streams.items, lambda number: streams.run(start, number, store))
     return streams.items, streams.grain

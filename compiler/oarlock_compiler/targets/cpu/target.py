@@ -12,6 +12,7 @@ from oarlock_compiler.backend import (
     LayOutImages,
     PackWeights,
     Pass,
+    SplitSums,
     TileAttention,
     WidenActivations,
     code_module,
@@ -33,6 +34,7 @@ class CpuTarget(Backend):
     listing_stage = "assembly"
     listing_suffix = ".s"
     custom_languages = ("c",)
+    stores_several_results = True
 
     def __post_init__(self) -> None:
         find_processor(self.variant)
@@ -44,7 +46,8 @@ class CpuTarget(Backend):
         return [WidenActivations(find_processor(self.variant).dot_factor), TileAttention()]
 
     def layout_passes(self) -> Sequence[Pass]:
-        return [LayOutImages(), PackWeights(tiling.panel_bytes(find_processor(self.variant)))]
+        panel_bytes = tiling.panel_bytes(find_processor(self.variant))
+        return [SplitSums(), LayOutImages(), PackWeights(panel_bytes)]
 
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         return {"vector": [Vectorize(self.variant)], "llvm": [ToLlvm()]}

@@ -14,6 +14,14 @@ _BLOCK_ROWS = 132
 _BLOCK_PANELS = 4
 _L2_SHARE = 0.8
 _STREAMS = (4, 3)
+# Whole tiles and whole vectors.
+_STRIP_ROWS = 48
+_BLOCK_STRIPS = 12
+_MOST_COPY_LANES = 16
+_MOST_DEPTH = 768
+_MOST_BLOCK_COLUMNS = 256
+# The time of a broadcast from the left factor, in multiply-adds.
+_LOAD_COST = 0.5
 
 
 @dataclass(frozen=True)
@@ -68,3 +76,60 @@ def choose_tiles(
         block_panels=1 if depth_blocks == 1 else _BLOCK_PANELS,
         block_depth=block_depth,
     )
+
+
+@dataclass(frozen=True)
+class CopiedTiles:
+    """Of a contraction that copies its factors as it goes."""
+
+    rows: int
+    vectors: int
+    lanes: int
+    # The right factor is copied in blocks of this many panels and terms.
+    block_panels: int
+    block_depth: int
+    # The rows of a work item, and the most items whose unfinished sums are kept at once.
+    strip_rows: int = _STRIP_ROWS
+    block_strips: int = _BLOCK_STRIPS
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def copy_lanes(self) -> int:
+        """Divides a strip's rows and a block's depth."""
+        return min(self.lanes, _MOST_COPY_LANES)
+
+
+def choose_copied_tiles(
+    processor: Processor, element_bytes: int, rows: int, depth: int, columns: int
+) -> CopiedTiles:
+    """The sizes are the largest that a call may have."""
+    lanes, most = processor.vector_bytes // element_bytes, tile_vectors(processor)
+
+    def time(vectors: int) -> float:
+        """A narrow tile wastes fewer lanes, but loads more for each product."""
+        return _rounded_up(columns, vectors * lanes) * (1 + _LOAD_COST / vectors)
+
+    vectors = min((count for count in (4, 2, 1) if count <= most), key=time)
+    # The copied panels take half of L2, and a strip of the left factor some of the rest.
+    lines = processor.l2_bytes // 2 // (vectors * processor.vector_bytes)
+    block_depth = _rounded_up(_even_share(depth, min(lines // 2, _MOST_DEPTH)), _MOST_COPY_LANES)
+    panels = max(1, min(lines // block_depth, _MOST_BLOCK_COLUMNS // (vectors * lanes)))
+    return CopiedTiles(
+        rows=_even_share(rows, _TILE_ROWS) if rows <= _STRIP_ROWS // 2 else _TILE_ROWS,
+        vectors=vectors,
+        lanes=lanes,
+        block_panels=_even_share(-(-columns // (vectors * lanes)), panels),
+        block_depth=block_depth,
+    )
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts that are no larger than `most`."""
+    return -(-total // -(-total // most))

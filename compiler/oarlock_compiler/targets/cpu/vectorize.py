@@ -15,8 +15,10 @@ from oarlock_compiler.backend import (
     new_code_module,
     run_upstream,
 )
+from oarlock_compiler.targets.cpu.attention_gradient_kernel import build_attention_gradient_kernel
 from oarlock_compiler.targets.cpu.attention_kernel import build_attention_kernel
 from oarlock_compiler.targets.cpu.contraction_kernel import build_contraction_kernel
+from oarlock_compiler.targets.cpu.copying_kernel import build_copying_kernel, needs_copies
 from oarlock_compiler.targets.cpu.custom_kernel import Imports, build_custom_kernel
 from oarlock_compiler.targets.cpu.decoding_kernel import MOST_QUERIES, build_decoding_kernel
 from oarlock_compiler.targets.cpu.frame import Frame
@@ -25,7 +27,9 @@ from oarlock_compiler.targets.cpu.llvm_faults import hide_store_masks
 from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_kernel
 from oarlock_compiler.targets.cpu.processor import Processor, find_processor
 from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, can_stream, serves_one_row
+from oarlock_compiler.targets.cpu.scatter_kernels import build_base_copy, build_updates
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
+from oarlock_compiler.targets.loops.attention_gradient import AttentionGradient, flash_gradient_op
 from oarlock_compiler.targets.loops.generics import Generic, generics_of
 from oarlock_compiler.targets.loops.groups import Groups, grouped_op
 from oarlock_compiler.targets.loops.sequential_kernels import SEQUENTIAL_KERNELS, sequential_op
@@ -86,9 +90,17 @@ def _functions(
         return {}
     if flash := flash_op(kernel):
         return _attention_functions(Attention(flash, ranges))
+    if backward := flash_gradient_op(kernel):
+        gradient = AttentionGradient(backward, ranges)
+        return {"": lambda frame: build_attention_gradient_kernel(frame, gradient)}
     if grouped := grouped_op(kernel):
         return _grouped_functions(Groups(grouped, ranges), processor)
     if sequential := sequential_op(kernel):
+        if sequential.name == "oar.scatter":
+            return {
+                "_copy": lambda frame: build_base_copy(frame, sequential),
+                "_update": lambda frame: build_updates(frame, sequential),
+            }
 
         def build(frame: Frame) -> tuple[Size, Size]:
             count, length = SEQUENTIAL_KERNELS[sequential.name](frame, sequential)
@@ -108,7 +120,9 @@ def _contraction_functions(generics: Sequence[Generic], processor: Processor) ->
     has_one = serves_one_row(generics[0], processor)
     functions: dict[str, Build] = {}
     if has_one != 1:
-        functions[""] = lambda f: only_if(1 - has_one, *build_contraction_kernel(f, *generics))
+        is_copied = needs_copies(generics[0], processor)
+        build = build_copying_kernel if is_copied else build_contraction_kernel
+        functions[""] = lambda f: only_if(1 - has_one, *build(f, *generics))
     if has_one != 0:
         functions["_row"] = lambda f: only_if(has_one, *build_row_kernel(f, *generics))
     return functions

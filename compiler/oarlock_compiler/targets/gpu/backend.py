@@ -14,6 +14,7 @@ from oarlock_compiler.backend import (
     LayOutImages,
     Pass,
     Program,
+    SplitSums,
     TileAttention,
     code_module,
 )
@@ -32,6 +33,7 @@ class GpuBackend(Backend):
     Its chip has a memory called "shared". With a warp size of 1, kernels use no shuffles.
     """
 
+    stores_several_results = True
     # A subclass of this brings matrix instructions, or tiers of its own.
     lowering_pass: ClassVar[type[LowerToGpu]] = LowerToGpu
 
@@ -56,13 +58,15 @@ class GpuBackend(Backend):
 
     def tile_attention(self) -> TileAttention:
         # A multiprocessor holds several of the blocks that decode.
-        return TileAttention(workers=2 * self.multiprocessors())
+        return TileAttention(workers=2 * self.multiprocessors(), splits_gradients=0)
 
     def fused_passes(self) -> Sequence[Pass]:
         return [self.tile_attention()]
 
     def layout_passes(self) -> Sequence[Pass]:
-        return [LayOutImages(), LayOutFactors()]
+        # A matmul's tiers split its sum themselves.
+        split = SplitSums(most_parts=4 * self.multiprocessors(), most_sums=4096, most_products=0)
+        return [split, LayOutImages(), LayOutFactors()]
 
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         return {"gpu": [self.lowering()]}

@@ -19,7 +19,7 @@ from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_compiler.targets.loops.vectorize_body import run_body
+from oarlock_compiler.targets.loops.vectorize_body import store_results
 from oarlock_dialects import sizes
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.sizes import Size
@@ -46,8 +46,8 @@ class Place:
 
 
 class Contraction:
-    def __init__(self, kernel: Kernel, product: Generic, epilogue: Generic) -> None:
-        self.kernel, self.product, self.epilogue = kernel, product, epilogue
+    def __init__(self, kernel: Kernel, product: Generic, *epilogues: Generic) -> None:
+        self.kernel, self.product, self.epilogues = kernel, product, epilogues
         left, right = product.inputs[:2]
         assert left is not None and right is not None
         *others, column = product.parallel
@@ -139,8 +139,7 @@ class Tiling:
         contraction = self._contraction
         at = contraction.in_batch(frame, batch).unflatten(row, contraction.left.own_loops)
         at = at.run(column, contraction.right.own_loops, sums.width)
-        result = run_body(contraction.epilogue, at, {contraction.product.op.result: sums})
-        at.store(frame.result, contraction.epilogue.result_offset(), result)
+        store_results(contraction.epilogues, at, {contraction.product.op.result: sums})
 
     def launches(self, map_scalars: Sequence[Size] = ()) -> list[LaunchShape]:
         """Of the finished function, and of one that adds up the parts of a split sum."""

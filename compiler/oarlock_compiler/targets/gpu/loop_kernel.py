@@ -29,7 +29,7 @@ from oarlock_compiler.targets.loops.generics import (
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_compiler.targets.loops.position import Position, Step
-from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body
+from oarlock_compiler.targets.loops.vectorize_body import combiner_of, run_body, store_results
 from oarlock_dialects import sizes, tensors
 from oarlock_dialects.sizes import Size
 
@@ -198,10 +198,7 @@ class _LoopKernel:
 
         def store(results: Sequence[Generic], loops: list[str]) -> None:
             def step(at: Position, _: list[Lanes]) -> None:
-                for generic in results:
-                    assert generic.result_number is not None
-                    buffer = self._frame.results[generic.result_number]
-                    at.store(buffer, generic.result_offset(), run_body(generic, at, reduced))
+                store_results(results, at, reduced)
 
             width = self._row_width(self._last, loops)
             lanes.when(is_real, lambda: self._share(team, position, loops, width, step))

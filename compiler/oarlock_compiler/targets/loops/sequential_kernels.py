@@ -22,7 +22,7 @@ from oarlock_dialects.ops import reductions
 from oarlock_dialects.sizes import Size
 
 
-class _Operand:
+class Operand:
     """An `oar.load`, with a loop for each of its axes."""
 
     def __init__(self, frame: Frame, value: ir.Value) -> None:
@@ -55,7 +55,7 @@ def _combine(kind: str, dtype: DType, running: Lanes, value: Lanes) -> Lanes:
 
 def _scan(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
     source, axis, kind = (
-        _Operand(frame, op.operands[0]),
+        Operand(frame, op.operands[0]),
         attribute(op, "axis"),
         attribute(op, "kind"),
     )
@@ -77,7 +77,7 @@ def _scan(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
 class _Heap:
     """Sorts the positions of one line in place. Ties go by position, so the sort is stable."""
 
-    def __init__(self, source: _Operand, line: Position, op: ir.Operation) -> None:
+    def __init__(self, source: Operand, line: Position, op: ir.Operation) -> None:
         self._source, self._line = source, line
         self._loop = source.loops[attribute(op, "axis")]
         self._descending = attribute(op, "descending")
@@ -128,7 +128,7 @@ class _Heap:
 
 
 def _argsort(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
-    source = _Operand(frame, op.operands[0])
+    source = Operand(frame, op.operands[0])
     return source.for_each_line(attribute(op, "axis"), lambda line: _Heap(source, line, op).sort())
 
 
@@ -137,11 +137,18 @@ class Scatter:
 
     def __init__(self, frame: Frame, op: ir.Operation) -> None:
         self._frame, self._op = frame, op
-        self.base, self.updates, *self._indices = (_Operand(frame, value) for value in op.operands)
+        self.base, self.updates, *self._indices = (Operand(frame, value) for value in op.operands)
         # Updates that differ in one of these loops never meet.
         self.independent_loops = [
             loop for axis, loop in enumerate(self.updates.loops) if axis in attribute(op, "axes")
         ]
+
+    @property
+    def updates_rows(self) -> bool:
+        """Whether the updates along the last axis go to adjacent elements."""
+        *others, last = attribute(self._op, "axes")
+        follows = last == len(self.updates.loops) - 1 >= 0 and last not in others
+        return follows and all(self.updates.loops[-1] not in i.access.loops for i in self._indices)
 
     def copy_base(self, at: Position) -> None:
         at.store(self._frame.result, self.base.offset, at.load(self.base.access))
@@ -166,29 +173,20 @@ class Scatter:
         def write() -> None:
             target, value = self._frame.result + offset, at.load(self.updates.access)
             if (kind := attribute(op, "kind")) != "replace":
-                old, new = widen(target.load(), dtype), widen(value, dtype)
+                old, new = widen(target.load(at.width, at.mask), dtype), widen(value, dtype)
                 value = narrow(_combine(kind, dtypes.widened(dtype), old, new), dtype)
-            target.store(value)
+            target.store(value.spread(at.width), at.mask)
 
         lanes.branch(is_valid, write)
-
-
-def _scatter(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
-    """As one work item."""
-    scatter = Scatter(frame, op)
-    scatter.base.start.nest(scatter.base.loops, lambda at, _: scatter.copy_base(at))
-    scatter.updates.start.nest(scatter.updates.loops, lambda at, _: scatter.update(at))
-    return 1, 1
 
 
 # Each returns the number of work items, and the number of elements in each. Offsets are i64.
 SEQUENTIAL_KERNELS: Mapping[str, Callable[[Frame, ir.Operation], tuple[Size, Size]]] = {
     "oar.scan": _scan,
     "oar.argsort": _argsort,
-    "oar.scatter": _scatter,
 }
 
 
 def sequential_op(kernel: ir.Operation) -> ir.Operation | None:
     body = operations.ops_in(operations.body(kernel))
-    return next((op for op in body if op.name in SEQUENTIAL_KERNELS), None)
+    return next((op for op in body if op.name in (*SEQUENTIAL_KERNELS, "oar.scatter")), None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from mlir import ir
@@ -59,6 +59,17 @@ def run_body(
         else:
             values[op.result] = compute(op, *(values[operand] for operand in op.operands))
     return values[terminator.operands[0]]
+
+
+def store_results(
+    generics: Sequence[Generic], position: Position, reduced: Mapping[ir.Value, Lanes]
+) -> None:
+    """All are computed before any is stored, since a result may lie where an operand does."""
+    values = [run_body(generic, position, reduced) for generic in generics]
+    for generic, value in zip(generics, values, strict=True):
+        assert generic.result_number is not None
+        result = position.frame.results[generic.result_number]
+        position.store(result, generic.result_offset(), value)
 
 
 def _has_instruction(frame: Frame, op: ir.Operation) -> bool:
