@@ -5,32 +5,52 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
-from oarlock_dialects.dtypes import F4E2M1FN, F8E4M3FN, I8
+from oarlock_dialects.dtypes import F4E2M1FN, F8E4M3FN, F8E5M2, I8
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formats import WHOLE, Format
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a layer holds the two factors of its matmul."""
+    """How a layer holds the factors of its matmuls."""
 
     weights: Format
     activations: Format | None = None
     # The scheme of the embeddings and the output head, which lose the most in narrow floats.
     tables: str | None = None
+    _: KW_ONLY
+    # With none, gradients stay wide, and meet the very values that the forward matmul had.
+    gradients: Format | None = None
+    # In the place of `weights` where there are gradients: it is the same along both axes.
+    square_weights: Format | None = None
+    rounds_gradients_randomly: bool = False
+    # Whether both factors of the weight's gradient go through the Hadamard transform.
+    mixes_tokens: bool = False
+    # Whether a training step takes its scales from the steps before it.
+    is_delayed: bool = False
 
 
 _FP8_WEIGHTS = Format(F8E4M3FN, (128, 128), "power_of_two")
+_FP8_ROWS = Format(F8E4M3FN, (1, 128), "power_of_two")
 _FP8_TENSOR = Format(F8E4M3FN, (WHOLE, WHOLE), "exact")
+_E5M2_TENSOR = Format(F8E5M2, (WHOLE, WHOLE), "exact")
 _MXFP8 = Format(F8E4M3FN, (1, 32), "shared_exponent")
 _NVFP4 = Format(F4E2M1FN, (1, 16), "two_level")
 _INT8 = Format(I8, (1, WHOLE), "integer")
 
 SCHEMES: Mapping[str, Scheme] = {
-    "fp8": Scheme(_FP8_WEIGHTS, Format(F8E4M3FN, (1, 128), "power_of_two")),
-    "fp8-tensor": Scheme(_FP8_TENSOR, _FP8_TENSOR),
-    "mxfp8": Scheme(_MXFP8, _MXFP8),
-    "nvfp4": Scheme(_NVFP4, _NVFP4),
+    "fp8": Scheme(_FP8_WEIGHTS, _FP8_ROWS, gradients=_FP8_ROWS),
+    "fp8-tensor": Scheme(_FP8_TENSOR, _FP8_TENSOR, gradients=_E5M2_TENSOR),
+    "fp8-delayed": Scheme(_FP8_TENSOR, _FP8_TENSOR, gradients=_E5M2_TENSOR, is_delayed=True),
+    "mxfp8": Scheme(_MXFP8, _MXFP8, gradients=_MXFP8),
+    "nvfp4": Scheme(
+        _NVFP4,
+        _NVFP4,
+        gradients=_NVFP4,
+        square_weights=Format(F4E2M1FN, (16, 16), "two_level"),
+        rounds_gradients_randomly=True,
+        mixes_tokens=True,
+    ),
     "int8": Scheme(_INT8, _INT8),
     "fp8-weights": Scheme(_FP8_WEIGHTS, tables="int8-weights"),
     "int8-weights": Scheme(_INT8, tables="int8-weights"),

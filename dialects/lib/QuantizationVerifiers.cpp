@@ -46,6 +46,13 @@ LogicalResult QuantizeOp::verify() {
                  hasOneForEachBlock(rules, "maxima", getAmax(), getInput(), getBlock()));
 }
 
+LogicalResult QuantizeRandomlyOp::verify() {
+  Rules rules{*this};
+  return success(rules.gives(shape(getInput())) && suitsRule(rules, getRule(), getOverall()) &&
+                 rules.hasShape("noise", getNoise(), shape(getInput())) &&
+                 hasOneForEachBlock(rules, "maxima", getAmax(), getInput(), getBlock()));
+}
+
 LogicalResult DequantizeOp::verify() {
   Rules rules{*this};
   return success(rules.gives(shape(getCodes())) &&
@@ -74,6 +81,22 @@ LogicalResult ScaledMatmulOp::verify() {
       (!right || hasOneForEachBlock(rules, "right scales", getScales().back(), getRhs(), *right)) &&
       rules.require(!getTf32() || element.isF32(), "needs f32 for tf32, but got ", element) &&
       rules.require(isExact != sums.isF32(), "sums in ", isExact ? "i32" : "f32", ", not ", sums));
+}
+
+LogicalResult LinearOp::verify() {
+  Rules rules{*this};
+  bool isForward = getProduct() == "forward", givesWeight = getProduct() == "weight_gradient";
+  Shape lhs = shape(getLhs()), rhs = shape(getRhs());
+  if (!rules.require(lhs.size() >= 2 && rhs.size() == (givesWeight ? lhs.size() : 2),
+                     "needs matrices, but got ", text(lhs), " and ", text(rhs)))
+    return failure();
+  Size own = lhs.back();
+  bool ownIsFirst = (isForward || givesWeight) != getTransposed();
+  Size other = givesWeight || ownIsFirst ? rhs.back() : rhs.front();
+  Shape weight = ownIsFirst ? Shape{own, other} : Shape{other, own};
+  lhs.back() = other;
+  return success(rules.hasShape("a right operand", getRhs(), givesWeight ? lhs : weight) &&
+                 rules.gives(givesWeight ? weight : lhs));
 }
 
 LogicalResult UnpackOp::verify() {

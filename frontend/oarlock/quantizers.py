@@ -18,7 +18,8 @@ from oarlock_dialects.dtypes import F32, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formats import Format, block_counts
 from oarlock_dialects.interpreter import Interpreter
-from oarlock_dialects.ops.quantizing import Scaled
+from oarlock_dialects.operations import producer
+from oarlock_dialects.ops.quantizing import Scaled, straight_through
 from oarlock_dialects.sizes import Shape
 from oarlock_runtime import Error
 
@@ -35,7 +36,10 @@ def quantize(x: Any, recipe: str) -> tuple[Any, ...]:
 
 
 def dequantize(codes: Any, scales: Any, tensor_scale: Any = None, *, recipe: str) -> Any:
-    """The float32 values that the results of `quantize` stand for."""
+    """The float32 values that the results of `quantize` stand for.
+
+    Its gradient passes straight through to the tensor that `quantize` made the codes from.
+    """
     operands = {"codes": codes, "scales": scales}
     if tensor_scale is not None:
         operands["tensor_scale"] = tensor_scale
@@ -72,7 +76,11 @@ def _dequantize(
         raise CompileError(f"{recipe} {verb} tensor_scale")
     if tensor_scale is not None:
         _require(f"the tensor_scale of {recipe}", tensor_scale, F32, ())
-    return [Scaled(codes, scales, block, tensor_scale).wide()]
+    values, origin = (
+        Scaled(codes, scales, block, tensor_scale).wide(),
+        producer(codes, "oar.quantize"),
+    )
+    return [straight_through(values, origin.operands[0]) if origin else values]
 
 
 def _require_an_axis(name: str, value: ir.Value) -> None:

@@ -30,9 +30,11 @@ FORMATS = {
     "fp8": Format("power of two", (1, 128)),
     "fp8-weights": Format("power of two", (128, 128)),
     "fp8-tensor": Format("ratio", (None, None)),
+    "fp8-delayed": Format("ratio", (None, None)),
     "mxfp8": Format("mx", (1, 32)),
     "nvfp4": Format("nvfp4", (1, 16)),
     "nvfp4-weights": Format("nvfp4", (1, 16)),
+    "nvfp4 square": Format("nvfp4", (16, 16)),
     "int8": Format("int8", (1, None)),
     "int8-weights": Format("int8", (1, None)),
 }

@@ -24,10 +24,11 @@ def ScalesOp : VerifiedOp<"scales"> {
   let summary = "What the codes of `oar.quantize` must be multiplied by";
   let description = [{
     `largest` is the largest code. [Quantization](quantization.md#rules) defines each rule.
-    `two_level` alone takes `overall`, the largest magnitude in the whole tensor.
+    `two_level` alone takes `overall`, the largest magnitude in the whole tensor. With `strict`, a
+    maximum that is not finite gives the scale NaN, so that saturation hides no infinity.
   }];
   let arguments = (ins WideTensor:$amax, Optional<WideTensor>:$overall, ScalingRule:$rule,
-                       F64Attr:$largest);
+                       F64Attr:$largest, UnitAttr:$strict);
   let results = (outs ScaleTensor:$result);
   let assemblyFormat = [{
     custom<Word>($rule) $amax (`,` $overall^)? `largest` $largest attr-dict `:`
@@ -37,13 +38,29 @@ def ScalesOp : VerifiedOp<"scales"> {
 
 def QuantizeOp : VerifiedOp<"quantize"> {
   let summary = "Scales each block into the range of the codes, rounds to even, and saturates";
-  let description = "The rule and the maxima are as for `oar.scales`." # blocks;
+  let description = "The rule, the maxima and `strict` are as for `oar.scales`." # blocks;
   let arguments = (ins WideTensor:$input, WideTensor:$amax, Optional<WideTensor>:$overall,
-                       ScalingRule:$rule, DenseI64ArrayAttr:$block);
+                       ScalingRule:$rule, DenseI64ArrayAttr:$block, UnitAttr:$strict);
   let results = (outs CodeTensor:$result);
   let assemblyFormat = [{
     custom<Word>($rule) $input `,` $amax (`,` $overall^)? `block` $block attr-dict `:`
     functional-type(operands, results)
+  }];
+}
+
+def QuantizeRandomlyOp : VerifiedOp<"quantize_randomly"> {
+  let summary = "As `oar.quantize`, but rounds up or down at random, and so without bias";
+  let description = [{
+    `noise` is uniform in [0, 1). A value takes the code above it where the noise is less than its
+    share of the way there.
+  }];
+  let arguments = (ins WideTensor:$input, WideTensor:$noise, WideTensor:$amax,
+                       Optional<WideTensor>:$overall, ScalingRule:$rule, DenseI64ArrayAttr:$block,
+                       UnitAttr:$strict);
+  let results = (outs SizedTensorOf<[F8E4M3FN, F8E5M2, F4E2M1FN], "float codes">:$result);
+  let assemblyFormat = [{
+    custom<Word>($rule) $input `,` $amax (`,` $overall^)? `noise` $noise `block` $block attr-dict
+    `:` functional-type(operands, results)
   }];
 }
 
@@ -72,6 +89,38 @@ def ScaledMatmulOp : VerifiedOp<"scaled_matmul"> {
     $lhs `,` $rhs (`scales` $scales^)? (`lhs_block` $lhs_block^)? (`rhs_block` $rhs_block^)?
     (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
   }];
+}
+
+def LinearOp : VerifiedOp<"linear"> {
+  let summary = "One of the three matmuls of a layer that a recipe is yet to quantize";
+  let description = [{
+    The input `x` is `[tokens..., k]`, the output's gradient `dy` is `[tokens..., n]`, and the
+    weight `w` is `[k, n]`, or `[n, k]` if it is `transposed`.
+
+    | `product` | Operands | Result |
+    |---|---|---|
+    | `forward` | `x`, `w` | Like `dy` |
+    | `input_gradient` | `dy`, `w` | Like `x` |
+    | `weight_gradient` | `x`, `dy` | Like `w` |
+
+    The gradients of each are the other two, so every factor keeps its role in a derivative.
+  }];
+  let arguments = (ins OneOf<["forward", "input_gradient", "weight_gradient"]>:$product,
+                       WideTensor:$lhs, WideTensor:$rhs, UnitAttr:$transposed, StrAttr:$layer,
+                       StrAttr:$recipe);
+  let results = (outs WideTensor:$result);
+  let assemblyFormat = [{
+    custom<Word>($product) $lhs `,` $rhs (`transposed` $transposed^)? `of` $layer `in` $recipe
+    attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def StraightThroughOp
+    : OarOp<"straight_through", [Pure, AllTypesMatch<["rounded", "source", "result"]>]> {
+  let summary = "A rounded value, which every derivative takes for its source";
+  let arguments = (ins FloatTensor:$rounded, FloatTensor:$source);
+  let results = (outs FloatTensor:$result);
+  let assemblyFormat = "$rounded `for` $source attr-dict `:` type($result)";
 }
 
 def UnpackOp : VerifiedOp<"unpack"> {

@@ -6,12 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import ml_dtypes
 from mlir import ir
 
 from oarlock_dialects import dtypes
-from oarlock_dialects.dtypes import F8E4M3FN, F8E5M2, F32, I32
+from oarlock_dialects.dtypes import F8E4M3FN, F8E5M2, F32, I32, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formats import SCALE_TYPES, WHOLE, Block, Format, block_counts, largest_code
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.bits import bitcast
@@ -66,20 +68,32 @@ def quantize_as(
     least_amax: float = 0,
 ) -> Scaled:
     value, block = cast(value, F32), form.block_for(rank(value), terms_axis)
-    maxima = [amax(value, block)]
+    maxima = amax(value, block)
     if must_be_finite:
-        maxima = [elementwise("finite", maxima[0])]
+        maxima = elementwise("finite", maxima)
     if least_amax:
-        maxima = [_where("lt", maxima[0], least_amax, least_amax)]
-    tensor_scale = None
+        maxima = _where("lt", maxima, least_amax, least_amax)
+    return quantize_within(value, maxima, form, block)
+
+
+def quantize_within(
+    value: ir.Value,
+    block_maxima: ir.Value,
+    form: Format,
+    block: Block,
+    strict: bool = False,
+    noise: ir.Value | None = None,
+) -> Scaled:
+    """With scales that suit the given maxima. `strict` and `noise` are as for the ops."""
+    maxima, tensor_scale = [block_maxima], None
     if form.has_tensor_scale:
         maxima.append(reshape(amax(maxima[0], (WHOLE,) * rank(value)), []))
         reach = largest_code(form.element) * largest_code(form.scale)
         tensor_scale = build("scales", maxima[1:], [], F32, rule="exact", largest=reach)
-    largest = largest_code(form.element)
-    scales = build("scales", maxima, shape(maxima[0]), form.scale, rule=form.rule, largest=largest)
-    operands = [value, *maxima]
-    codes = build("quantize", operands, shape(value), form.element, rule=form.rule, block=block)
+    largest, settings = largest_code(form.element), {"rule": form.rule, "strict": strict}
+    scales = build("scales", maxima, shape(block_maxima), form.scale, largest=largest, **settings)
+    name, given = ("quantize", [value]) if noise is None else ("quantize_randomly", [value, noise])
+    codes = build(name, [*given, *maxima], shape(value), form.element, block=block, **settings)
     return Scaled(codes, scales, block, tensor_scale)
 
 
@@ -91,6 +105,15 @@ def amax(value: ir.Value, block: Block) -> ir.Value:
 
 def dequantize(codes: ir.Value, scales: ir.Value, block: Block) -> ir.Value:
     return build("dequantize", [codes, scales], shape(codes), F32, block=block)
+
+
+def straight_through(rounded: ir.Value, source: ir.Value) -> ir.Value:
+    return build("straight_through", [rounded, source], shape(rounded), dtype(rounded))
+
+
+def nan_unless_finite(value: ir.Value, witness: ir.Value) -> ir.Value:
+    """The value, but NaN wherever the witness is NaN or infinite."""
+    return elementwise("sub", value, elementwise("sub", witness, witness))
 
 
 def _amax(op: ir.Operation) -> ir.Value:
@@ -143,7 +166,15 @@ def _tensor_stretch(overall: ir.Value, largest: float) -> ir.Value:
     return _stretch(overall, largest * largest_code(F8E4M3FN))
 
 
-def _scales(rule: str, largest: float, maxima: ir.Value, *overall: ir.Value) -> ir.Value:
+def _scales(op: ir.Operation, largest: float, maxima: ir.Value, *overall: ir.Value) -> ir.Value:
+    rule = attribute(op, "rule")
+    scales = _unrounded_scales(rule, largest, maxima, *overall)
+    if attribute(op, "strict"):
+        scales = nan_unless_finite(scales, maxima)
+    return cast(scales, SCALE_TYPES[rule])
+
+
+def _unrounded_scales(rule: str, largest: float, maxima: ir.Value, *overall: ir.Value) -> ir.Value:
     if rule == "integer":
         return elementwise("div", maxima, full_like(maxima, largest))
     if rule == "exact":
@@ -155,14 +186,17 @@ def _scales(rule: str, largest: float, maxima: ir.Value, *overall: ir.Value) -> 
     if rule == "two_level":
         stretch = _tensor_stretch(overall[0], largest)
         factor = _everywhere(elementwise("mul", stretch, full_like(stretch, 1 / largest)), maxima)
-    return cast(elementwise("mul", maxima, factor), SCALE_TYPES[rule])
+    return elementwise("mul", maxima, factor)
 
 
-def _multipliers(rule: str, largest: float, maxima: ir.Value, *overall: ir.Value) -> ir.Value:
+def _multipliers(
+    op: ir.Operation, largest: float, maxima: ir.Value, *overall: ir.Value
+) -> ir.Value:
     """From the scales where that loses nothing, so that one kernel can give them with the codes."""
+    rule = attribute(op, "rule")
     if rule == "exact":
         return _stretch(maxima, largest)
-    scales = cast(_scales(rule, largest, maxima, *overall), F32)
+    scales = cast(_scales(op, largest, maxima, *overall), F32)
     if rule != "two_level":
         return _over(1, scales)
     tensor_scale = _everywhere(_over(1, _tensor_stretch(overall[0], largest)), scales)
@@ -171,13 +205,16 @@ def _multipliers(rule: str, largest: float, maxima: ir.Value, *overall: ir.Value
 
 def _quantize(op: ir.Operation) -> ir.Value:
     value, *maxima = op.operands
+    noise = maxima.pop(0) if op.name == "oar.quantize_randomly" else None
     rule, element = attribute(op, "rule"), dtype(op.result)
     blocking, largest = Blocking(shape(value), attribute(op, "block")), largest_code(element)
     value = blocking.split(value)
     if rule == "integer":
-        value = elementwise("div", value, blocking.repeat(_scales(rule, largest, *maxima)))
+        value = elementwise("div", value, blocking.repeat(_scales(op, largest, *maxima)))
     else:
-        value = elementwise("mul", value, blocking.repeat(_multipliers(rule, largest, *maxima)))
+        value = elementwise("mul", value, blocking.repeat(_multipliers(op, largest, *maxima)))
+    if noise is not None:
+        value = _round_randomly(Term(value), Term(blocking.split(noise)), element).value
     if not dtypes.is_float(element):
         value = select(compare("eq", value, value), value, full_like(value, 0))
         value = elementwise("round", _clamped(value, largest))
@@ -185,6 +222,16 @@ def _quantize(op: ir.Operation) -> ir.Value:
         # A cast to any of the others saturates by itself.
         value = _clamped(value, largest)
     return blocking.join(cast(value, element))
+
+
+def _round_randomly(value: Term, noise: Term, element: DType) -> Term:
+    """To one of the two nearest values of a float type. Every step is exact."""
+    info = ml_dtypes.finfo(element)  # type: ignore[no-untyped-call]
+    bits = Term(bitcast(value.apply("abs").apply("max", float(info.smallest_normal)).value, I32))
+    spacing = Term(bitcast((bits & _EXPONENT_BITS).value, F32)) * float(info.eps)
+    steps = value / spacing
+    below = steps.apply("floor")
+    return (below + 1).where(noise < steps - below, below) * spacing
 
 
 def _dequantize(op: ir.Operation) -> ir.Value:
@@ -195,7 +242,7 @@ def _dequantize(op: ir.Operation) -> ir.Value:
 
 
 def _decompose_scales(op: ir.Operation) -> ir.Value:
-    return _scales(attribute(op, "rule"), attribute(op, "largest"), *op.operands)
+    return _scales(op, attribute(op, "largest"), *op.operands)
 
 
 def for_each_block(factors: Sequence[Factor], block: Block) -> list[Factor | Dimension]:
@@ -223,10 +270,20 @@ def _scales_signature(op: ir.Operation) -> Signature:
 def _codes_signature(op: ir.Operation) -> Signature:
     codes = factors_for(op.result)
     scales = for_each_block(codes, attribute(op, "block"))
-    return signature(codes, scales, *[[]] * (len(op.operands) - 2), codes)
+    alike = [codes] * (1 + (op.name == "oar.quantize_randomly"))
+    return signature(*alike, scales, *[[]] * (len(op.operands) - len(alike) - 1), codes)
 
 
 define("amax", Rules(Kind.FUSED, decompose=_amax, signature=_amax_signature))
 define("scales", Rules(Kind.FUSED, decompose=_decompose_scales, signature=_scales_signature))
 define("quantize", Rules(Kind.FUSED, decompose=_quantize, signature=_codes_signature))
+define("quantize_randomly", Rules(Kind.FUSED, decompose=_quantize, signature=_codes_signature))
 define("dequantize", Rules(Kind.FUSED, decompose=_dequantize, signature=_codes_signature))
+define(
+    "straight_through",
+    Rules(
+        Kind.DERIVATIVE,
+        lambda op, operands, _: operands[0],
+        gradient=lambda op, cotangent, position: cotangent if position else None,
+    ),
+)

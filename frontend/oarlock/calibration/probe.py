@@ -16,10 +16,11 @@ from oarlock.calibration.comparison import Run, relative_rms
 from oarlock.calibration.running import Runner, compile_plain_call, graph_passes
 from oarlock.npz import Arrays
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
-from oarlock_compiler.passes.graph.layers import Layer
+from oarlock_compiler.passes.graph.layers import Layer, has_derivative
 from oarlock_compiler.passes.graph.quantize import Quantize
 from oarlock_compiler.recipes import SCHEMES, Recipe
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import (
     Program,
     finish_function,
@@ -46,6 +47,8 @@ class _SwitchedQuantize(Quantize):
 
 class Probe:
     def __init__(self, imported: Program, recipe: Recipe) -> None:
+        if has_derivative(imported.main()):
+            raise CompileError("calibrate measures a recipe's layers, but not in a derivative")
         # Of the layers that are quantized, by name.
         self.recipes: dict[str, str] = {}
         self.aliases: dict[str, set[str]] = {}

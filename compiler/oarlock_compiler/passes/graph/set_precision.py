@@ -13,12 +13,15 @@ from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import BF16, F16, F32, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer, rebuild
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import has_factors
+from oarlock_dialects.ops.tables import reads_exact_table
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
 _NARROW = {"bf16": BF16, "f16": F16}
-_READ_WHOLE = ("oar.layer_norm", "oar.rms_norm", "oar.rotary", "oar.amax")
+_NORMS = ("oar.layer_norm", "oar.rms_norm")
+_READ_WHOLE = (*_NORMS, "oar.rotary", "oar.amax")
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,8 @@ class SetPrecision(Pass):
 
     All f16 and bf16 work is first widened to f32. `tf32` then rounds the factors of matmul,
     convolution and attention, and nothing else. `bf16` and `f16` narrow those factors, embedding
-    tables, and the activations that pass from one layer to the next; sums, norms, softmax and
-    elementwise work stay in f32.
+    tables, and the activations that pass from one layer to the next or wait for a backward sweep;
+    sums, norms, softmax, elementwise work and the gradients of weights stay in f32.
     """
 
     name = "set-precision"
@@ -82,11 +85,13 @@ def _widen(function: ir.Operation) -> None:
 
 def _factors(op: ir.Operation) -> list[ir.Value]:
     """The f32 operands that an op sums the products of."""
-    count = 3 if op.name == "oar.attention" else 2 * has_factors(op)
+    count = attending.factor_count(op) or 2 * has_factors(op)
     factors = list(op.operands)[:count]
     # An outer product gains nothing, and models use one for the angles of their positions.
     is_outer = op.name == "oar.matmul" and tensors.shape(factors[0])[-1] == 1
-    return [] if is_outer else [factor for factor in factors if tensors.dtype(factor) == F32]
+    if is_outer or (factors and reads_exact_table(op)):
+        return []
+    return [factor for factor in factors if tensors.dtype(factor) == F32]
 
 
 def _behind_views(value: ir.Value) -> ir.Value:
@@ -120,7 +125,7 @@ class _Narrowing:
 
     def run(self, function: ir.Operation) -> None:
         body = _body(function)
-        for value in _stored_activations(body):
+        for value in dict.fromkeys([*_stored_activations(body), *_saved_activations(body)]):
             self._round_for_all_users(value)
         for op in body:
             with ir.InsertionPoint(op), op.location:
@@ -157,12 +162,13 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
     # For each value that is elementwise work on a contraction, that contraction's place.
     epilogue_of: dict[ir.Value, int] = {}
     stored: dict[ir.Value, None] = {}
+    feeding = _behind_products(body)
     for place, op in enumerate(body):
         if op.name not in RULES:
             continue
         factors = _factors(op)
         read = [*factors, *([op.operands[0]] if op.name in _READ_WHOLE else [])]
-        is_product = bool(factors) or op.name == "oar.scaled_matmul"
+        is_product = _is_product(op)
         if is_product:
             epilogue_of[op.result] = place
         elif kind_of(op) == Kind.ELEMENTWISE:
@@ -170,7 +176,7 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
             meeting = {v: epilogue_of[v] for v in op.operands if v in epilogue_of}
             if meeting:
                 epilogue_of[op.result] = max(meeting.values())
-            if op.name in ("oar.add", "oar.mul"):
+            if op.name in ("oar.add", "oar.mul") and op.result in feeding:
                 read += [v for v, origin in meeting.items() if origin < epilogue_of[op.result]]
         for source in map(_behind_views, read):
             if source in activations and tensors.dtype(source) == F32:
@@ -178,3 +184,42 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
         if is_product or _reads_table(op) or not activations.isdisjoint(op.operands):
             activations.add(op.result)
     return list(stored)
+
+
+def _is_product(op: ir.Operation) -> bool:
+    return bool(_factors(op)) or op.name == "oar.scaled_matmul"
+
+
+def _behind_products(body: list[ir.Operation]) -> set[ir.Value]:
+    """What some product depends on. A weight's gradient is not among those values."""
+    found: set[ir.Value] = set()
+    for op in reversed(body):
+        if op.name in RULES and (_is_product(op) or op.result in found):
+            found.update(op.operands)
+    return found
+
+
+def _saved_activations(body: list[ir.Operation]) -> list[ir.Value]:
+    """The results of layers and norms that are read again after later products.
+
+    What elementwise work makes of them may overflow f16, and so is not narrowed.
+    """
+    feeding = _behind_products(body)
+    # The most products on a path to each value.
+    depths: dict[ir.Value, int] = {}
+    outputs: set[ir.Value] = set()
+    saved: dict[ir.Value, None] = {}
+    for op in body:
+        if op.name not in RULES:
+            continue
+        depth = max((depths.get(operand, 0) for operand in op.operands), default=0)
+        depths[op.result] = depth + _is_product(op)
+        sources = [_behind_views(operand) for operand in op.operands]
+        waiting = (v for v in sources if v in outputs and depths[v] < depth)
+        saved |= dict.fromkeys(v for v in waiting if tensors.dtype(v) == F32)
+        # With a bias, or with the scale of a whole tensor.
+        adjusts = op.name in ("oar.add", "oar.mul") and not outputs.isdisjoint(sources)
+        adjusts = adjusts and any(producer(operand, "oar.broadcast") for operand in op.operands)
+        if op.result in feeding and (_is_product(op) or op.name in _NORMS or adjusts):
+            outputs.add(op.result)
+    return list(saved)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.constants import find_constants
+from oarlock_compiler.passes.graph.layer_codes import before_reshape
 from oarlock_compiler.passes.placement import DevicePass, is_fallback, placed_like
 from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.rewriting import rewrite_if_any
@@ -14,6 +15,7 @@ from oarlock_dialects.dtypes import F4E2M1FN, F32, I8, I16, I32, U8
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.scaled_products import Factor, factors_of
+from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import RULES
 
@@ -53,6 +55,8 @@ class WidenActivations(DevicePass):
         if is_fallback(op) != bool(self.fallback):
             return None
         left, right = factors_of(op)
+        if right.values not in streamed and tensors.dtype(op.result) == F32:
+            return ops.matmul(_wide(left), _wide(right))
         if right.values not in streamed:
             decompose = RULES[op.name].decompose
             assert decompose is not None
@@ -105,25 +109,25 @@ def _cause(op: ir.Operation, constants: set[ir.Value]) -> tuple[str, str]:
 
 def _stored(codes: ir.Value, convert: Callable[[ir.Value], ir.Value]) -> ir.Value:
     """Before any reshape of the rows, so that all who read the codes share one result."""
-    return ops.reshape(convert(_before_reshape(codes)), tensors.shape(codes))
+    return ops.reshape(convert(before_reshape(codes)), tensors.shape(codes))
 
 
-def _before_reshape(codes: ir.Value) -> ir.Value:
-    reshape = producer(codes, "oar.reshape")
-    keeps_terms = reshape and tensors.shape(reshape.operands[0])[-1:] == tensors.shape(codes)[-1:]
-    return reshape.operands[0] if reshape and keeps_terms else codes
-
-
-def _wide(left: Factor) -> ir.Value:
-    if left.scales is None or left.block is None:
-        return _stored(left.values, lambda codes: ops.cast(codes, F32))
-    if set(left.block[:-1]) != {1}:
-        return left.wide()
-    scales, terms = left.scales, left.block[-1]
+def _wide(factor: Factor) -> ir.Value:
+    """In the order in which the codes lie, so that their own kernel can give the values."""
+    if transpose := producer(factor.values, "oar.transpose"):
+        order = attribute(transpose, "permutation")
+        scales = factor.scales and ops.transpose(factor.scales, inverse(order))
+        block = factor.block and tuple(factor.block[axis] for axis in inverse(order))
+        return ops.transpose(_wide(Factor(transpose.operands[0], scales, block)), order)
+    if factor.scales is None or factor.block is None:
+        return _stored(factor.values, lambda codes: ops.cast(codes, F32))
+    if set(factor.block[:-1]) != {1}:
+        return factor.wide()
+    scales, terms = factor.scales, factor.block[-1]
 
     def dequantized(codes: ir.Value) -> ir.Value:
         rows = tensors.shape(codes)[:-1]
         each = ops.reshape(scales, [*rows, tensors.shape(scales)[-1]])
         return ops.dequantize(codes, each, (*[1] * len(rows), terms))
 
-    return _stored(left.values, dequantized)
+    return _stored(factor.values, dequantized)
