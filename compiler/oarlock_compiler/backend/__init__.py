@@ -27,6 +27,7 @@ from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
 from oarlock_compiler.passes.kernels.loops import loop_name, rename, value_name
 from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION, TF32
 from oarlock_compiler.passes.kernels.pack_weights import PackWeights, terms_in_a_group
+from oarlock_compiler.passes.kernels.split_sums import SplitSums
 from oarlock_compiler.passes.kernels.tile_attention import TileAttention
 from oarlock_compiler.passes.kernels.widen_activations import WidenActivations
 from oarlock_compiler.passes.placement import DevicePass
@@ -57,6 +58,7 @@ __all__ = [
     "PatternPass",
     "Pipeline",
     "Program",
+    "SplitSums",
     "TileAttention",
     "WidenActivations",
     "WordWriter",

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from mlir import ir
 
 from oarlock_compiler.custom.kernel import Kernel, Traceable
+from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.recognize_norms import RecognizeNorms
 from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
@@ -26,7 +27,7 @@ from oarlock_dialects.rules import Kind, kind_of
 
 _COMMUTATIVE = {f"oar.{name}" for name in ("add", "mul", "max", "min", "and", "or", "xor")}
 # What the model's graph has been through.
-_PASSES = (Simplify(), RecognizeNorms(), RecognizeRotary(), FuseAttention())
+_PASSES = (Simplify(), RecognizeNorms(), RecognizeRotary(), FuseAttention(), Differentiate())
 
 # For values of a pattern, those of the graph that they stand for.
 _Pairs = dict[ir.Value, ir.Value]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, Protocol
 
 from mlir import ir
@@ -39,6 +39,9 @@ class Frame(Protocol):
 
     @property
     def operands(self) -> Mapping[ir.Value, Pointer]: ...
+
+    @property
+    def results(self) -> Sequence[Pointer]: ...
 
     @property
     def result(self) -> Pointer:
