@@ -21,7 +21,7 @@ add_public_tablegen_target(oar_tablegen)
 add_library(oar_dialect SHARED
   lib/Attributes.cpp lib/CInterface.cpp lib/Dialect.cpp lib/Size.cpp lib/Verifiers.cpp
   lib/Shardings.cpp lib/QuantizationVerifiers.cpp
-  lib/ExpertVerifiers.cpp lib/CustomVerifiers.cpp)
+  lib/ExpertVerifiers.cpp lib/CustomVerifiers.cpp lib/ControlVerifiers.cpp)
 add_dependencies(oar_dialect oar_tablegen)
 target_link_libraries(oar_dialect PRIVATE ${OARLOCK_MLIR_LIBRARY} ${OARLOCK_LLVM_LIBRARY})
 # C++ has no stable ABI, so the name is the release's.

@@ -17,6 +17,7 @@ from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
+from oarlock_compiler.passes.graph.mark_layers import MarkLayers
 from oarlock_compiler.passes.graph.quantize import Quantize
 from oarlock_compiler.passes.graph.quantize_attention import QuantizeAttention
 from oarlock_compiler.passes.graph.recognize_experts import RecognizeExperts
@@ -75,6 +76,7 @@ def passes_by_stage(
             RecognizeRotary(),
             RecognizeExperts(),
             FuseAttention(),
+            *_marking_passes(check_precision(precision)),
             Differentiate(),
             SinkTransposes(),
             FoldBatchNorm(),
@@ -105,7 +107,7 @@ def passes_by_stage(
             RefuseOps(target_name),
             SaveCopies(),
             OutlineCustom(),
-            FormKernels(),
+            FormKernels(int(backend.stores_several_results)),
             LowerToLinalg(),
             RefuseKernels(target_name),
         ],
@@ -119,10 +121,18 @@ def passes_by_stage(
     return pipeline.stages
 
 
+def _quantizes(recipe: Recipe) -> bool:
+    return recipe.name in SCHEMES or bool(recipe.overrides)
+
+
+def _marking_passes(recipe: Recipe | None) -> list[Pass]:
+    return [MarkLayers(recipe.name, recipe.overrides)] if recipe and _quantizes(recipe) else []
+
+
 def _precision_passes(recipe: Recipe | None) -> list[Pass]:
     if recipe is None:
         return []
-    if recipe.name not in SCHEMES and not recipe.overrides:
+    if not _quantizes(recipe):
         return [SetPrecision(recipe.wide)]
     # Weights are quantized from their own values, and not from those of the wide precision.
     narrowing = [SetPrecision(recipe.wide)] if recipe.wide != "f32" else []

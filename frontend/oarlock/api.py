@@ -15,6 +15,7 @@ from oarlock.assets import to_sections
 from oarlock.calibration.calibrate import Calibration, compile_calibrated
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, blaming_ir, import_model
+from oarlock.weight_origins import frozen_sections
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
@@ -219,6 +220,7 @@ def compile_source(
     recipe, added = check_precision(precision), to_sections(source.assets)
     if calibration is None:
         contents = build(source.program, recipe)
+        added |= frozen_sections(source.program, contents)
     elif Training.of(source.program):
         raise CompileError("calibrate measures a model's outputs, so it takes no optimizer")
     elif kernels:

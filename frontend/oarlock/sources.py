@@ -14,6 +14,7 @@ from oarlock.extras import require_torch_extra
 from oarlock.import_mode import Mode, importing
 from oarlock.request import Examples, Trust
 from oarlock.safetensors_file import read_safetensors
+from oarlock.weight_origins import module_assets
 from oarlock.weights import Weights, checked_weights, choose_weights, require_data
 from oarlock_compiler.edited_ir import blaming
 from oarlock_compiler.parameters import CHECKPOINT, WEIGHTLESS
@@ -46,7 +47,8 @@ def import_model(
         if isinstance(model, str | os.PathLike):
             source = _import_named(model, examples, trust, weights, announce)
         else:
-            source = _with_weights(Source(_import_object(model, examples)), weights)
+            assets = module_assets(model) if training else {}
+            source = _with_weights(Source(_import_object(model, examples), assets), weights)
     if training is not None:
         if (stage := source.program.get("oar.stage", "import")) != "import":
             raise CompileError(

@@ -5,8 +5,10 @@ append at the current insertion point and location, and raise `CompileError` if 
 """
 
 from oarlock_dialects.ops import complex_forms as complex_forms
+from oarlock_dialects.ops import linear as linear
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.attending import attention
+from oarlock_dialects.ops.attention_gradients import flash_gradient
 from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
 from oarlock_dialects.ops.collectives import shard
 from oarlock_dialects.ops.contractions import conv, matmul
@@ -47,6 +49,7 @@ __all__ = [
     "custom",
     "dequantize",
     "elementwise",
+    "flash_gradient",
     "full",
     "full_like",
     "gather",

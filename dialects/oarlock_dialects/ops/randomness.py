@@ -17,7 +17,6 @@ from mlir import ir
 
 from oarlock_dialects import operations, scalars, sizes
 from oarlock_dialects.dtypes import F32, I64, Array, DType
-from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import sources
@@ -39,6 +38,18 @@ _KEY_PARITY = 0x1BD11BDA
 _Word = TypeVar("_Word")
 # A key that stands in for the generator's state, and the numbers of the tensors drawn under it.
 _GIVEN: ContextVar[tuple[ir.Value, Iterator[int]] | None] = ContextVar("key", default=None)
+# The number of the iteration, in each loop that is being built.
+_ITERATIONS: ContextVar[tuple[ir.Value, ...]] = ContextVar("iterations", default=())
+
+
+@contextlib.contextmanager
+def varying_with(iteration: ir.Value) -> Iterator[None]:
+    """What is drawn here differs for each value of a 0-d integer."""
+    token = _ITERATIONS.set((*_ITERATIONS.get(), iteration))
+    try:
+        yield
+    finally:
+        _ITERATIONS.reset(token)
 
 
 @contextlib.contextmanager
@@ -58,7 +69,10 @@ def random_bits(shape: Sequence[Size], dtype: DType = _U32) -> ir.Value:
         if size != 1:
             stride = Term(sources.size(sizes.product(shape[axis + 1 :]), shape))
             position += Term(sources.iota(shape, axis)) * stride
-    key = Term(broadcast(_key().value, shape, []))
+    key = _key()
+    for iteration in _ITERATIONS.get():
+        key = key.apply("threefry", Term(iteration).cast(_U64))
+    key = Term(broadcast(key.value, shape, []))
     return key.apply("threefry", position.cast(_U64)).cast(dtype).value
 
 
@@ -87,8 +101,6 @@ def _key() -> Term:
 
 def _first_counter() -> ir.Value:
     function = ir.InsertionPoint.current.block.owner.operation
-    if attribute(function, "sym_name") != "forward":
-        raise CompileError("random numbers cannot be drawn inside a branch or a loop")
     if given := _GIVEN.get():
         return materialize(sources.full([], next(given[1]) << _POSITION_BITS, I64))
     module = function.parent

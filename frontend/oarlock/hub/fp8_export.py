@@ -21,14 +21,7 @@ from oarlock.hub.importer import import_skeleton
 from oarlock.hub.loader import refuse_misshapen_weight, refuse_missing_weights
 from oarlock.quantizers import quantize
 from oarlock.request import Examples
-from oarlock.safetensors_file import (
-    INDEX,
-    Entry,
-    checkpoint_files,
-    read_checkpoint,
-    read_safetensors,
-    write_safetensors,
-)
+from oarlock.safetensors_file import INDEX, checkpoint_files, read_checkpoint, read_safetensors
 from oarlock.weights import checked_weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.binding import Parameter
@@ -39,6 +32,7 @@ from oarlock_dialects.dtypes import F8E4M3FN, F32, Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import producer
 from oarlock_dialects.program import Program
+from oarlock_runtime._safetensors import Entry, write_safetensors
 
 
 class Converted(NamedTuple):

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from oarlock.hub.inputs import Input, decoder_text
+from oarlock.hub.inputs import Dimension, Input, decoder_text
 from oarlock_dialects.errors import CompileError
 
 _ONE_CLASS_FOR_EACH_SAMPLE = (
@@ -38,9 +39,12 @@ def with_labels(model: Any, inputs: Mapping[str, Input]) -> dict[str, Input]:
     if name.endswith(_ONE_CLASS_FOR_EACH_SAMPLE):
         return {**inputs, "labels": _class_labels(model, Input((batch,), torch.int64))}
     if "decoder_input_ids" in inputs:
-        # The model shifts the labels to feed its decoder.
+        # The model shifts the labels to feed its decoder, which PyTorch exports for 3 or more.
+        _, length = decoder_text(model.config)["decoder_input_ids"].shape
+        assert isinstance(length, Dimension)
+        labels = Input((batch, dataclasses.replace(length, minimum=3)), torch.int64)
         encoder = {key: spec for key, spec in inputs.items() if not key.startswith("decoder_")}
-        return {**encoder, "labels": decoder_text(model.config)["decoder_input_ids"]}
+        return {**encoder, "labels": labels}
     if name.endswith(_ONE_FOR_EACH_TOKEN) and "input_ids" in inputs:
         return {**inputs, "labels": inputs["input_ids"]}
     raise CompileError(

@@ -24,14 +24,16 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 
-from oarlock import signature
+from oarlock import import_mode, signature
 from oarlock.dimensions import UNBOUNDED, Dim, as_derived
+from oarlock.import_mode import Mode, importing
 from oarlock.torch_import import example_growth
+from oarlock.torch_import.differentiating import UntrackedError, recording_derivatives
 from oarlock.torch_import.failures import is_user_file
 from oarlock.torch_import.importing import Options, import_with
 from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.stand_ins import example_on_cpu, standing_in
-from oarlock.torch_import.training import tracking_gradients
+from oarlock.torch_import.training import refuse_untracked_writes, tracking_gradients
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_dialects.sizes import Size
@@ -63,12 +65,24 @@ def import_module(
     )
     shapes = example_growth.shapes_of(inputs)
     try:
-        with quietly(), _recording_helper_lines(), standing_in(module), tracking_gradients():
+        with (
+            quietly(),
+            _recording_helper_lines(),
+            standing_in(module),
+            tracking_gradients(),
+            recording_derivatives(),
+        ):
             exported = _export(module, *inputs, dynamic_shapes, defers_guards=bool(slacks))
+    except UntrackedError:
+        with importing(Mode(trains=True)):
+            settings: dict[str, Any] = {"defaults": defaults, "examples": examples}
+            return import_module(module, args, kwargs, dynamic_shapes, slacks=slacks, **settings)
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(_explain(error)) from error
+    if import_mode.current().trains:
+        refuse_untracked_writes(exported.graph_module)
     return import_with(exported, Options(defaults, examples, shapes, declared, slacks))
 
 

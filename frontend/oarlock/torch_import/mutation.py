@@ -11,6 +11,9 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from oarlock import import_mode
+from oarlock.torch_import.training import detach_untracked_regions
+
 # These may return their argument, or a view of it, although their schemas do not say so.
 _UNDECLARED_VIEWS = frozenset(
     {"_unsafe_view", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "einsum"}
@@ -42,11 +45,16 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 
 def functionalize(exported: ExportedProgram) -> ExportedProgram:
     """A program without writes. Only ops that hide a view or a write are decomposed."""
-    module = copy.deepcopy(exported.graph_module)
-    for node in module.graph.nodes:
+    module, mode = copy.deepcopy(exported.graph_module), import_mode.current()
+    for node, original in zip(module.graph.nodes, exported.graph.nodes, strict=True):
+        # A copy renames an input that is called as a builtin is, such as Sequential's `input`.
+        node.name = original.name
         # Eager returns the tensor itself, but PyTorch's functionalization would copy it.
-        if getattr(node.target, "_opname", None) in _DROPOUTS and not all(node.args[1:]):
+        is_dropout = getattr(node.target, "_opname", None) in _DROPOUTS
+        if is_dropout and not (mode.keeps_dropout and all(node.args[1:])):
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
+    if mode.trains:
+        detach_untracked_regions(module)
     module.recompile()
     table = torch.export.default_decompositions()
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))

@@ -3,6 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.cotangents import COTANGENT_PATTERNS
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import clean_up, rewrite
 from oarlock_dialects.differentiation import differentiate
@@ -22,4 +23,4 @@ class Differentiate(Pass):
     def run(self, program: Program) -> None:
         if differentiate(program.main()):
             clean_up(program)
-            rewrite(program, *SIMPLIFICATIONS)
+            rewrite(program, *SIMPLIFICATIONS, *COTANGENT_PATTERNS)

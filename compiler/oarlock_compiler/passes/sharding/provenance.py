@@ -7,6 +7,7 @@ from mlir import ir
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.sharding.annotating import is_given
 from oarlock_dialects import dtypes, operations, tensors
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.rules import Kind, kind_of
 
@@ -52,7 +53,7 @@ class Provenance:
                 self.pinned.add(op.result)
         elif (
             kind not in _COSTLY
-            and op.name != "oar.attention"
+            and op.name not in attending.FUSED
             and not has_factors(op)
             and all(map(self._is_light, operands))
         ):

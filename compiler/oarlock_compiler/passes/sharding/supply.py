@@ -8,7 +8,10 @@ from dataclasses import dataclass, replace
 from mlir import ir
 
 from oarlock_compiler.passes.sharding import annotating, assignments, resharding, shares
-from oarlock_compiler.passes.sharding.local_attention import local_attention
+from oarlock_compiler.passes.sharding.local_attention import (
+    local_attention,
+    local_attention_gradient,
+)
 from oarlock_compiler.passes.sharding.local_experts import local_routed_matmul
 from oarlock_compiler.passes.sharding.local_ops import LOCAL_OPS, Split, same_op
 from oarlock_compiler.passes.sharding.provenance import Provenance
@@ -24,6 +27,7 @@ from oarlock_dialects.signatures import factors_in
 _BUILDERS: Mapping[str, Callable[[Split], ir.Value]] = {
     **LOCAL_OPS,
     "oar.attention": local_attention,
+    "oar.attention_gradient": local_attention_gradient,
     "oar.routed_matmul": local_routed_matmul,
 }
 

@@ -8,7 +8,7 @@ import math
 from mlir import ir
 
 from oarlock import import_mode
-from oarlock.functional import activations, arithmetic, special, transcendental
+from oarlock.functional import activations, arithmetic, complexes, special, transcendental
 from oarlock.functional.promotion import Operand, Scalar, convert, float_type, unify
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops
@@ -45,6 +45,7 @@ for side in ("left", "right"):
     lower(f"{overloads} {dunder}.Tensor {dunder}.Scalar", getattr(arithmetic, f"shift_{side}"))
 
 lower("abs", arithmetic.absolute)
+lower("angle", complexes.angle)
 lower("sgn", arithmetic.sign)
 lower("bitwise_not", arithmetic.invert)
 lower("round", arithmetic.round_even)
@@ -72,7 +73,7 @@ def _add(left: Operand, right: Operand, alpha: Scalar) -> ir.Value:
 def _sub(left: Operand, right: Operand, alpha: Scalar) -> ir.Value:
     if alpha == 1:
         return arithmetic.sub(left, right)
-    negated = -alpha if isinstance(alpha, int | float) else arithmetic.sub(0, alpha)
+    negated = -alpha if isinstance(alpha, int | float | complex) else arithmetic.sub(0, alpha)
     return arithmetic.add_scaled(left, right, negated)
 
 
@@ -105,13 +106,6 @@ def _hypot(left: ir.Value, right: ir.Value) -> ir.Value:
     return ops.cast(arithmetic.where(endless, math.inf, result), float_type(left, right))
 
 
-@lowers("angle")
-def _angle(value: ir.Value) -> ir.Value:
-    value = ops.cast(value, float_type(value))
-    turned = arithmetic.masked_fill(ops.full_like(value, 0), arithmetic.lt(value, 0), math.pi)
-    return arithmetic.where(arithmetic.isnan(value), value, turned)
-
-
 @lowers("to.dtype to.device to.dtype_layout _to_copy prims::convert_element_type")
 def _cast(value: ir.Value, dtype: DType | None) -> ir.Value:
     return value if dtype is None else ops.cast(value, dtype)
@@ -128,5 +122,5 @@ lower(
 
 @lowers("detach detach_copy")
 def detach(value: ir.Value) -> ir.Value:
-    is_marked = import_mode.current().trains and dtypes.is_float(dtype(value))
+    is_marked = import_mode.current().trains and dtypes.is_inexact(dtype(value))
     return ops.stop_gradient(value) if is_marked else value

@@ -13,6 +13,7 @@ from mlir import ir
 
 from oarlock.functional import (
     attention,
+    complexes,
     convolution,
     normalization,
     pooling,
@@ -36,7 +37,8 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, rank, shape
 
-lower("matmul mm bmm mv dot vdot", products.matmul)
+lower("matmul mm bmm mv dot", products.matmul)
+lower("vdot", lambda left, right: products.matmul(complexes.conj(left), right))
 lower("linear", products.linear)
 lower("einsum", products.einsum)
 lower("transformers::grouped_mm_fallback", products.grouped_matmul)
@@ -308,9 +310,8 @@ def _attention(
     scale: Scalar | None,
     enable_gqa: bool,
 ) -> ir.Value:
-    if dropped_share(probability):
-        raise CompileError("is not supported with dropout")
-    return attention.attention(query, key, value, mask, causal, scale, enable_gqa)
+    settings = (mask, causal, scale, enable_gqa)
+    return attention.attention(query, key, value, *settings, dropout=dropped_share(probability))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

@@ -64,8 +64,9 @@ def _floats(name: str, draw: Callable[[Sequence[Size], DType], ir.Value]) -> Non
     _draws(f"{name}_like", like)
 
 
-def _integers(low: int, high: int, size: Sequence[Size], dtype: DType | None) -> ir.Value:
-    return randomness.randint(low, high, size, I64 if dtype is None else dtype)
+def _integers(low: int, high: int, size: Sequence[Size], dtype: DType | int | None) -> ir.Value:
+    # The schema gives its default, int64, as a number.
+    return randomness.randint(low, high, size, I64 if isinstance(dtype, int | None) else dtype)
 
 
 def _uniform(like: ir.Value, low: float, high: float) -> ir.Value:

@@ -12,6 +12,7 @@ from oarlock_compiler.passes.sharding.auto.goal import Call
 from oarlock_compiler.passes.sharding.local_experts import SHARED_BY
 from oarlock_dialects import dtypes, operations, tensors
 from oarlock_dialects.operations import producer
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import returned
 from oarlock_dialects.rules import Kind, kind_of, signature_of
@@ -20,8 +21,6 @@ _NEVER_STORED = (Kind.VIEW, Kind.GENERATED)
 _FUSIBLE = (Kind.ELEMENTWISE, Kind.PIECEWISE)
 # Ops in whose kernels the elementwise work before them is done.
 _ABSORBING = (*_FUSIBLE, Kind.REDUCTION, Kind.BARRIER)
-# Attention's later operands are functions of a position.
-_ATTENTION_FACTORS = 3
 
 
 @dataclass(frozen=True)
@@ -88,8 +87,10 @@ class Footprints:
     def _flops(self, op: ir.Operation) -> float:
         evaluate = self._call.evaluate
         if op.name == "oar.attention":
-            query, _, value = (tensors.shape(v) for v in list(op.operands)[:_ATTENTION_FACTORS])
-            return 2 * math.prod(map(evaluate, (*query[:-1], value[-2], query[-1] + value[-1])))
+            return 2 * evaluate(attending.multiply_adds(op, ()))
+        if op.name == "oar.attention_gradient":
+            # The gradients by the three factors share one kernel.
+            return 2 * evaluate(attending.multiply_adds(op, attending.FACTORS)) / 3
         if not has_factors(op):
             return 0
         found = signature_of(op)
@@ -124,4 +125,4 @@ def weight_bytes(value: ir.Value, call: Call) -> int:
 
 
 def _is_term(op: ir.Operation, position: int) -> bool:
-    return position >= _ATTENTION_FACTORS and op.name == "oar.attention"
+    return op.name in attending.FUSED and attending.operand_names(op)[position] in attending.TERMS
