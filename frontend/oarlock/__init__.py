@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from oarlock import fft as fft
     from oarlock import masks as masks
+    from oarlock import optim as optim
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
     from oarlock.constraints import shard as shard
@@ -14,7 +16,15 @@ if TYPE_CHECKING:
     from oarlock.derivatives import value_and_grad as value_and_grad
     from oarlock.derivatives import vjp as vjp
     from oarlock.dimensions import Dim as Dim
-    from oarlock.functions import *  # noqa: F403
+    from oarlock.functions.creation import *  # noqa: F403
+    from oarlock.functions.elementwise import *  # noqa: F403
+    from oarlock.functions.layers import *  # noqa: F403
+    from oarlock.functions.products import *  # noqa: F403
+    from oarlock.functions.randomness import *  # noqa: F403
+    from oarlock.functions.reductions import *  # noqa: F403
+    from oarlock.functions.shapes import *  # noqa: F403
+    from oarlock.generator import seed as seed
+    from oarlock.jitting import jit as jit
     from oarlock.patterns import Pattern as Pattern
     from oarlock.quantizers import dequantize as dequantize
     from oarlock.quantizers import quantize as quantize
@@ -25,14 +35,40 @@ if TYPE_CHECKING:
     from oarlock_runtime import Model as Model
     from oarlock_runtime import load as load
 
-_FUNCTIONS = (
-    "abs", "all", "any", "arange", "argmax", "argmin", "argsort", "asarray", "attention",
-    "avg_pool", "broadcast_to", "cat", "clip", "concatenate", "conv", "cos", "cumsum", "einsum",
-    "erf", "exp", "flashmask_attention", "floor", "full", "gelu", "isnan", "layer_norm", "log",
-    "log_softmax", "matmul", "max", "max_pool", "maximum", "mean", "min", "minimum", "ones", "pad",
-    "prod", "relu", "reshape", "rms_norm", "sigmoid", "silu", "sin", "softmax", "sort", "sqrt",
-    "stack", "sum", "tanh", "transpose", "var", "where", "zeros",
-)  # fmt: skip
+# By their module in `oarlock.functions`.
+_FUNCTIONS = {
+    "creation": (
+        "arange", "array", "asarray", "eye", "full", "full_like", "linspace", "meshgrid", "one_hot",
+        "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+    ),
+    "elementwise": (
+        "abs", "angle", "arccos", "arcsin", "arctan", "arctan2", "ceil", "clip", "conj", "cos",
+        "cosh", "elu", "erf", "exp", "expm1", "floor", "gelu", "imag", "isfinite", "isinf", "isnan",
+        "leaky_relu", "log", "log10", "log1p", "log2", "logical_and", "logical_not", "logical_or",
+        "maximum", "minimum", "power", "real", "relu", "round", "rsqrt", "sigmoid", "sign", "silu",
+        "sin", "sinh", "softplus", "sqrt", "square", "tan", "tanh", "where",
+    ),
+    "layers": (
+        "attention", "avg_pool", "conv", "cross_entropy", "flashmask_attention", "layer_norm",
+        "log_softmax", "max_pool", "rms_norm", "softmax",
+    ),
+    "products": (
+        "dot", "einsum", "matmul", "outer", "tensordot",
+    ),
+    "randomness": (
+        "dropout", "kaiming_normal", "kaiming_uniform", "rand", "rand_like", "randint", "randn",
+        "randn_like", "trunc_normal", "xavier_normal", "xavier_uniform",
+    ),
+    "reductions": (
+        "all", "any", "argmax", "argmin", "argsort", "cumprod", "cumsum", "diff", "logsumexp",
+        "max", "mean", "min", "prod", "sort", "std", "sum", "var",
+    ),
+    "shapes": (
+        "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_to", "cat", "concatenate", "diagonal",
+        "expand_dims", "flip", "moveaxis", "pad", "repeat", "reshape", "roll", "split", "squeeze",
+        "stack", "swapaxes", "take", "take_along_axis", "tile", "transpose",
+    ),
+}  # fmt: skip
 
 # A name is imported at its first use, so that running an artifact never waits for MLIR.
 _EXPORTS = {
@@ -40,7 +76,9 @@ _EXPORTS = {
     "oarlock.constraints": ("shard",),
     "oarlock.derivatives": ("grad", "jvp", "stop_gradient", "value_and_grad", "vjp"),
     "oarlock.dimensions": ("Dim",),
-    "oarlock.functions": _FUNCTIONS,
+    **{f"oarlock.functions.{module}": names for module, names in _FUNCTIONS.items()},
+    "oarlock.generator": ("seed",),
+    "oarlock.jitting": ("jit",),
     "oarlock.patterns": ("Pattern",),
     "oarlock.quantizers": ("dequantize", "quantize"),
     "oarlock.tensor": ("Tensor",),
@@ -48,15 +86,16 @@ _EXPORTS = {
     "oarlock_compiler.recipes": ("Recipe",),
     "oarlock_runtime": ("Error", "Model", "load"),
 }
+_MODULES = ("fft", "masks", "optim")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 # Hidden from type checkers, which would otherwise accept any misspelled name.
 if not TYPE_CHECKING:
-    __all__ = sorted([*_HOMES, "masks"])
+    __all__ = sorted([*_HOMES, *_MODULES])
 
     def __getattr__(name):
-        if name == "masks":
-            return importlib.import_module("oarlock.masks")
+        if name in _MODULES:
+            return importlib.import_module(f"oarlock.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
         value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

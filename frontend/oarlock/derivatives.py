@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from oarlock import recording
-from oarlock.functional.promotion import convert
-from oarlock.tensor import Tensor, TensorLike, apply, unwrap
+from oarlock import recording, trees
+from oarlock.eager import Held, Tape
+from oarlock.functions.creation import asarray, full, zeros_like
+from oarlock.sweeping import sweep
+from oarlock.tensor import Tensor, TensorLike, apply, identity
 from oarlock_dialects import dtypes, ops, sizes, tensors
-from oarlock_dialects.errors import CompileError
 
 Argnums = int | Sequence[int]
+# From the cotangents of a function's outputs, those of its variables.
+_Sweep = Callable[[list[Tensor]], list[Tensor]]
+
+
+def _stopped(value: ir.Value) -> ir.Value:
+    return ops.stop_gradient(value) if dtypes.is_inexact(tensors.dtype(value)) else value
 
 
 def stop_gradient(x: TensorLike) -> Tensor:
     """`x`, as a constant to every derivative."""
-
-    def build(value: ir.Value) -> ir.Value:
-        return ops.stop_gradient(value) if dtypes.is_float(tensors.dtype(value)) else value
-
-    return apply("stop_gradient", build, x)
+    result = apply("stop_gradient", _stopped, x)
+    return result if recording.is_active() else Tensor(Held(result._read().data))
 
 
 def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
@@ -33,40 +37,67 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     Arguments and results are float tensors, nested in tuples, lists and dicts. With `has_aux`,
     `function` returns a pair, whose second part is not differentiated and comes third.
     """
-    with recording.operation("vjp"):
-        variables = _variables(primals, "an argument")
-        inputs = _rebuilt(primals, map(Tensor, variables))
-    result = function(*inputs)
-    with recording.operation("vjp"):
-        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise CompileError("with has_aux, the function must return a pair")
-        result, *auxiliary = result if has_aux else [result]
-        outputs = _floats(result, "a result")
+    result: Any = None
+    auxiliary: list[Any] = []
+
+    def flat(inputs: list[Tensor]) -> list[Tensor]:
+        nonlocal result, auxiliary
+        given = function(*trees.rebuilt(primals, iter(inputs)))
+        if has_aux and not (isinstance(given, tuple | list) and len(given) == 2):
+            recording.refuse("vjp", "with has_aux, the function must return a pair")
+        given, *auxiliary = given if has_aux else [given]
+        outputs = _floats(given, "a result")
+        result = trees.rebuilt(given, iter(outputs))
+        return outputs
+
+    backward = (_traced if recording.is_active() else _taped)(flat, _floats(primals, "an argument"))
 
     def pull_back(cotangents: Any) -> Any:
-        with recording.operation("vjp"):
-            seeds = _matching(cotangents, result, "cotangent", "result")
-            found = (ops.gradient(outputs, seeds, variable) for variable in variables)
-            return _rebuilt(primals, map(Tensor, found))
+        seeds = _matching(cotangents, result, "cotangent", "result")
+        return trees.rebuilt(primals, iter(backward(seeds)))
 
     return result, pull_back, *auxiliary
 
 
+def _traced(function: Callable[[list[Tensor]], list[Tensor]], primals: list[Tensor]) -> _Sweep:
+    numbers = recording.current().variable_numbers
+    variables = [apply("vjp", ops.variable, primal, next(numbers)) for primal in primals]
+    # The function may write to its arguments, and its caller to the results.
+    outputs = [output.copy() for output in function([x.copy() for x in variables])]
+    return lambda seeds: [
+        apply("vjp", ops.gradient, outputs, seeds, variable, tensor_count=0)
+        for variable in variables
+    ]
+
+
+def _taped(function: Callable[[list[Tensor]], list[Tensor]], primals: list[Tensor]) -> _Sweep:
+    tape = Tape()
+    variables = [apply("vjp", identity, primal)._read() for primal in primals]
+    for variable in variables:
+        variable.tapes = (*variable.tapes, tape)
+    with tape.running() as entries:
+        results = function(list(map(Tensor, variables)))
+        outputs = [apply("vjp", identity, result)._read() for result in results]
+
+    def backward(seeds: list[Tensor]) -> list[Tensor]:
+        found = sweep(tape, entries, list(zip(outputs, seeds, strict=True)))
+        return [found[x].copy() if x in found else zeros_like(Tensor(x)) for x in variables]
+
+    return backward
+
+
 def jvp(function: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
     """The result, and its derivative along `tangents`, which are nested as `primals` are."""
-    with recording.operation("jvp"):
-        if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
-            raise CompileError(
-                "primals and tangents must be tuples, with an entry for each argument"
-            )
-        directions = _matching(tuple(tangents), tuple(primals), "tangent", "argument")
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        recording.refuse(
+            "jvp", "primals and tangents must be tuples, with an entry for each argument"
+        )
+    primals = tuple(primals)
+    directions = _matching(tuple(tangents), primals, "tangent", "argument")
     result, pull_back = vjp(function, *primals)
     # Pulling back is linear, so its own derivative, at any point, pushes forward.
-    with recording.operation("jvp"):
-        zeros = (Tensor(ops.full_like(value, 0)) for value in _floats(result, "a result"))
-        origin = _rebuilt(result, zeros)
-    push_forward = vjp(pull_back, origin)[1]
-    return result, push_forward(_rebuilt(tuple(primals), map(Tensor, directions)))[0]
+    push_forward = vjp(pull_back, trees.mapped(zeros_like, result))[1]
+    return result, push_forward(trees.rebuilt(primals, iter(directions)))[0]
 
 
 def value_and_grad(
@@ -103,6 +134,8 @@ def value_and_grad(
             recording.refuse(
                 "grad", f"the loss must be a scalar, but {kind}; take its mean, or use vjp"
             )
+        if dtypes.is_complex(loss.dtype):
+            recording.refuse("grad", f"the loss must be a real scalar, but is {loss.dtype}")
         gradients = pull_back(1)
         value = (loss, *auxiliary) if has_aux else loss
         return value, gradients[0] if isinstance(argnums, int) else gradients
@@ -124,62 +157,42 @@ def grad(
     return differentiated
 
 
-def _leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, Mapping | tuple | list):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _leaves(item)
-    elif tree is not None:
-        yield tree
+def _floats(tree: Any, what: str) -> list[Tensor]:
+    found = []
+    for leaf in trees.leaves(tree):
+        tensor = asarray(leaf) if isinstance(leaf, np.ndarray | np.generic | float) else leaf
+        if not isinstance(tensor, Tensor) or not dtypes.is_inexact(tensor.dtype):
+            kind = tensor.dtype if isinstance(tensor, Tensor) else leaf.__class__.__name__
+            recording.refuse("vjp", f"only float tensors have derivatives, but {what} is of {kind}")
+        found.append(tensor)
+    return found
 
 
-def _rebuilt(tree: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: _rebuilt(item, leaves) for key, item in tree.items()}
-    if isinstance(tree, tuple | list):
-        items = [_rebuilt(item, leaves) for item in tree]
-        return tree._make(items) if hasattr(tree, "_make") else type(tree)(items)
-    return None if tree is None else next(leaves)
-
-
-def _floats(tree: Any, what: str) -> list[ir.Value]:
-    values = []
-    for leaf in _leaves(tree):
-        value = unwrap(np.asarray(leaf) if isinstance(leaf, np.generic) else leaf)
-        if not isinstance(value, ir.Value) or not dtypes.is_float(tensors.dtype(value)):
-            kind = tensors.dtype(value) if isinstance(value, ir.Value) else type(leaf).__name__
-            raise CompileError(f"only float tensors have derivatives, but {what} is of {kind}")
-        values.append(value)
-    return values
-
-
-def _variables(tree: Any, what: str) -> list[ir.Value]:
-    numbers = recording.current().variable_numbers
-    return [ops.variable(value, next(numbers)) for value in _floats(tree, what)]
-
-
-def _matching(given: Any, like: Any, noun: str, other: str) -> list[ir.Value]:
+def _matching(given: Any, like: Any, noun: str, other: str) -> list[Tensor]:
     """The leaves of `given`, in the order and the types of those of `like`."""
     if like is None:
         return []
-    if isinstance(like, Mapping | tuple | list):
-        keys = [
-            list(x)
-            if isinstance(x, Mapping)
-            else range(len(x))
-            if isinstance(x, tuple | list)
-            else None
-            for x in (like, given)
-        ]
-        if keys[0] is None or keys[1] is None or set(keys[0]) != set(keys[1]):
-            raise CompileError(f"the {noun}s must be nested as the {other}s are")
-        return [x for key in keys[0] for x in _matching(given[key], like[key], noun, other)]
-    if given is None or isinstance(given, Mapping | tuple | list):
-        raise CompileError(f"the {noun}s must be nested as the {other}s are")
-    value, (wanted,) = unwrap(given), _floats(like, f"an {other}")
-    shape, dtype = tensors.describe_type(wanted.type)
-    if isinstance(value, ir.Value) and tensors.shape(value) != shape:
-        raise CompileError(
-            f"a {noun} has the shape {sizes.format_shape(tensors.shape(value))}, "
-            f"but its {other} has {sizes.format_shape(shape)}"
+    keys, given_keys = _keys(like), _keys(given)
+    if (
+        given is None
+        or (keys is None) != (given_keys is None)
+        or {*(keys or ())} != {*(given_keys or ())}
+    ):
+        recording.refuse("vjp", f"the {noun}s must be nested as the {other}s are")
+    if keys is not None:
+        return [x for key in keys for x in _matching(given[key], like[key], noun, other)]
+    (wanted,) = _floats(like, f"an {other}")
+    shape = given._shape if isinstance(given, Tensor) else getattr(given, "shape", None)
+    if isinstance(given, Tensor | np.ndarray) and shape != wanted._shape:
+        recording.refuse(
+            "vjp",
+            f"a {noun} has the shape {sizes.format_shape(shape or ())}, "
+            f"but its {other} has {sizes.format_shape(wanted._shape)}",
         )
-    return [convert(value, dtype, shape)]
+    return [full(wanted.shape, given, wanted.dtype)]
+
+
+def _keys(tree: Any) -> Sequence[Any] | None:
+    if isinstance(tree, Mapping):
+        return list(tree)
+    return range(len(tree)) if isinstance(tree, tuple | list) else None

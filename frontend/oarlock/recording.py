@@ -41,12 +41,14 @@ class Recording:
             yield
         finally:
             _CURRENT.reset(token)
+            # A tensor that outlives the trace must not keep these.
+            self._captured.clear()
 
     def capture(self, array: Array) -> ir.Value:
         """A named array is not copied. Any other is, because the function may still change it."""
         dtypes.to_mlir(array.dtype)
         name = self._names.get(id(array))
-        if not name and id(array.base) in self._names and _is_transposed_base(array):
+        if not name and self.is_named_transpose(array):
             return ops.transpose(self.capture(cast(Array, array.base)), range(array.ndim)[::-1])
         self._has_unnamed_arrays |= not name
         if known := self._captured.get(id(array)):
@@ -54,9 +56,25 @@ class Recording:
             if name or data.tobytes() == array.tobytes():
                 return value
         data = np.asarray(array) if name else np.array(array)
-        value = scope.builder().weight(name, data) if name else scope.builder().constant(data)
+        value = self._store(name, data, id(array))
         self._captured[id(array)] = array, data, value
         return value
+
+    def is_named_transpose(self, array: Array) -> bool:
+        return id(array.base) in self._names and _is_transposed_base(array)
+
+    def _store(self, name: str | None, data: Array, identity: int) -> ir.Value:
+        return scope.builder().weight(name, data) if name else scope.builder().constant(data)
+
+    def notice(self, outsider: object) -> None:
+        """The function computes with an eager tensor, an array or a scalar of NumPy's."""
+
+    def notice_reading(self, tensor: object) -> None:
+        """The function looks at an eager tensor's data."""
+
+    def random_key(self) -> ir.Value | None:
+        """The key of the next draw, unless the program has a generator of its own."""
+        return None
 
     def naming(self) -> Naming:
         """What NumPy computed from a named array would go stale if a checkpoint changed that."""
@@ -77,28 +95,35 @@ def is_active() -> bool:
     return _CURRENT.get(None) is not None
 
 
+def active() -> Recording | None:
+    return _CURRENT.get(None)
+
+
 def current() -> Recording:
-    try:
-        return _CURRENT.get()
-    except LookupError:
-        raise Error("tensors exist only inside a function given to oarlock.compile") from None
+    return _CURRENT.get()
+
+
+def _calling_line(name: str) -> Source:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith((_PACKAGE, contextlib.__file__)):
+        frame = frame.f_back
+    return Source(frame.f_code.co_name, name, frame.f_code.co_filename, frame.f_lineno)
+
+
+def refusal(name: str, problem: object) -> Exception:
+    """It names the user's line. Outside a trace, nothing else would make it a public error."""
+    return (CompileError if is_active() else Error)(f"{_calling_line(name)}: {problem}")
+
+
+def refuse(name: str, problem: str) -> NoReturn:
+    raise refusal(name, problem)
 
 
 @contextlib.contextmanager
 def operation(name: str) -> Iterator[None]:
     """Gives the ops that are built, or the refusal, the line of the user's that called."""
-    current()
-    frame: FrameType = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    source = Source(frame.f_code.co_name, name, frame.f_code.co_filename, frame.f_lineno)
     try:
-        with source.location():
+        with _calling_line(name).location() if is_active() else contextlib.nullcontext():
             yield
     except CompileError as error:
-        raise CompileError(f"{source}: {error}") from None
-
-
-def refuse(name: str, problem: str) -> NoReturn:
-    with operation(name):
-        raise CompileError(problem)
+        raise refusal(name, error) from None

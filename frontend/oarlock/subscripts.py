@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from mlir import ir
 
+from oarlock.conversions import Convertible
 from oarlock.functional import scope, views
 from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size, Symbolic
-from oarlock_dialects.tensors import dtype, rank
+
+_Index = Convertible | np.ndarray
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Subscript:
     # Integers, slices and None, with a whole slice in the place of each index tensor.
     basic: Sequence[Any]
     # For each axis of the view that `basic` gives: its index tensor, or None. Empty without any.
-    indices: Sequence[ir.Value | None]
+    indices: Sequence[Any]
 
     @staticmethod
     def parse(items: Sequence[Any], axis_count: int) -> Subscript:
@@ -30,9 +33,9 @@ class Subscript:
         if spare < 0 or sum(item is ... for item in items) > 1:
             raise CompileError(f"too many indices for a tensor of rank {axis_count}")
         basic: list[Any] = []
-        indices: list[ir.Value | None] = []
+        indices: list[Any] = []
         for item in items:
-            if isinstance(item, ir.Value):
+            if isinstance(item, _Index):
                 basic += [slice(None)] * _axes_taken(item)
                 indices.append(item)
             else:
@@ -43,29 +46,35 @@ class Subscript:
             indices.pop()
         return Subscript(basic, indices)
 
-    def view(self, value: ir.Value) -> ir.Value:
-        axis = 0
-        for item in self.basic:
-            if item is None:
-                value = views.unsqueeze(value, axis)
-            elif isinstance(item, slice):
-                value = _slice(value, axis, item)
-            else:
-                value = views.select(value, axis, item)
-                continue
-            axis += 1
-        return value
+    @property
+    def keeps_order(self) -> bool:
+        steps = (item.step for item in self.basic if isinstance(item, slice))
+        return all(step is None or step > 0 for step in steps)
+
+
+def basic_view(value: ir.Value, items: Sequence[Any]) -> ir.Value:
+    axis = 0
+    for item in items:
+        if item is None:
+            value = views.unsqueeze(value, axis)
+        elif isinstance(item, slice):
+            value = _slice(value, axis, item)
+        else:
+            value = views.select(value, axis, item)
+            continue
+        axis += 1
+    return value
 
 
 def _axes_taken(item: object) -> int:
-    if isinstance(item, ir.Value):
-        return rank(item) if dtype(item) == BOOL else 1
+    if isinstance(item, _Index):
+        return item.ndim if item.dtype == BOOL else 1
     if item is None or item is ...:
         return 0
     parts = [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
     for part in parts:
         if isinstance(part, bool) or not isinstance(part, int | Symbolic | None):
-            kind = "tensor" if isinstance(part, ir.Value) else type(part).__name__
+            kind = "tensor" if isinstance(part, _Index) else type(part).__name__
             raise CompileError(f"expected an integer in the subscript, but got a {kind}")
     return 1
 

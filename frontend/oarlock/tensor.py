@@ -1,70 +1,105 @@
-"""The tensors that a traced function computes with."""
+"""Tensors, which compute at once, or add to the program while a function is traced."""
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 from mlir import ir
 from numpy.typing import DTypeLike
 
-from oarlock import recording
-from oarlock.functional import arithmetic, indexing, products, reductions, scope, views
-from oarlock.functional.promotion import category, convert
-from oarlock.subscripts import Subscript
+from oarlock import conversions, eager, recording, writes
+from oarlock.aliases import with_aliases
+from oarlock.dynamic_size import DynamicSize, public_size
+from oarlock.eager import Held
+from oarlock.functional import arithmetic, complexes, indexing, products, reductions, views
+from oarlock.functional.promotion import Computed, category
+from oarlock.routines import Builder
+from oarlock.subscripts import Subscript, basic_view
+from oarlock.varying import Varying, pinned
 from oarlock_dialects import ops, sizes, tensors
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.sizes import Size, Symbolic
+from oarlock_runtime import Error
 
-P = ParamSpec("P")
-R = TypeVar("R")
-View = Callable[[ir.Value], ir.Value]
 Axes = int | Sequence[int] | None
+Length = int | DynamicSize
 
-_ALIASES = {"dim": "axis", "keepdim": "keepdims", "correction": "ddof"}
+
+def _plain(item: Any, on_data: Callable[[Any], Any]) -> Any:
+    if isinstance(item, _DATA):
+        return on_data(item)
+    if isinstance(item, list | tuple):
+        return [_plain(entry, on_data) for entry in item]
+    if isinstance(item, slice):
+        return slice(*_plain((item.start, item.stop, item.step), on_data))
+    item = pinned(item)
+    if isinstance(item, np.generic):
+        if trace := recording.active():
+            trace.notice(item)
+        return item.item()
+    return item._size if isinstance(item, DynamicSize) else item
 
 
-def with_aliases(function: Callable[P, R]) -> Callable[P, R]:
-    """Lets a function take PyTorch's names for its keyword arguments too."""
+def _held(item: Tensor | Array) -> Any:
+    return item._read() if isinstance(item, Tensor) else item
 
-    @functools.wraps(function)
-    def renamed(*args: P.args, **kwargs: P.kwargs) -> R:
-        for alias in _ALIASES.keys() & kwargs.keys():
-            if _ALIASES[alias] in kwargs:
-                raise TypeError(f"{function.__name__}() got both {alias} and {_ALIASES[alias]}")
-            kwargs[_ALIASES[alias]] = kwargs.pop(alias)
-        return function(*args, **kwargs)
 
-    return renamed
+def _in_program(item: Tensor | Array) -> ir.Value:
+    value = _held(item)
+    if isinstance(value, ir.Value):
+        return value
+    trace = recording.current()
+    trace.notice(item)
+    return trace.capture(value.data if isinstance(value, Held) else value)
 
 
 def unwrap(item: Any) -> Any:
-    """An argument of a tensor function, as the op builders take it."""
-    if isinstance(item, Tensor):
-        return item._read()
-    if isinstance(item, DynamicSize):
-        return item._size
-    if isinstance(item, np.ndarray):
-        return recording.current().capture(item)
-    if isinstance(item, np.generic):
-        return item.item()
-    if isinstance(item, slice):
-        return slice(*map(unwrap, (item.start, item.stop, item.step)))
-    return list(map(unwrap, item)) if isinstance(item, list | tuple) else item
+    """An argument of a tensor function in a trace, as the op builders take it."""
+    return _plain(item, _in_program)
 
 
-def apply(name: str, build: Callable[..., ir.Value], *args: Any, tensor_count: int = 1) -> Tensor:
-    """A new tensor from an op builder, whose first `tensor_count` arguments must be tensors."""
-    with recording.operation(name):
-        operands = unwrap(args)
-        for operand in operands[:tensor_count]:
-            if not isinstance(operand, ir.Value):
-                raise CompileError(f"expected a tensor, but got a {type(operand).__name__}")
-        return Tensor(build(*operands))
+def _unwrap_number(item: Any) -> Any:
+    value = item._as_input() if type(item) is Varying else None
+    return unwrap(item) if value is None else Computed(value)
+
+
+def apply_all(
+    name: str, build: Builder, *args: Any, tensor_count: int = 1, numbers_as_data: bool = False
+) -> list[Any]:
+    """A tensor for each result of an op builder, whose first `tensor_count` arguments are tensors.
+
+    Eager calls are quick only if `build` is the same object each time. `numbers_as_data` says
+    that it takes a `Computed` for any number among `args`, to the same effect.
+    """
+    for item in args[:tensor_count]:
+        if not isinstance(item, _DATA):
+            recording.refuse(name, f"expected a tensor, but got a {item.__class__.__name__}")
+    if recording.is_active():
+        with recording.operation(name):
+            built = build(*map(_unwrap_number if numbers_as_data else unwrap, args))
+        results = built if isinstance(built, list | tuple) else [built]
+    else:
+        try:
+            results = eager.call(name, build, _plain(args, _held), numbers_as_data)
+        except CompileError as error:
+            raise recording.refusal(name, error) from None
+    return [None if result is None else Tensor(result) for result in results]
+
+
+def apply(
+    name: str, build: Builder, *args: Any, tensor_count: int = 1, numbers_as_data: bool = False
+) -> Tensor:
+    """As `apply_all`, for a builder of one result."""
+    result: Tensor
+    (result,) = apply_all(
+        name, build, *args, tensor_count=tensor_count, numbers_as_data=numbers_as_data
+    )
+    return result
 
 
 def _binary(name: str, build: arithmetic.Binary) -> tuple[Callable[[Any, TensorLike], Tensor], ...]:
@@ -72,20 +107,22 @@ def _binary(name: str, build: arithmetic.Binary) -> tuple[Callable[[Any, TensorL
     tensor_count = 2 if build is products.matmul else 0
 
     def forward(left: Any, right: Any) -> Tensor:
-        return apply(name, build, left, right, tensor_count=tensor_count)
+        # A constant exponent chooses how a power is computed.
+        as_data = build is not arithmetic.power or isinstance(right, _DATA)
+        return apply(name, build, left, right, tensor_count=tensor_count, numbers_as_data=as_data)
 
     def in_place(target: Tensor, other: TensorLike) -> Tensor:
         result = forward(target, other)
-        with recording.operation(name):
-            if category(result.dtype) > category(target.dtype):
-                raise CompileError(f"cannot write {result.dtype} into a tensor of {target.dtype}")
-            target._write(result._read())
+        if category(result.dtype) > category(target.dtype):
+            recording.refuse(name, f"cannot write {result.dtype} into a tensor of {target.dtype}")
+        target._write(name, result)
         return target
 
+    conversions.OPERATORS[name] = forward
     return forward, lambda right, left: forward(left, right), in_place
 
 
-def _reduction(name: str, build: Callable[..., ir.Value], summary: str) -> Callable[..., Tensor]:
+def _reduction(name: str, build: Builder, summary: str) -> Callable[..., Tensor]:
     def reduction(x: Tensor | Array, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return apply(name, build, x, axis, keepdims)
 
@@ -94,68 +131,135 @@ def _reduction(name: str, build: Callable[..., ir.Value], summary: str) -> Calla
     return with_aliases(reduction)
 
 
-class Tensor:
-    """A value inside a function that is being compiled. It has a shape and a dtype, but no data.
+def _spread(name: str, build: Builder) -> Callable[..., Tensor]:
+    def spread(
+        x: Tensor | Array, /, axis: Axes = None, *, keepdims: bool = False, ddof: float = 0
+    ) -> Tensor:
+        """The divisor is the count less `ddof`, which is 0 by default, as in NumPy."""
+        return apply(name, build, x, axis, keepdims, ddof)
 
-    As in NumPy, slices, transposes and reshapes are views, and a write shows in all of them.
+    spread.__name__ = spread.__qualname__ = name
+    return with_aliases(spread)
+
+
+def listed(items: Sequence[Any]) -> Any:
+    """What a function got either one by one, or as one sequence."""
+    return items[0] if len(items) == 1 and isinstance(items[0], Sequence | None) else items
+
+
+def identity(value: ir.Value) -> ir.Value:
+    return value
+
+
+class Tensor(conversions.Convertible):
+    """An array that Oarlock computes with. `oarlock.asarray` makes one.
+
+    It is eager, and has its elements, except in a function that is being compiled. As in NumPy,
+    slices, transposes and reshapes are views, and a write shows in all of them.
     """
 
-    # Makes `array + tensor` call the tensor's operator.
-    __array_ufunc__ = None
+    # A view has the tensor that owns the elements, that one's value when the view's was found,
+    # and the steps from that one to this.
+    _base: Tensor | None = None
+    _base_value: Any = None
+    _steps: tuple[writes.Step, ...] = ()
+    _is_strided = False
+    # NumPy copies some reshapes of strided views, and not others.
+    _may_be_copy = False
+    _recording: recording.Recording | None = None
 
-    def __init__(self, value: ir.Value) -> None:
-        self._recording = recording.current()
-        self._value = value
-        # A view has the tensor that owns the elements, and the steps from that one to this.
-        self._owner = self
-        self._steps: tuple[View, ...] = ()
-        self._owner_value = value
-        self._is_strided = False
-        # NumPy copies some reshapes of strided views, and not others.
-        self._may_be_copy = False
+    def __init__(self, value: ir.Value | Held) -> None:
+        self._value: Any = value
+        self._shape: sizes.Shape
+        if isinstance(value, Held):
+            self._shape, self._dtype = value.data.shape, value.data.dtype
+        elif isinstance(value, ir.Value):
+            self._recording = recording.current()
+            self._shape, self._dtype = tensors.shape(value), tensors.dtype(value)
+        else:
+            raise Error("make a tensor with oarlock.asarray")
 
     @property
-    def shape(self) -> tuple[int | DynamicSize, ...]:
-        return tuple(map(_public_size, tensors.shape(self._value)))
+    def shape(self) -> tuple[Length, ...]:
+        return tuple(map(public_size, self._shape))
 
     @property
     def dtype(self) -> DType:
-        return tensors.dtype(self._value)
+        return self._dtype
 
     @property
     def ndim(self) -> int:
-        return tensors.rank(self._value)
+        return len(self._shape)
+
+    @property
+    def size(self) -> Length:
+        return public_size(
+            sizes.product(self._shape) if self._recording else math.prod(self._shape)
+        )
 
     def __repr__(self) -> str:
-        return f"Tensor({sizes.format_shape(tensors.shape(self._value))}, {self.dtype})"
+        if self._recording:
+            return f"Tensor({sizes.format_shape(self._shape)}, {self.dtype})"
+        return conversions.describe(self._data())
 
-    def _read(self) -> ir.Value:
-        if self._recording is not recording.current():
-            raise CompileError("this tensor belongs to an earlier compilation")
-        if self._steps and self._owner_value != self._owner._value:
-            self._owner_value = self._owner._value
-            self._value = self._replay(self._owner_value)
+    @property
+    def _owner(self) -> Tensor:
+        return self if self._base is None else self._base
+
+    def _read(self) -> Any:
+        """An `ir.Value` of the trace in progress, or else what an eager tensor holds."""
+        if self._recording and self._recording is not recording.active():
+            raise CompileError(
+                "this tensor was made while a function was compiled, and has no data outside it; "
+                "return it from that function"
+            )
+        if self._base is not None and self._base_value is not self._base._value:
+            self._require_certain_view()
+            whole = self._base._value
+            if self._recording:
+                self._value = writes.replayed(whole, self._steps)
+            else:
+                (self._value,) = eager.call("view", writes.replayed, unwrap([whole, self._steps]))
+            self._base_value = whole
         return self._value
 
-    def _write(self, value: Any) -> None:
-        value = convert(value, self.dtype, tensors.shape(self._read()))
-        if self._steps:
-            whole = self._owner._value
-            offsets = self._replay(indexing.flat_positions(tensors.shape(whole)))
-            value = indexing.replace_view(whole, value, offsets)
-        self._owner._value = value
+    def _data(self, for_numpy: str | None = None) -> Array:
+        with recording.operation(f"numpy.{for_numpy}" if for_numpy else "conversion"):
+            held = self._read()
+            if self._recording:
+                raise CompileError(
+                    "a tensor has no data while it is compiled; use Oarlock's functions on it, "
+                    "and oarlock.where or oarlock.cond in the place of `if`"
+                )
+            if for_numpy and held.is_differentiated:
+                raise CompileError(
+                    "NumPy would lose the derivative; use Oarlock's functions, or numpy() first"
+                )
+        if trace := recording.active():
+            trace.notice_reading(self)
+        data: Array = held.data
+        return data
 
-    def _replay(self, value: ir.Value) -> ir.Value:
+    def _require_certain_view(self) -> None:
         if self._may_be_copy:
             raise CompileError("a write involves a reshape of a strided view; call copy() first")
-        return functools.reduce(lambda source, step: step(source), self._steps, value)
 
-    def _view(self, name: str, build: Callable[..., ir.Value], *args: Any) -> Tensor:
+    def _write(self, name: str, value: Tensor) -> None:
+        owner = self._owner
+        with recording.operation(name):
+            self._require_certain_view()
+            if recording.is_active() and not owner._recording:
+                raise CompileError(
+                    "a compiled function cannot write to a tensor that it captures; "
+                    "pass that as an argument"
+                )
+        owner._value = apply(name, writes.written, owner, value, self._steps)._value
+
+    def _view(self, name: str, build: Builder, *args: Any) -> Tensor:
         view = apply(name, build, self, *args)
-        settings = unwrap(args)
-        view._owner, view._owner_value = self._owner, self._owner._value
-        view._steps = (*self._steps, lambda value: build(value, *settings))
-        view._is_strided = self._is_strided or build is not views.reshape
+        view._base, view._base_value = self._owner, self._owner._value
+        view._steps = (*self._steps, (build, unwrap(args)))
+        view._is_strided = self._is_strided or build not in _RESHAPES
         view._may_be_copy = self._may_be_copy or (self._is_strided and build is views.reshape)
         return view
 
@@ -163,40 +267,38 @@ class Tensor:
         items = key if isinstance(key, tuple) else (key,)
         arrays = [np.array(item) if isinstance(item, list | tuple) else item for item in items]
         with recording.operation("index"):
-            return Subscript.parse(unwrap(arrays), self.ndim)
+            return Subscript.parse(_plain(arrays, identity), self.ndim)
 
     def __getitem__(self, key: Any) -> Tensor:
         subscript = self._subscript(key)
-        view = self._view("index", subscript.view)
+        view = self._view("index", basic_view, subscript.basic)
         return (
             apply("index", indexing.index, view, subscript.indices) if subscript.indices else view
         )
 
     def __setitem__(self, key: Any, value: TensorLike) -> None:
         subscript = self._subscript(key)
-        view = self._view("assign", subscript.view)
-        with recording.operation("assign"):
-            new = convert(unwrap(value), self.dtype)
-            if subscript.indices:
-                new = indexing.index_put(view._read(), subscript.indices, new)
-            (self if view._read() == self._read() else view)._write(new)
+        view = self._view("assign", basic_view, subscript.basic)
+        new = apply("assign", writes.assigned, view, subscript.indices, value, numbers_as_data=True)
+        is_whole = view._shape == self._shape and subscript.keeps_order
+        (self if is_whole else view)._write("assign", new)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self._shape:
             raise TypeError("a 0-d tensor has no length")
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def _refuse_data(self, *_: object, **__: object) -> NoReturn:
-        recording.refuse(
-            "conversion",
-            "a tensor has no data while it is compiled; use Oarlock's functions on it, "
-            "and oarlock.where in the place of `if`",
-        )
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (Held(self._data()),)
 
-    __bool__ = __int__ = __float__ = __index__ = __array__ = _refuse_data
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
+    def __deepcopy__(self, _: object) -> Tensor:
+        return self.copy()
 
     __add__, __radd__, __iadd__ = _binary("add", arithmetic.add)
     __sub__, __rsub__, __isub__ = _binary("subtract", arithmetic.sub)
@@ -206,9 +308,9 @@ class Tensor:
     __mod__, __rmod__, __imod__ = _binary("remainder", arithmetic.remainder)
     __pow__, __rpow__, __ipow__ = _binary("power", arithmetic.power)
     __matmul__, __rmatmul__, __imatmul__ = _binary("matmul", products.matmul)
-    __and__, __rand__, __iand__ = _binary("and", arithmetic.bitwise_and)
-    __or__, __ror__, __ior__ = _binary("or", arithmetic.bitwise_or)
-    __xor__, __rxor__, __ixor__ = _binary("xor", arithmetic.bitwise_xor)
+    __and__, __rand__, __iand__ = _binary("bitwise_and", arithmetic.bitwise_and)
+    __or__, __ror__, __ior__ = _binary("bitwise_or", arithmetic.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _binary("bitwise_xor", arithmetic.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _binary("left_shift", arithmetic.shift_left)
     __rshift__, __rrshift__, __irshift__ = _binary("right_shift", arithmetic.shift_right)
     __lt__ = _binary("less", arithmetic.lt)[0]
@@ -221,6 +323,9 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return apply("negative", arithmetic.neg, self)
 
+    def __pos__(self) -> Tensor:
+        return self.copy()
+
     def __abs__(self) -> Tensor:
         return apply("abs", arithmetic.absolute, self)
 
@@ -228,21 +333,26 @@ class Tensor:
         return apply("invert", arithmetic.invert, self)
 
     def copy(self) -> Tensor:
-        return apply("copy", lambda value: value, self)
+        result = apply("copy", identity, self)
+        if not result._recording:
+            # DLPack lends the memory out, and a slice's would keep the whole alive.
+            result._value.data = result._value.data.copy()
+        return result
 
     def astype(self, dtype: DTypeLike) -> Tensor:
         return apply("astype", ops.cast, self, np.dtype(dtype))
 
-    def reshape(self, *shape: int | DynamicSize | Sequence[int | DynamicSize]) -> Tensor:
+    def reshape(self, *shape: Length | Sequence[Length]) -> Tensor:
         """Takes the sizes one by one, or as a sequence. One may be -1."""
-        is_sequence = len(shape) == 1 and isinstance(shape[0], Sequence)
-        return self._view("reshape", views.reshape, shape[0] if is_sequence else shape)
+        return self._view("reshape", views.reshape, listed(shape))
 
-    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+    def flatten(self) -> Tensor:
+        """A copy with one axis."""
+        return apply("flatten", views.flatten, self)
+
+    def transpose(self, *axes: Axes) -> Tensor:
         """Permutes the axes, by default into reverse order."""
-        return self._view(
-            "transpose", views.permute, range(self.ndim)[::-1] if axes is None else axes
-        )
+        return self._view("transpose", views.permute, listed(axes) or range(self.ndim)[::-1])
 
     def swapaxes(self, first: int, second: int, /) -> Tensor:
         return self._view("swapaxes", views.swap_axes, first, second)
@@ -260,9 +370,21 @@ class Tensor:
     def mT(self) -> Tensor:
         return self.swapaxes(-1, -2)
 
+    @property
+    def real(self) -> Tensor:
+        return apply("real", complexes.real, self)
+
+    @property
+    def imag(self) -> Tensor:
+        return apply("imag", complexes.imag, self)
+
+    def conj(self) -> Tensor:
+        return apply("conj", complexes.conj, self)
+
     sum = _reduction("sum", reductions.total, "Integers and bools add up as int64.")
     prod = _reduction("prod", reductions.product, "Integers and bools multiply as int64.")
     mean = _reduction("mean", reductions.mean, "The mean of nothing is NaN.")
+    var, std = _spread("var", reductions.variance), _spread("std", reductions.deviation)
     any = _reduction("any", reductions.any_true, "Whether any element is not zero.")
     all = _reduction("all", reductions.all_true, "Whether no element is zero.")
     max = _reduction("max", functools.partial(reductions.extreme, "max"), "NaN if any element is.")
@@ -275,78 +397,7 @@ class Tensor:
     )
 
 
-def _public_size(size: Size) -> int | DynamicSize:
-    return size if isinstance(size, int) else DynamicSize(size)
-
-
-def _size_operator(
-    on_sizes: Callable[[Size, Size], Size] | None, name: str, on_numbers: arithmetic.Binary
-) -> tuple[Callable[[Any, Any], Any], ...]:
-    """An operator and its reflection. With integers it gives a size, if `on_sizes` can."""
-
-    def forward(left: Any, right: Any) -> Any:
-        if on_sizes and all(isinstance(x, int | np.integer | DynamicSize) for x in (left, right)):
-            with recording.operation(name):
-                return _public_size(on_sizes(unwrap(left), unwrap(right)))
-        return apply(name, on_numbers, left, right, tensor_count=0)
-
-    return forward, lambda right, left: forward(left, right)
-
-
-def _size_comparison(test: Callable[[int, int], bool]) -> Callable[[DynamicSize, Any], Any]:
-    """It has an answer only if that is the same over the whole range."""
-
-    def compare(size: DynamicSize, other: Any) -> Any:
-        if not isinstance(other, int | np.integer | DynamicSize):
-            return NotImplemented
-        with recording.operation("comparison"):
-            gap = size._size - unwrap(other)
-            answer = test(scope.builder().ranges.example(gap), 0)
-            scope.require(
-                sizes.names(gap),
-                lambda values: test(sizes.evaluate(gap, values), 0) == answer,
-                f"comparing {size} with {other} has another outcome",
-            )
-        return answer
-
-    return compare
-
-
-class DynamicSize:
-    """An entry of `Tensor.shape` that changes from call to call.
-
-    With integers, `+ - * // %` give another size. Any other arithmetic gives a 0-d tensor.
-    """
-
-    __array_ufunc__ = None
-
-    def __init__(self, size: Symbolic) -> None:
-        self._size = size
-
-    def __repr__(self) -> str:
-        return str(self._size)
-
-    def __neg__(self) -> Any:
-        return _public_size(-self._size)
-
-    def __bool__(self) -> bool:
-        return bool(self != 0)
-
-    def __index__(self) -> NoReturn:
-        recording.refuse(
-            "conversion", f"the size {self} is dynamic, so it cannot be a Python number"
-        )
-
-    __add__, __radd__ = _size_operator(operator.add, "add", arithmetic.add)
-    __sub__, __rsub__ = _size_operator(operator.sub, "subtract", arithmetic.sub)
-    __mul__, __rmul__ = _size_operator(operator.mul, "multiply", arithmetic.mul)
-    __floordiv__, __rfloordiv__ = _size_operator(scope.quotient, "divide", arithmetic.floor_divide)
-    __mod__, __rmod__ = _size_operator(scope.modulo, "remainder", arithmetic.remainder)
-    __truediv__, __rtruediv__ = _size_operator(None, "divide", arithmetic.div)
-    __pow__, __rpow__ = _size_operator(None, "power", arithmetic.power)
-    __lt__, __le__ = _size_comparison(operator.lt), _size_comparison(operator.le)
-    __gt__, __ge__ = _size_comparison(operator.gt), _size_comparison(operator.ge)
-    __eq__, __ne__ = _size_comparison(operator.eq), _size_comparison(operator.ne)
-
-
-TensorLike = Tensor | Array | DynamicSize | bool | int | float
+_RESHAPES = (views.reshape, views.squeeze, views.unsqueeze)
+_DATA = (Tensor, np.ndarray)
+Data = Tensor | Array
+TensorLike = Tensor | Array | DynamicSize | bool | int | float | complex

@@ -12,10 +12,11 @@ import numpy as np
 
 from oarlock import recording, signature
 from oarlock.dimensions import DerivedDim, Dim, as_derived, legal_name
+from oarlock.dynamic_size import DynamicSize
 from oarlock.functional import scope
-from oarlock.functions import asarray
+from oarlock.functions.creation import asarray
 from oarlock.signature import Flattening, Tree
-from oarlock.tensor import DynamicSize, Tensor, unwrap
+from oarlock.tensor import Tensor, unwrap
 from oarlock_dialects import ops, sizes
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
@@ -32,9 +33,11 @@ def trace(
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
 ) -> Program:
-    """The examples are NumPy arrays and constants, nested in tuples, lists and dicts."""
+    """The examples are arrays, eager tensors and constants, nested in tuples, lists and dicts."""
     parameters = signature.bind(function, args, kwargs or {})
-    examples: Flattening[Array] = Flattening(lambda leaf: isinstance(leaf, np.ndarray | np.generic))
+    examples: Flattening[Array] = Flattening(
+        lambda leaf: isinstance(leaf, Tensor | np.ndarray | np.generic)
+    )
     described = examples.parameters(parameters)
     declared = dict(_declared_axes(described, dynamic_shapes, list(kwargs or {})))
     weights = dict(_named_arrays(_variables(function)))
@@ -43,7 +46,7 @@ def trace(
         dimensions = _Dimensions()
         values = {}
         for name, example in examples.tensors.items():
-            shape = dimensions.shape(name, example.shape, declared.get(name))
+            shape = dimensions.shape(name, np.asarray(example).shape, declared.get(name))
             try:
                 values[name] = builder.input(name, shape, example.dtype)
             except CompileError as error:
@@ -170,6 +173,12 @@ def _variables(function: Any) -> dict[str, Any]:
     """What a function can see: its closure, its globals, its bound arguments or its object."""
     if isinstance(function, functools.partial):
         return {**_variables(function.func), **function.keywords}
+    if hasattr(function, "__wrapped__"):
+        return {**_variables(function.__wrapped__), **_own_variables(function)}
+    return _own_variables(function)
+
+
+def _own_variables(function: Any) -> dict[str, Any]:
     if inspect.isfunction(function):
         seen = inspect.getclosurevars(function)
         return {**seen.globals, **seen.nonlocals}
@@ -179,6 +188,8 @@ def _variables(function: Any) -> dict[str, Any]:
 def _named_arrays(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Array]]:
     if isinstance(value, np.ndarray):
         yield path, value
+    elif isinstance(value, Tensor) and not value._recording:
+        yield path, value._data()
     elif isinstance(value, dict | list | tuple) and depth < _MAX_NESTING:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _named_arrays(item, f"{path}.{key}" if path else str(key), depth + 1)

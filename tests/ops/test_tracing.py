@@ -1,5 +1,6 @@
 """The tracer, against NumPy. This file must run without torch: the last test sees to that."""
 
+import importlib
 import subprocess
 import sys
 
@@ -8,7 +9,6 @@ import pytest
 from backends import BACKENDS, assert_same, interpret
 
 import oarlock as ok
-from oarlock import functions
 from oarlock.tracing import trace
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
@@ -221,11 +221,11 @@ def _add_floats_to_integers(x):
         (lambda x: np.asarray(x), "has no data"),
         (lambda x: x if x.shape[0] > 2 else -x, "comparing n with 2 has another outcome"),
         (lambda x: list(x), "the size n is dynamic"),
-        (lambda x: x + "1", "expected a tensor or a real number"),
+        (lambda x: x + "1", "expected a tensor or a number"),
         (lambda x: ok.softmax([1.0]), "expected a tensor, but got a list"),
         (lambda x: ok.pad(x, [(1, 1)]), "1 pair"),
         (lambda x: ok.einsum("ij->k", x), "unknown label"),
-        (lambda x: x * np.ones(4, np.complex64), "complex64 is not supported"),
+        (lambda x: x * np.ones(4, np.longdouble), r"dtype float\d+ is not supported"),
         (lambda x: {x.ndim: object()}, "holds a object"),
         (_write_through_an_uncertain_view, r"call copy\(\) first"),
         (_add_floats_to_integers, "cannot write float32 into a tensor of int32"),
@@ -256,21 +256,24 @@ def test_bad_dynamic_shapes(shapes, message):
 def test_tensors_end_with_their_trace():
     kept = []
     trace(lambda x: kept.append(x), [normal(2)], {}, None)
-    with pytest.raises(ok.Error, match="only inside a function"):
+    with pytest.raises(ok.Error, match="was made while a function was compiled"):
         kept[0] + 1
-    with pytest.raises(CompileError, match="earlier compilation"):
+    with pytest.raises(CompileError, match="was made while a function was compiled"):
         trace(lambda x: x + kept[0], [normal(2)], {}, None)
 
 
-def test_the_package_exports_every_function():
+@pytest.mark.parametrize("name", ok._FUNCTIONS)
+def test_the_package_exports_every_function(name):
+    module = importlib.import_module(f"oarlock.functions.{name}")
     defined = {
         name
-        for name, value in vars(functions).items()
-        if getattr(value, "__module__", "") in ("oarlock.functions", "oarlock.tensor")
+        for name, value in vars(module).items()
+        if getattr(value, "__module__", "") in (module.__name__, "oarlock.tensor")
         and name.islower()
         and name[0] != "_"
     }
-    assert defined - {"apply", "unwrap", "with_aliases"} == set(ok._FUNCTIONS)
+    helpers = {"apply", "apply_all", "as_data", "as_shape", "listed"}
+    assert defined - helpers == set(ok._FUNCTIONS[name])
 
 
 def test_all_of_this_runs_without_torch():
