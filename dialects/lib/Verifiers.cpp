@@ -265,8 +265,8 @@ LogicalResult RotaryOp::verify() {
                            "needs a last axis of static, even size, but got ", text(input)));
 }
 
-// What oar.attention and oar.flash have in common.
-template <typename Op> static bool attends(Op op, bool isPartial, bool hasCodes = false) {
+// What attention, its gradient and their tiled forms have in common.
+template <typename Op> static bool attends(Op op, bool isWide, bool hasCodes = false) {
   Rules rules{op};
   Shape query = shape(op.getQuery()), key = shape(op.getKey()), value = shape(op.getValue());
   if (!rules.require(query.size() >= 2 && key.size() >= 2 && value.size() >= 2,
@@ -280,25 +280,73 @@ template <typename Op> static bool attends(Op op, bool isPartial, bool hasCodes 
          rules.hasShape("values", op.getValue(), withMatrix(query, keys, value.back())) &&
          (!op.getBias() || rules.hasShape("a bias", op.getBias(), scores)) &&
          (!op.getMask() || rules.hasShape("a mask", op.getMask(), scores)) &&
+         (!op.getKeep() || rules.hasShape("weights to keep", op.getKeep(), scores)) &&
          rules.require(softcap > 0 && std::isfinite(softcap), "needs a positive, finite softcap") &&
-         rules.require(!isPartial || op.getType().getElementTypeBitWidth() >= 32,
-                       "needs a wide type for a partial result");
+         rules.require(!isWide || op.getType().getElementTypeBitWidth() >= 32,
+                       "needs a wide type for a partial result, statistics or scores");
+}
+
+template <typename Op> static bool hasMaskForFill(Op op) {
+  Rules rules{op};
+  return !op.getFill() || (rules.require(bool(op.getMask()), "needs a mask for its fill") &&
+                           rules.hasShape("a fill", op.getFill(), shape(op.getMask())));
+}
+
+template <typename Op> static bool hasCotangent(Op op) {
+  Rules rules{op};
+  Shape query = shape(op.getQuery());
+  Size queries = query.end()[-2], width = shape(op.getValue()).back();
+  return rules.multiplies({op.getQuery(), op.getCotangent()}) &&
+         rules.hasShape("a cotangent", op.getCotangent(), withMatrix(query, queries, width)) &&
+         rules.hasShape("a baseline", op.getBaseline(), withMatrix(query, queries, 1));
+}
+
+template <typename Op> static Shape gradientShape(Op op) {
+  Shape query = shape(op.getQuery()), key = shape(op.getKey());
+  if (op.getBy() == "scores")
+    return withMatrix(query, query.end()[-2], key.end()[-2]);
+  return op.getBy() == "query" ? query : op.getBy() == "key" ? key : shape(op.getValue());
+}
+
+// `plain` is the result's shape with no order and no parts.
+template <typename Op> static bool isTiled(Op op, const Shape &plain) {
+  Rules rules{op};
+  Shape query = shape(op.getQuery()), result;
+  ArrayRef<int64_t> order = op.getOrder();
+  std::vector<int64_t> axes(query.size() - 1);
+  std::iota(axes.begin(), axes.end(), 0);
+  if (!rules.require(std::is_permutation(axes.begin(), axes.end(), order.begin(), order.end()),
+                     "needs an order of ", axes.size(), " axes, but got ", text(order)))
+    return false;
+  if (op.getPartsAttr())
+    result.push_back(op.getPartsAttr().getSizes()[0]);
+  for (int64_t axis : order)
+    result.push_back(plain[axis]);
+  result.push_back(plain.back());
+  auto tilesOf = [](Value rows) { return Size::floorDiv(shape(rows).end()[-2] + 63, 64); };
+  Shape tiles = withMatrix(query, tilesOf(op.getQuery()), tilesOf(op.getKey()));
+  return rules.gives(result) &&
+         rules.require(query.back().constant() && shape(op.getValue()).back().constant(),
+                       "needs a static depth and width") &&
+         (!op.getTiles() || rules.hasShape("tiles", op.getTiles(), tiles));
 }
 
 LogicalResult AttentionOp::verify() {
   if (!attends(*this, getPartial()))
     return failure();
-  Rules rules{*this};
   Shape result = shape(getQuery());
   result.back() = shape(getValue()).back() + 2 * getPartial();
-  return success(rules.gives(result) &&
-                 (!getFill() || (rules.require(bool(getMask()), "needs a mask for its fill") &&
-                                 rules.hasShape("a fill", getFill(), shape(getMask())))));
+  return success(Rules{*this}.gives(result) && hasMaskForFill(*this));
+}
+
+LogicalResult AttentionGradientOp::verify() {
+  return success(attends(*this, getBy() == "scores") && hasCotangent(*this) &&
+                 hasMaskForFill(*this) && Rules{*this}.gives(gradientShape(*this)));
 }
 
 LogicalResult FlashOp::verify() {
   bool hasCodes = getQueryScales() || getKeyScales() || getValueScales();
-  if (!attends(*this, bool(getPartsAttr()), hasCodes))
+  if (!attends(*this, getPartsAttr() || getStatistics(), hasCodes))
     return failure();
   Rules rules{*this};
   auto areScaled = [&](Value codes, Value scales) {
@@ -311,24 +359,23 @@ LogicalResult FlashOp::verify() {
   if (hasCodes && !(areScaled(getQuery(), getQueryScales()) &&
                     areScaled(getKey(), getKeyScales()) && areScaled(getValue(), getValueScales())))
     return failure();
-  Shape query = shape(getQuery()), result;
-  std::vector<int64_t> axes(query.size() - 1);
-  std::iota(axes.begin(), axes.end(), 0);
-  if (!rules.require(
-          std::is_permutation(axes.begin(), axes.end(), getOrder().begin(), getOrder().end()),
-          "needs an order of ", axes.size(), " axes, but got ", text(getOrder())))
+  Shape result = shape(getQuery());
+  result.back() = getStatistics() ? 2 : shape(getValue()).back() + 2 * bool(getPartsAttr());
+  return success(rules.require(!getStatistics() || !getPartsAttr(),
+                               "has no parts, since it gives statistics") &&
+                 isTiled(*this, result));
+}
+
+LogicalResult FlashGradientOp::verify() {
+  Rules rules{*this};
+  if (!attends(*this, bool(getPartsAttr())) || !hasCotangent(*this))
     return failure();
-  if (getPartsAttr())
-    result.push_back(getPartsAttr().getSizes()[0]);
-  for (int64_t axis : getOrder())
-    result.push_back(query[axis]);
-  result.push_back(shape(getValue()).back() + 2 * bool(getPartsAttr()));
-  auto tilesOf = [](Value rows) { return Size::floorDiv(shape(rows).end()[-2] + 63, 64); };
-  Shape tiles = withMatrix(query, tilesOf(getQuery()), tilesOf(getKey()));
-  return success(rules.gives(result) &&
-                 rules.require(query.back().constant() && result.back().constant(),
-                               "needs a static depth and width") &&
-                 (!getTiles() || rules.hasShape("tiles", getTiles(), tiles)));
+  Shape rows = shape(getQuery());
+  rows.back() = 2;
+  return success(rules.hasShape("statistics", getStatistics(), rows) &&
+                 rules.require(!getPartsAttr() || getBy() == "query",
+                               "has parts only for the gradient by the query") &&
+                 isTiled(*this, gradientShape(*this)));
 }
 
 LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {

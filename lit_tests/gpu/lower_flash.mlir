@@ -13,7 +13,7 @@ oar.dim n from 1 to 4096 example 128
 // SIMT: vector.fma
 
 // MMA: gpu.func @flash_0_mma_128x64
-// MMA: oar.extern "mma_flash<Factor::bf16, Major::k, Major::k, Major::mn, 128, 64, 128, 128, 1>"
+// MMA: oar.extern "mma_flash<Factor::bf16, Major::k, Major::k, Major::mn, 128, 64, 128, 128, 1, false>"
 // MMA-COUNT-3: oar.extern "copy_async"
 
 // WGMMA: gpu.func @flash_0_wgmma_128x128({{.*}}oar.persistent{{.*}}oar.tensor_maps

@@ -18,6 +18,7 @@ from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION
 from oarlock_compiler.passes.placement import is_fallback, mark_fallback, mark_launch
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import Kind, kind_of
@@ -35,7 +36,7 @@ class RefuseProducts(_AsksBackend):
     name = "refuse-products"
 
     def run(self, program: Program) -> None:
-        found = [op for op in _ops(program) if has_factors(op) or op.name == "oar.attention"]
+        found = [op for op in _ops(program) if has_factors(op) or op.name in attending.FUSED]
         _mark_refused(find_backend(self.target), found)
 
 
@@ -99,7 +100,9 @@ def _mark_refused(backend: Backend, ops: list[ir.Operation]) -> None:
             _place_custom(backend, op)
             continue
         # Attention's mask is judged by the ops that come to read it.
-        operands = list(op.operands)[: 3 if op.name == "oar.attention" else None]
+        operands = list(op.operands)[
+            : attending.factor_count(op) if op.name in attending.FUSED else None
+        ]
         used = map(tensors.dtype, (*operands, *op.results)) if dtypes is not None else ()
         lacking = (f"the chip has no {dtype}" for dtype in used if dtype not in (dtypes or ()))
         if reason := next(lacking, None) or _checked(backend.refuse_op(op)):

@@ -10,10 +10,11 @@ from mlir import ir
 
 from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION, TF32
 from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import GROUPED
+from oarlock_dialects.program import returned
 from oarlock_dialects.sizes import Size
 
-_FLASH = "oar.flash"
 _FLOAT_ARITHMETIC = {
     f"arith.{name}f"
     for name in ("add", "sub", "mul", "div", "rem", "neg", "maximum", "minimum", "maxnum", "minnum")
@@ -52,12 +53,12 @@ def count_work(kernel: ir.Operation) -> Work | None:
             for read in (inner for inner in body if inner.name == "oar.read"):
                 source = read.operands[0]
                 reads[source].append(steps * tensors.dtype(source).itemsize)
-        elif op.name == _FLASH:
-            query, _, value = (tensors.shape(v) for v in list(op.operands)[:3])
-            flops += 2 * sizes.product(query[:-1]) * value[-2] * (query[-1] + value[-1])
+        elif op.name in attending.TILED and op.result == returned(kernel)[-1]:
+            wanted = [attending.result_name(value.owner.operation) for value in returned(kernel)]
+            flops += 2 * attending.multiply_adds(op, wanted)
         elif op.name == GROUPED:
             flops += 2 * tensors.element_count(op.result) * tensors.shape(op.operands[0])[-1]
-        if op.name in (_FLASH, GROUPED) or CONTRACTION in op.attributes:
+        if op.name in (*attending.TILED, GROUPED) or CONTRACTION in op.attributes:
             factors = _factors(op)
     needed = (
         sizes.minimum(sizes.total(reads[argument]), tensors.byte_count(argument))

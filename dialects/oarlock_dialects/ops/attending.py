@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from mlir import ir
 
 from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import F32, Array, DType
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, attributes_of, build, producer, rebuild
 from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.contractions import matmul
@@ -31,16 +32,26 @@ HIDING_BIAS, VISIBLE_SCORE = -60000.0, -15000.0
 # The operands that are multiplied, and their scales if they are codes.
 FACTORS = ("query", "key", "value")
 SCALES = ("query_scales", "key_scales", "value_scales")
+# The operands that are functions of a position.
+TERMS = ("bias", "mask", "fill", "keep")
 
+# The ops as the graph has them, and as a target has kernels for them.
+FUSED = ("oar.attention", "oar.attention_gradient")
+TILED = ("oar.flash", "oar.flash_gradient")
 _OPERANDS = {
-    "oar.attention": (*FACTORS, "bias", "mask", "fill"),
-    "oar.flash": (*FACTORS, "bias", "mask", *SCALES, "tiles"),
+    "oar.attention": (*FACTORS, *TERMS),
+    "oar.attention_gradient": (*FACTORS, "cotangent", "baseline", *TERMS),
+    "oar.flash": (*FACTORS, "bias", "mask", "keep", *SCALES, "tiles"),
+    "oar.flash_gradient": (
+        *(*FACTORS, "cotangent", "baseline", "statistics"),
+        *("bias", "mask", "keep", "tiles"),
+    ),
 }
 _SEGMENTS = "operandSegmentSizes"
 
 
 def operand_names(op: ir.Operation) -> list[str]:
-    """Of the operands that an `oar.attention` or `oar.flash` has."""
+    """Of the operands that an op of `FUSED` or `TILED` has."""
     counts = op.attributes[_SEGMENTS]
     return [name for name, count in zip(_OPERANDS[op.name], counts, strict=True) if count]
 
@@ -51,20 +62,52 @@ def named_operands(op: ir.Operation) -> dict[str, ir.Value]:
 
 def is_score_term(op: ir.Operation, position: int) -> bool:
     """Whether an operand of any op is one that a flash kernel computes for each score."""
-    return op.name == "oar.flash" and operand_names(op)[position] in ("bias", "mask")
+    return op.name in TILED and operand_names(op)[position] in TERMS
+
+
+def factor_count(op: ir.Operation) -> int:
+    """How many of any op's first operands attention multiplies. A cotangent is one of them."""
+    return 3 + ("cotangent" in _OPERANDS[op.name]) if op.name in _OPERANDS else 0
+
+
+def multiply_adds(op: ir.Operation, by: Collection[str]) -> Size:
+    """Of attention, or of some of its gradients together, if no tile is hidden."""
+    depth, width = (shape(op.operands[position])[-1] for position in (0, 2))
+    again = depth + width * (set(by) != {"value"})
+    own = sizes.total({"query": depth, "key": depth, "value": width}.get(name, 0) for name in by)
+    return sizes.product(scores_shape(op)) * (again + own)
+
+
+def result_name(op: ir.Operation) -> str:
+    """Which of its kernel's results a tiled op is."""
+    return str(attribute(op, "by", "statistics" if attribute(op, "statistics") else "result"))
+
+
+def shares_kernel(op: ir.Operation, others: Iterable[ir.Operation]) -> bool:
+    """Whether any op is one more result of the kernel of some others."""
+
+    def sweep(tiled: ir.Operation) -> list[object]:
+        return [tiled.name, *tiled.operands, *(attribute(tiled, n) for n in ("scale", "softcap"))]
+
+    twins = [other for other in others if other.name in TILED] if op.name in TILED else []
+    return bool(twins) and all(
+        sweep(twin) == sweep(op) and result_name(twin) != result_name(op) for twin in twins
+    )
 
 
 def scores_shape(op: ir.Operation) -> Shape:
     return (*shape(op.operands[0])[:-1], shape(op.operands[1])[-2])
 
 
-def _build(
+def build_named(
     name: str,
-    operands: Sequence[ir.Value | None],
+    given: Mapping[str, ir.Value | None],
     result: Sequence[Size],
     element: DType,
     **settings: object,
 ) -> ir.Value:
+    """From those of the given operands that the op takes."""
+    operands = [given.get(operand) for operand in _OPERANDS[f"oar.{name}"]]
     settings[_SEGMENTS] = ir.DenseI32ArrayAttr.get([int(x is not None) for x in operands])
     return build(name, [x for x in operands if x is not None], result, element, **settings)
 
@@ -78,6 +121,7 @@ def attention(
     bias: ir.Value | None = None,
     mask: ir.Value | None = None,
     fill: ir.Value | None = None,
+    keep: ir.Value | None = None,
     softcap: float | None = None,
     causal: bool = False,
     empty_is_nan: bool = False,
@@ -85,9 +129,10 @@ def attention(
 ) -> ir.Value:
     """All operands have the same batch axes, and those after the values have the scores' shape."""
     result = [*shape(query)[:-1], *(width + 2 * partial for width in shape(value)[-1:])]
-    return _build(
+    operands = (query, key, value, bias, mask, fill, keep)
+    return build_named(
         "attention",
-        [query, key, value, bias, mask, fill],
+        dict(zip(_OPERANDS["oar.attention"], operands, strict=True)),
         result,
         dtypes.widened(dtype(query)) if partial else dtype(query),
         scale=float(scale),
@@ -103,9 +148,9 @@ def attention_like(
 ) -> ir.Value:
     """With another's settings, on operands by their names."""
     query, value = given["query"], given["value"]
-    return _build(
+    return build_named(
         "attention",
-        [given.get(name) for name in _OPERANDS[op.name]],
+        given,
         [*shape(query)[:-1], shape(value)[-1] + 2 * partial],
         dtypes.widened(dtype(query)) if partial else dtype(op.result),
         **attributes_of(op) | {"causal": causal, "partial": partial},
@@ -114,31 +159,30 @@ def attention_like(
 
 def flash(
     like: ir.Operation,
-    bias: ir.Value | None,
-    mask: ir.Value | None,
+    given: Mapping[str, ir.Value],
     element: DType,
     order: Sequence[int],
-    parts: Size | None,
-    scaled: Sequence[tuple[ir.Value, ir.Value]] = (),
+    parts: Size | None = None,
+    statistics: bool = False,
 ) -> ir.Value:
-    """With the settings of an `oar.attention`, and its factors or else their codes and scales."""
-    factors = scaled or [(factor, None) for factor in list(like.operands)[:3]]
-    (query, key, value), scales = zip(*factors, strict=True)
-    outer, width = [shape(query)[axis] for axis in order], shape(value)[-1]
-    return _build(
+    """With the settings of an op of `FUSED`, on operands by their names."""
+    outer = [shape(given["query"])[axis] for axis in order]
+    width = 2 if statistics else shape(given["value"])[-1]
+    return build_named(
         "flash",
-        [query, key, value, bias, mask, *scales, None],
+        given,
         [*outer, width] if parts is None else [parts, *outer, width + 2],
         element,
         order=tuple(order),
         parts=None if parts is None else tensors.sizes_attribute([parts]),
-        tf32=not scaled and attribute(like, "tf32"),
+        statistics=statistics,
+        tf32=SCALES[0] not in given and attribute(like, "tf32"),
         **{name: attribute(like, name) for name in ("scale", "softcap", "empty_is_nan")},
     )
 
 
 def with_tiles(op: ir.Operation, tiles: ir.Value) -> ir.Value:
-    """The same `oar.flash`, which had none."""
+    """The same tiled op, which had none."""
     counts = ir.DenseI32ArrayAttr.get([*list(op.attributes[_SEGMENTS])[:-1], 1])
     return rebuild(op, [*op.operands, tiles], shape(op.result), **{_SEGMENTS: counts})
 
@@ -190,14 +234,22 @@ def merge_parts(partials: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
     )
 
 
-def _scores(op: ir.Operation) -> ir.Value:
-    given, last = named_operands(op), rank(op.result) - 1
-    keys = transpose(given["key"], [*range(last - 1), last, last - 1])
-    scores = matmul(given["query"], keys, True, attribute(op, "tf32", False))
+def flipped(matrices: ir.Value) -> ir.Value:
+    last = rank(matrices) - 1
+    return transpose(matrices, [*range(last - 1), last, last - 1])
+
+
+def capped_products(op: ir.Operation) -> ir.Value:
+    scores = matmul(op.operands[0], flipped(op.operands[1]), True, attribute(op, "tf32", False))
     scores = elementwise("mul", scores, full_like(scores, attribute(op, "scale")))
     if softcap := attribute(op, "softcap"):
         limit = full_like(scores, softcap)
         scores = elementwise("mul", elementwise("tanh", elementwise("div", scores, limit)), limit)
+    return scores
+
+
+def _scores(op: ir.Operation) -> ir.Value:
+    given, scores = named_operands(op), capped_products(op)
     if "bias" in given:
         scores = elementwise("add", scores, cast(given["bias"], dtype(scores)))
     hidden = full_like(scores, -math.inf)
@@ -206,19 +258,62 @@ def _scores(op: ir.Operation) -> ir.Value:
     return select(causal_mask(shape(scores)), scores, hidden) if attribute(op, "causal") else scores
 
 
-def _decompose(op: ir.Operation) -> ir.Value:
-    scores, value, tf32 = _scores(op), op.operands[2], attribute(op, "tf32", False)
+def softmax_parts(op: ir.Operation) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """`exp(scores - peak)`, and each query's peak and total."""
+    scores = _scores(op)
     last = [rank(scores) - 1]
     # A finite peak turns a row that is all hidden into zeros, not NaN.
     peak = reduce("max", scores, last)
     peak = elementwise("max", peak, full_like(peak, -dtypes.largest_finite(dtype(peak))))
     powers = elementwise("exp", elementwise("sub", scores, _for_each_column(peak, scores)))
-    total = reduce("sum", powers, last)
-    powers = elementwise("round_tf32", powers) if tf32 else cast(powers, dtype(value))
-    weighted = matmul(powers, value, True, tf32)
+    return powers, peak, reduce("sum", powers, last)
+
+
+def kept(op: ir.Operation, weights: ir.Value) -> ir.Value:
+    keep = named_operands(op).get("keep")
+    return weights if keep is None else select(keep, weights, full_like(weights, 0))
+
+
+def times_factor(op: ir.Operation, wide: ir.Value, factor: ir.Value) -> ir.Value:
+    """The product, once the left side is rounded like the factor."""
+    tf32 = attribute(op, "tf32", False)
+    rounded = elementwise("round_tf32", wide) if tf32 else cast(wide, dtype(factor))
+    return matmul(rounded, factor, True, tf32)
+
+
+def _decompose(op: ir.Operation) -> ir.Value:
+    powers, peak, total = softmax_parts(op)
+    weighted = times_factor(op, kept(op, powers), op.operands[2])
     if attribute(op, "partial"):
         return join_partial(weighted, peak, total)
     return cast(normalize(weighted, total, attribute(op, "empty_is_nan", False)), dtype(op.result))
+
+
+def _gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    given, name = named_operands(op), operand_names(op)[position]
+    if attribute(op, "partial"):
+        # The gradient takes weights that sum to 1, and these sum to the total.
+        total = Term(split_partial(op.result)[2])
+        of_weighted, _, of_total = map(Term, split_partial(cotangent))
+        cotangent = (of_weighted * total.spread(of_weighted, [rank(total.value)])).value
+        baseline = (-of_total * total).where(total > 0)
+    else:
+        baseline = (Term(cotangent).wide() * Term(op.result).wide()).sum([rank(cotangent) - 1])
+    given["cotangent"] = cast(cotangent, dtype(given["query"]))
+    given["baseline"] = reshape(baseline.value, [*shape(baseline.value), 1])
+    operand, settings = given[name], ("scale", "softcap", "causal", "tf32")
+    found = build_named(
+        "attention_gradient",
+        given,
+        shape(operand),
+        dtype(operand if name in FACTORS else baseline.value),
+        by=name if name in FACTORS else "scores",
+        **{setting: attribute(op, setting) for setting in settings},
+    )
+    if name in TERMS and "mask" in given:
+        mask = Term(given["mask"])
+        found = Term(found).where(mask if name == "bias" else ~mask).value
+    return cast(found, dtype(operand))
 
 
 def _signature(op: ir.Operation) -> Signature:
@@ -241,50 +336,64 @@ def _varies_with_queries(term: ir.Value) -> bool:
 
 define(
     "attention",
-    Rules(Kind.FUSED, decompose=_decompose, has_smooth_decomposition=True, signature=_signature),
+    Rules(Kind.FUSED, decompose=_decompose, gradient=_gradient, signature=_signature),
 )
+
+
+def reference_scores(op: ir.Operation, given: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+    """Of a tiled op in f32: the capped products, where the mask holds, and the scores.
+
+    It believes that a tile is plain, so that a wrong entry shows.
+    """
+    capped = given["query"] @ given["key"].mT * F32.type(attribute(op, "scale"))
+    if softcap := attribute(op, "softcap"):
+        capped = np.tanh(capped / softcap) * softcap
+    is_plain = reference_states(given) == PLAIN
+    mask = given.get("mask", True) | is_plain
+    bias = np.where(is_plain, F32.type(0), given.get("bias", 0))
+    return capped, mask, np.where(mask, capped, 0) + bias
+
+
+def reference_states(given: Mapping[str, Array]) -> Array:
+    """For each score, what is known of its tile."""
+    if "tiles" not in given:
+        return np.asarray(MIXED)
+    queries, keys = given["query"].shape[-2], given["key"].shape[-2]
+    return given["tiles"].repeat(TILE, -2).repeat(TILE, -1)[..., :queries, :keys]
 
 
 def _flash_reference(
     op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
 ) -> Array:
-    """It believes `tiles`, so that a wrong entry shows."""
     given = dict(zip(operand_names(op), operands, strict=True))
-    query, key, value = (
-        given[name].astype(F32) * given.get(scales, 1)
-        for name, scales in zip(FACTORS, SCALES, strict=True)
-    )
-    plain = query @ key.mT * F32.type(attribute(op, "scale"))
-    if softcap := attribute(op, "softcap"):
-        plain = np.tanh(plain / softcap) * softcap
-    scores = np.where(given.get("mask", True), plain, 0) + given.get("bias", 0)
-    *_, queries, keys = scores.shape
-    if "tiles" in given:
-        states = given["tiles"].repeat(TILE, -2).repeat(TILE, -1)[..., :queries, :keys]
-        scores = np.where(states == PLAIN, plain, scores)
-        live = np.where(states == HIDDEN, -np.inf, scores)
-        scores = np.where(
-            live.max(-1, keepdims=True, initial=-np.inf) < VISIBLE_SCORE, scores, live
-        )
+    for name, scales in zip(FACTORS, SCALES, strict=True):
+        given[name] = given[name].astype(F32) * given.get(scales, 1)
+    scores, value = reference_scores(op, given)[-1], given["value"]
+    live = np.where(reference_states(given) == HIDDEN, -np.inf, scores)
+    scores = np.where(live.max(-1, keepdims=True, initial=-np.inf) < VISIBLE_SCORE, scores, live)
+    keep = np.broadcast_to(given.get("keep", True), scores.shape)
 
     def partial(first: int, stop: int) -> Array:
-        part = scores[..., first * TILE : stop * TILE]
+        keys = np.s_[first * TILE : stop * TILE]
+        part = scores[..., keys]
         peak = part.max(-1, keepdims=True, initial=-dtypes.largest_finite(F32))
         powers = np.exp(part - peak)
         columns = [
-            powers @ value[..., first * TILE : stop * TILE, :],
+            np.where(keep[..., keys], powers, 0) @ value[..., keys, :],
             peak,
             powers.sum(-1, keepdims=True),
         ]
         return np.concatenate(columns, -1).transpose(*attribute(op, "order"), -1)
 
-    count = -(-keys // TILE)
+    count = -(-scores.shape[-1] // TILE)
     if parts := attribute(op, "parts"):
         number = sizes.evaluate(parts[0], dimensions)
         return np.stack(
             [partial(n * count // number, (n + 1) * count // number) for n in range(number)]
         )
     whole = partial(0, count)
+    if attribute(op, "statistics"):
+        return whole[..., -2:]
     total = whole[..., -1:] if attribute(op, "empty_is_nan") else np.maximum(whole[..., -1:], 0.5)
     return dtypes.convert(whole[..., :-2] / total, dtype(op.result))
 

@@ -10,6 +10,7 @@ from mlir import ir
 from oarlock.functional import scope, views
 from oarlock.functional.arithmetic import add, div, mul
 from oarlock.functional.promotion import Computed, Scalar, convert, widen
+from oarlock.functional.randomness import keep_mask
 from oarlock.functional.transcendental import log, sqrt
 from oarlock.masks import HIDDEN_RANGES
 from oarlock_dialects import dtypes, ops
@@ -31,8 +32,10 @@ def attention(
     scale: Scalar | None = None,
     grouped: bool = False,
     partial: bool = False,
+    dropout: float = 0,
 ) -> ir.Value:
     """Batch axes broadcast. With `grouped`, a run of query heads shares each key head."""
+    assert not (partial and dropout)
     if min(map(rank, (query, key, value))) < 2 + grouped:
         listed = ", ".join(format_shape(shape(operand)) for operand in (query, key, value))
         raise CompileError(f"the shapes {listed} have too few axes for attention")
@@ -53,16 +56,20 @@ def attention(
     batch = views.broadcast_shapes(*(shape(operand)[:-2] for operand in (query, key, value)))
     mask = None if mask is None else views.broadcast_to(mask, [*batch, queries, keys])
     is_boolean = mask is not None and dtype(mask) == BOOL
-    return ops.attention(
+    result = ops.attention(
         views.broadcast_to(query, [*batch, queries, depth]),
         views.broadcast_to(key, [*batch, keys, depth]),
         views.broadcast_to(value, [*batch, keys, shape(value)[-1]]),
         scale,
         bias=None if is_boolean else mask,
         mask=mask if is_boolean else None,
+        keep=keep_mask([*batch, queries, keys], dropout) if dropout else None,
         causal=causal,
         partial=partial,
     )
+    if 0 < dropout < 1:
+        return ops.cast(mul(widen(result), 1 / (1 - dropout)), dtype(result))
+    return result
 
 
 def with_log_sum(partial: ir.Value, like: ir.Value) -> tuple[ir.Value, ir.Value]:

@@ -26,8 +26,8 @@ _REARRANGING = ("oar.reshape", "oar.transpose", "oar.slice", "oar.concat", "oar.
 class FuseAttention(Pass):
     """Makes one `oar.attention` of each softmax that stands between two matmuls.
 
-    Between them may be views, casts, scales, a soft cap, biases and masks, in any order that means
-    the same as the op. Anything else is left as it is, with a remark that says why.
+    Between them may be views, casts, scales, a soft cap, biases, masks and dropout, in any order
+    that means the same as the op. Anything else is left as it is, with a remark that says why.
     """
 
     name = "fuse-attention"

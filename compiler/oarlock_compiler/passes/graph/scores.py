@@ -12,6 +12,7 @@ from mlir import ir
 
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import F32
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.sizes import Size
@@ -59,6 +60,8 @@ class Scores:
         self._cap: float | None = None
         self._terms: dict[str, ir.Value] = {}
         self._is_normalized = False
+        # What dropout multiplies the weights by.
+        self._gain: float | None = None
         # The shape that the weights have been given since their rows were last their own.
         self._merged_shape: Sequence[Size] | None = None
 
@@ -72,7 +75,12 @@ class Scores:
         elif name == "cast":
             self._cast(op)
         elif self._is_normalized:
-            raise NearMissError(f"its weights pass through {op.name} before they meet the values")
+            if not self._drop(
+                name, position, [x for n, x in enumerate(op.operands) if n != position]
+            ):
+                raise NearMissError(
+                    f"its weights pass through {op.name} before they meet the values"
+                )
         elif name == "softmax":
             self._normalize(attribute(op, "axis"))
         else:
@@ -103,6 +111,25 @@ class Scores:
             self._map_terms(lambda term: ops.elementwise("max", term, ops.full_like(term, number)))
         else:
             return False
+        return True
+
+    def _drop(self, name: str, position: int, others: list[ir.Value]) -> bool:
+        """Dropout is a constant factor, and then a choice between the weights and zeros.
+
+        A choice alone is how models clear a row of NaN, which the op would leave NaN.
+        """
+        number = ops.splat_value(others[-1]) if others else None
+        if name == "mul" and number is not None and math.isfinite(number):
+            self._gain = number * (1 if self._gain is None else self._gain)
+            return True
+        if (name, position, number) != ("select", 1, 0) or self._gain is None:
+            return False
+        if self._merged_shape:
+            keep = ops.reshape(others[0], [*shape(self._rows)[:-1], shape(self._columns)[-2]])
+        else:
+            keep = ops.transpose(others[0], inverse(self._order))
+        earlier = self._terms.get("keep")
+        self._terms["keep"] = keep if earlier is None else ops.elementwise("and", earlier, keep)
         return True
 
     def _map_terms(self, change: Callable[[ir.Value], ir.Value]) -> None:
@@ -219,8 +246,11 @@ class Scores:
             bias=self._terms.get("bias"),
             mask=self._terms.get("mask"),
             fill=None if fill is None or ops.splat_value(fill) == -math.inf else fill,
+            keep=self._terms.get("keep"),
             softcap=self._cap,
-            empty_is_nan=bool(self._terms),
+            empty_is_nan=bool(self._terms.keys() - {"keep"}),
         )
+        if self._gain is not None:
+            result = (Term(result).wide() * self._gain).cast(dtype(result)).value
         result = _flipped(result) if position else ops.reshape(result, shape(product.result))
         return ops.cast(result, dtype(product.result))

@@ -8,6 +8,7 @@ from oarlock_compiler.passes.graph.batch_views import BatchViews
 from oarlock_compiler.passes.graph.quantize_attention import ROWS
 from oarlock_dialects import ops, sizes
 from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, rank, shape
@@ -34,6 +35,8 @@ def why_not_codes(attention: ir.Operation) -> str | None:
         return f"the head size of its keys, {depth}, is no multiple of {RUN}"
     if width > _WIDEST_VALUES:
         return f"the head size of its values, {width}, is above {_WIDEST_VALUES}"
+    if "keep" in attending.operand_names(attention):
+        return "it has dropout"
     if not all(_dequantizer(BatchViews.of(x).source) for x in list(attention.operands)[:3]):
         return "not all of its operands come as codes"
     return None

@@ -1,4 +1,4 @@
-"""One device's part of attention, whose keys may be on other devices."""
+"""One device's part of attention, whose keys may be on other devices, and of its gradients."""
 
 from __future__ import annotations
 
@@ -34,6 +34,18 @@ def local_attention(split: Split) -> ir.Value:
         return attending.join_partial(weighted, peak, total)
     result = attending.normalize(weighted, total, attribute(op, "empty_is_nan", False))
     return ops.cast(result, tensors.dtype(op.result))
+
+
+def local_attention_gradient(split: Split) -> ir.Value:
+    """Each device has all of the keys."""
+    op = split.op
+    given = dict(zip(attending.operand_names(op), split.operands(), strict=True))
+    is_causal = _hide_by_position(op, given, split.sharding(0).dimensions[-2], ())
+    settings = {name: attribute(op, name) for name in ("by", "scale", "softcap", "tf32")}
+    element = tensors.dtype(op.result)
+    return attending.build_named(
+        "attention_gradient", given, split.shape, element, causal=is_causal, **settings
+    )
 
 
 def _go_round(split: Split, queries: Layout, keys: Layout) -> ir.Value:
@@ -77,11 +89,19 @@ def _attend(split: Split, queries: Layout, keys: Layout, seen: Layout, partial: 
             )
         fill = 0 if name == "value" and is_padded else None
         given[name] = split.supplier.local(value, sharding, fill)
+    is_causal = _hide_by_position(op, given, queries, seen)
+    return attending.attention_like(op, given, causal=is_causal, partial=partial)
 
+
+def _hide_by_position(
+    op: ir.Operation, given: dict[str, ir.Value], queries: Layout, seen: Layout
+) -> bool:
+    """Masks padded keys, and later ones if either side is split. Returns if it stays causal."""
     scores = [*tensors.shape(given["query"])[:-1], tensors.shape(given["key"])[-2]]
+    last, is_padded = len(scores) - 1, layouts.is_padded(seen)
     conditions = [ops.broadcast(shares.is_real(seen), scores[-2:], [1])] if is_padded else []
-    is_causal = attribute(op, "causal", False)
-    if is_causal and (queries or keys):
+    is_causal: bool = attribute(op, "causal", False)
+    if is_causal and (queries or seen):
         rows, columns = (
             ops.broadcast(shares.positions(layout, scores[axis - 2]), scores[-2:], [axis])
             for axis, layout in enumerate((queries, seen))
@@ -96,4 +116,4 @@ def _attend(split: Split, queries: Layout, keys: Layout, seen: Layout, partial: 
                 visible, given["fill"], ops.full_like(given["fill"], -math.inf)
             )
         given["mask"] = both(given["mask"], visible) if "mask" in given else visible
-    return attending.attention_like(op, given, causal=is_causal, partial=partial)
+    return is_causal

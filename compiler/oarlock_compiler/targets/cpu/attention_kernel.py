@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from oarlock_compiler.targets.cpu.attention_tiles import add_products, for_each_rows
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
 from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
@@ -34,7 +35,6 @@ from oarlock_dialects.sizes import Size
 _MOST_TILES = 4
 # ... as long as that leaves this many work items.
 _FEWEST_ITEMS = 24
-_UNROLL = 4
 
 
 def build_attention_kernel(frame: Frame, attention: Attention) -> Size:
@@ -227,7 +227,7 @@ class _AttentionKernel:
         def weigh(key: Lanes, total: list[Lanes]) -> list[Lanes]:
             line = self._scores + key * size
             weight = vector_math.softmax_weight(line.load(size) - peak)
-            line.store(weight)
+            line.store(attention.drop(across.at({attention.key_loop: first + key}), weight))
             return [total[0] + weight]
 
         decay = vector_math.softmax_weight(old_peak - peak)
@@ -237,22 +237,15 @@ class _AttentionKernel:
         self._accumulate(panel, count, decay)
 
     def _score(self, panel: _Panel, count: Lanes) -> None:
-        tiles, depth = self._tiles, self._attention.depth
+        depth, size = self._attention.depth, self._size
 
-        def rows(height: int) -> Callable[[Lanes, list[Lanes]], None]:
-            def tile(key: Lanes, _: list[Lanes]) -> None:
-                lefts = [self._keys + (key + row) * depth for row in range(height)]
-                sums = [constant(0, F32, self._size)] * height
-                for row, total in enumerate(
-                    self._products(lefts, 1, panel.queries, constant(depth), sums)
-                ):
-                    (self._scores + (key + row) * self._size).store(total)
+        def tile(keys: list[Lanes]) -> None:
+            lefts, zeros = [self._keys + key * depth for key in keys], constant(0, F32, size)
+            sums = add_products(lefts, 1, panel.queries, size, constant(depth), [zeros] * len(keys))
+            for key, total in zip(keys, sums, strict=True):
+                (self._scores + key * size).store(total)
 
-            return tile
-
-        whole = count // tiles.rows * tiles.rows
-        lanes.loop(0, whole, tiles.rows, rows(tiles.rows))
-        lanes.loop(whole, count, tiles.short_rows, rows(tiles.short_rows))
+        for_each_rows(self._tiles, count, tile)
 
     def _accumulate(self, panel: _Panel, count: Lanes, decay: Lanes) -> None:
         tiles, width = self._tiles, self._attention.width
@@ -262,9 +255,8 @@ class _AttentionKernel:
                 lines = [panel.sums + (column + row) * self._size for row in range(height)]
                 lefts = [self._values + (column + row) for row in range(height)]
                 sums = [constant(0, F32, self._size)] * height
-                for line, total in zip(
-                    lines, self._products(lefts, width, self._scores, count, sums), strict=True
-                ):
+                sums = add_products(lefts, width, self._scores, self._size, count, sums)
+                for line, total in zip(lines, sums, strict=True):
                     line.store(lanes.multiply_add(line.load(self._size), decay, total))
 
             if first < stop:
@@ -278,23 +270,3 @@ class _AttentionKernel:
         else:
             columns(0, whole, tiles.rows)
             columns(whole, width, width - whole)
-
-    def _products(
-        self, lefts: list[Pointer], stride: int, right: Pointer, count: Lanes, sums: list[Lanes]
-    ) -> list[Lanes]:
-        """`sums[row] += lefts[row][k * stride] * right[k, :]` for each k below the count."""
-
-        def step(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
-            line = (right + k * self._size).load(self._size)
-            pairs = zip(lefts, sums, strict=True)
-            return [
-                lanes.multiply_add((left + k * stride).load(), line, total) for left, total in pairs
-            ]
-
-        def unrolled(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
-            for offset in range(_UNROLL):
-                sums = step(k + offset, sums)
-            return sums
-
-        whole = count & -_UNROLL
-        return lanes.loop(whole, count, 1, step, lanes.loop(0, whole, _UNROLL, unrolled, sums))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.cuda import templates
@@ -17,6 +17,7 @@ from oarlock_compiler.targets.gpu.frame import PRIVATE, Frame
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import Pointer
+from oarlock_compiler.targets.loops.position import Position
 from oarlock_dialects.dtypes import F32, I32
 from oarlock_dialects.ops.attending import HIDDEN, MIXED, PLAIN, TILE
 from oarlock_dialects.sizes import Size
@@ -30,7 +31,8 @@ def tensor_core_flash(architecture: Architecture, flash: Flash, is_chosen: Size)
         attention.depth,
         attention.width,
         ranges.interval(attention.queries)[1],
-        len(views) == len(flash.factors),
+        # The wgmma tier has no registers to spare for random numbers.
+        len(views) == len(flash.factors) and not attention.drops,
     )
     has_maps = tiles.tier == "wgmma"
     views = views if has_maps else []
@@ -50,6 +52,8 @@ def tensor_core_flash(architecture: Architecture, flash: Flash, is_chosen: Size)
         settings.append(tiles.query_stages)
     else:
         in_batch = functools.partial(flash.in_batch, frame)
+        settings.append("true" if attention.drops else "false")
+        lambdas.append(_for_one_score(flash, frame, attention.drop))
         lambdas += [fetcher(in_batch, factor, factor.is_depth_major) for factor in flash.factors]
     items = flash.items(tiles.queries)
     with frame.building():
@@ -57,6 +61,23 @@ def tensor_core_flash(architecture: Architecture, flash: Flash, is_chosen: Size)
         operands = [frame.size(items).resize(I32).value, scale.value, *frame.tensor_maps]
         templates.call(frame, f"{tiles.tier}_flash", settings, operands, lambdas)
     return frame.launch(items * is_chosen, 0, [size for view in views for size in view.scalars])
+
+
+def tile_state_number(is_hidden: Lanes, is_plain: Lanes) -> Lanes:
+    live = lanes.select(is_plain, PLAIN, lanes.constant(MIXED, I32))
+    return lanes.select(is_hidden, HIDDEN, live)
+
+
+def _for_one_score(
+    flash: Flash, frame: Frame, change: Callable[[Position, Lanes], Lanes]
+) -> Lambda:
+    attention = flash.attention
+
+    def apply(score: Pointer, batch: Lanes, query: Lanes, key: Lanes) -> None:
+        at = flash.in_batch(frame, batch).at({attention.query_loop: query, attention.key_loop: key})
+        score.store(change(at, score.load()))
+
+    return Lambda(PRIVATE, F32, 3, apply)
 
 
 def model_lambdas(
@@ -75,18 +96,11 @@ def model_lambdas(
             (fields + number).store(value.resize(I32))
 
     def look(state: Pointer, batch: Lanes, query_tile: Lanes, key_tile: Lanes) -> None:
-        is_hidden, is_plain = attention.tile_state(
-            flash.in_batch(frame, batch), query_tile, key_tile
-        )
-        live = lanes.select(is_plain, PLAIN, lanes.constant(MIXED, I32))
-        state.store(lanes.select(is_hidden, HIDDEN, live))
+        at = flash.in_batch(frame, batch)
+        state.store(tile_state_number(*attention.tile_state(at, query_tile, key_tile)))
 
     def cap(score: Pointer) -> None:
         score.store(attention.cap(score.load() * attention.scale))
-
-    def apply_terms(score: Pointer, batch: Lanes, query: Lanes, key: Lanes) -> None:
-        at = flash.in_batch(frame, batch).at({attention.query_loop: query, attention.key_loop: key})
-        score.store(attention.apply_terms(at, score.load()))
 
     def finish(
         sums: Pointer, batch: Lanes, part: Lanes, query: Lanes, column: Lanes, *statistics: Lanes
@@ -98,6 +112,6 @@ def model_lambdas(
         Lambda(PRIVATE, I32, 1, locate),
         Lambda(PRIVATE, I32, 3, look),
         Lambda(PRIVATE, F32, 0, cap),
-        Lambda(PRIVATE, F32, 3, apply_terms),
+        _for_one_score(flash, frame, attention.apply_terms),
         Lambda(PRIVATE, F32, 4, finish, floats=2),
     ]

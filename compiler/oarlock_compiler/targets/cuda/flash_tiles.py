@@ -14,6 +14,8 @@ _WARP_QUERIES, _PATCH_COLUMNS, _LINE_TERMS = 16, 32, 64
 _BOOKKEEPING_BYTES = 256
 # As in device/wgmma_fp8_flash.cuh. A key and its value have a scale each.
 _FP8_KEYS, _FP8_STAGES, _SCALE_BYTES = LINE_BYTES, 3, 8
+# As in device/mma_flash_gradient.cuh. Each of its two stages describes its queries.
+GRADIENT_THREADS, _DESCRIPTION_BYTES = 32 * TILE // _WARP_QUERIES, 16
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,12 @@ def choose_fp8_flash_tiles(
     stages = min(2, (architecture.shared_bytes - fixed) // (queries * row_bytes))
     shared_bytes = fixed + stages * queries * row_bytes
     return FlashTiles("wgmma", queries, _FP8_KEYS, padded, 128 + 32 * warps, shared_bytes, stages)
+
+
+def gradient_shared_bytes(depth: int, width: int) -> int:
+    """For a block's own rows, and two stages of the others."""
+    rows = 3 * (_row_bytes(depth) + _row_bytes(width)) + 2 * _DESCRIPTION_BYTES
+    return SWIZZLE_PERIOD + TILE * rows
 
 
 def _row_bytes(count: int) -> int:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from oarlock_compiler.targets.cuda.architectures import find_architecture
 from oarlock_compiler.targets.cuda.flash_fp8_tier import fp8_flash
+from oarlock_compiler.targets.cuda.flash_gradient_tier import mma_flash_gradient
 from oarlock_compiler.targets.cuda.flash_tiers import tensor_core_flash
-from oarlock_compiler.targets.cuda.instructions import multiplied_as
+from oarlock_compiler.targets.cuda.flash_tiles import gradient_shared_bytes
+from oarlock_compiler.targets.cuda.instructions import is_native, multiplied_as
 from oarlock_compiler.targets.cuda.mma_tier import mma_tier
 from oarlock_compiler.targets.cuda.scaled_mma_tier import scaled_mma_tier
 from oarlock_compiler.targets.cuda.templates import NARROW_FACTORS
@@ -15,8 +17,10 @@ from oarlock_compiler.targets.cuda.wgmma_tier import wgmma_tier
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
+from oarlock_compiler.targets.gpu.flash_gradient import GradientTier
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 from oarlock_compiler.targets.gpu.widening import describe_widening
+from oarlock_compiler.targets.loops.attention_gradient import AttentionGradient
 from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN
 
 
@@ -36,15 +40,14 @@ class LowerToCuda(LowerToGpu):
         dtype = multiplied_as(contraction, architecture)
         if dtype is None:
             return super().tier(contraction)
-        left, right = contraction.left.access.dtype, contraction.right.access.dtype
-        is_native = left == right == dtype
-        if is_native and architecture.has_wgmma and (best := wgmma_tier(contraction, architecture)):
+        as_stored = all(is_native(x, dtype) for x in (contraction.left, contraction.right))
+        if as_stored and architecture.has_wgmma and (best := wgmma_tier(contraction, architecture)):
             return best
-        if is_native and dtype not in (F8E4M3FN, F4E2M1FN):
+        if as_stored and dtype not in (F8E4M3FN, F4E2M1FN):
             return mma_tier(contraction, architecture)
         if dtype == F8E4M3FN and not architecture.has_narrow_mma:
             dtype, reason = BF16, "wgmma needs strided lines that start on 16 bytes"
-        elif left == dtype:
+        elif contraction.left.access.dtype == dtype:
             reason = "the other factor is not quantized"
         else:
             reason = f"the instructions for {self.architecture} lack that format"
@@ -57,3 +60,9 @@ class LowerToCuda(LowerToGpu):
         if flash.query.access.dtype not in NARROW_FACTORS:
             return super().flash_tier(flash)
         return functools.partial(tensor_core_flash, find_architecture(self.architecture))
+
+    def gradient_tier(self, gradient: AttentionGradient) -> GradientTier:
+        needed = gradient_shared_bytes(gradient.depth, gradient.width)
+        fits = needed <= find_architecture(self.architecture).shared_bytes
+        is_narrow = gradient.query.dtype in NARROW_FACTORS
+        return mma_flash_gradient if is_narrow and fits else super().gradient_tier(gradient)

@@ -17,6 +17,7 @@ HEADERS = Path(__file__).with_name("device")
 _TEMPLATES = {
     "mma_gemm": ([], ["tiles", "mma_tiles"]),
     "mma_flash": ([], ["tiles", "mma_tiles", "flash"]),
+    "mma_flash_gradient": ([], ["tiles", "mma_tiles", "flash"]),
     "scaled_mma_gemm": ([], ["tiles", "codes"]),
     "wgmma_gemm": (["primitives_sm90"], ["tiles", "tma_tiles", "wgmma_ring"]),
     "wgmma_fp8_gemm": (["primitives_sm90"], ["tiles", "tma_tiles", "wgmma_ring"]),

@@ -106,8 +106,10 @@ class _FewQueries:
             )
             peak = lanes.maximum(score, old_peak)
             decay, weight = (vector_math.softmax_weight(x - peak) for x in (old_peak, score))
+            last = at.size(attention.keys) - 1
+            kept = attention.drop(at.at({attention.key_loop: lanes.minimum(key, last)}), weight)
             pairs = zip(values, sums, strict=True)
-            sums = [lanes.multiply_add(weight, value, vector * decay) for value, vector in pairs]
+            sums = [lanes.multiply_add(kept, value, vector * decay) for value, vector in pairs]
             return [peak, lanes.multiply_add(total, decay, weight), *sums]
 
         stop = lanes.minimum(first + TILE, at.size(attention.keys))

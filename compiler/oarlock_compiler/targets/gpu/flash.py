@@ -62,10 +62,8 @@ class Flash:
             block = lanes.select((slot & 1).equals(0), blocks - 1 - slot // 2, slot // 2)
         else:
             number, part = item // parts, item % parts
-            first = number // blocks // _BATCHES_IN_A_GROUP * _BATCHES_IN_A_GROUP
-            number -= first * blocks
-            group = lanes.minimum(batches - first, _BATCHES_IN_A_GROUP)
-            batch, block = first + number % group, blocks - 1 - number // group
+            batch, turn = in_groups_of_batches(number, blocks, batches)
+            block = blocks - 1 - turn
         return Work(*(field.resize(frame.index_dtype) for field in (batch, part, block * height)))
 
     def in_batch(self, frame: Frame, batch: Lanes, part: Lanes | None = None) -> Position:
@@ -117,6 +115,13 @@ class Flash:
             lanes.when(column.equals(0), lambda: attention.store_statistics(row, peak, total))
 
         lanes.when((query < at.size(attention.queries)) & (column < attention.width), inside)
+
+
+def in_groups_of_batches(item: Lanes, blocks: Lanes, batches: Lanes) -> tuple[Lanes, Lanes]:
+    """An item's batch and block. A few batches go through their blocks side by side."""
+    first = item // blocks // _BATCHES_IN_A_GROUP * _BATCHES_IN_A_GROUP
+    number, group = item - first * blocks, lanes.minimum(batches - first, _BATCHES_IN_A_GROUP)
+    return first + number % group, number // group
 
 
 def _two_in_a_row(item: Lanes, count: Lanes, grid: Lanes) -> Lanes:

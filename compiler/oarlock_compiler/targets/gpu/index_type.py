@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from oarlock_compiler.targets.loops.attention import Attention
+from oarlock_compiler.targets.loops.attention import TiledScores
 from oarlock_compiler.targets.loops.generics import Access, Generic
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import I32, I64, DType
@@ -25,11 +25,12 @@ def choose_index_dtype(generics: Sequence[Generic]) -> DType:
     return _holding([*counts, *map(_largest_value, generics)])
 
 
-def attention_index_dtype(attention: Attention) -> DType:
+def attention_index_dtype(attention: TiledScores, more: Sequence[Access] = ()) -> DType:
     """Nothing counts the scores, which may be too many for 32 bits."""
-    accesses = [attention.query, attention.key, attention.value, attention.tiles]
+    accesses = [attention.query, attention.key, attention.value, attention.tiles, *more]
     computed = [size for access in accesses if access for size in _sizes_of(access)]
-    computed += [attention.result_offset, attention.keys, attention.parts * attention.key_tiles]
+    computed += [attention.queries, attention.keys, attention.parts * attention.key_tiles]
+    computed += [result.offset for result in attention.results.values()]
     own = [_magnitude(size, attention.ranges) for size in computed]
     return _holding([*own, *map(_largest_value, attention.terms.values())])
 

@@ -25,6 +25,7 @@ from oarlock_compiler.targets.gpu.custom_kernel import build_custom_kernel
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.few_queries import few_queries
 from oarlock_compiler.targets.gpu.flash import Flash, FlashTier
+from oarlock_compiler.targets.gpu.flash_gradient import GradientTier, sweeps_of
 from oarlock_compiler.targets.gpu.frame import Kernel, describe
 from oarlock_compiler.targets.gpu.grouped_kernel import build_grouped_kernel
 from oarlock_compiler.targets.gpu.index_type import attention_index_dtype, choose_index_dtype
@@ -33,10 +34,12 @@ from oarlock_compiler.targets.gpu.matrix_instruction import MatrixInstruction
 from oarlock_compiler.targets.gpu.matrix_tier import matrix_tier
 from oarlock_compiler.targets.gpu.sequential_kernels import build_sequential_kernel
 from oarlock_compiler.targets.gpu.simt_flash import simt_flash
+from oarlock_compiler.targets.gpu.simt_flash_gradient import simt_flash_gradient
 from oarlock_compiler.targets.gpu.simt_tier import simt_tier
 from oarlock_compiler.targets.gpu.tiling import choose_variants, tiles_queries
 from oarlock_compiler.targets.gpu.widening import describe_widening
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
+from oarlock_compiler.targets.loops.attention_gradient import AttentionGradient, flash_gradient_op
 from oarlock_compiler.targets.loops.generics import generics_of
 from oarlock_compiler.targets.loops.groups import Groups, grouped_op
 from oarlock_compiler.targets.loops.sequential_kernels import sequential_op
@@ -48,7 +51,7 @@ from oarlock_dialects.program import Program, returned
 from oarlock_dialects.ranges import Ranges
 
 _KIT = Path(__file__).parent
-# A kernel's launches, and the builders in `tier` and `flash_tier` that made any of them.
+# A kernel's launches, and the builders of the tiers that made any of them.
 _Built = tuple[list[LaunchShape], Sequence[Callable[..., object]]]
 
 
@@ -87,6 +90,10 @@ class LowerToGpu(Pass):
         """And this."""
         return simt_flash
 
+    def gradient_tier(self, gradient: AttentionGradient) -> GradientTier:
+        """And this, for the gradients of attention."""
+        return simt_flash_gradient
+
     def run(self, program: Program) -> None:
         gpu, code, ranges = self.gpu(), new_code_module(program, "gpu.module"), program.ranges()
         with ir.InsertionPoint(operations.body(code)):
@@ -113,6 +120,12 @@ class LowerToGpu(Pass):
             attention = Attention(found, ranges)
             kernel = Kernel(op, gpu, ranges, attention_index_dtype(attention))
             return self._build_flash(Flash(kernel, attention))
+        if found := flash_gradient_op(op):
+            gradient = AttentionGradient(found, ranges)
+            more = [gradient.cotangent, gradient.baseline, gradient.statistics]
+            kernel = Kernel(op, gpu, ranges, attention_index_dtype(gradient, more))
+            build = self.gradient_tier(gradient)
+            return list(map(build, sweeps_of(kernel, gradient))), [build]
         generics = generics_of(op, ranges)
         kernel = Kernel(op, gpu, ranges, choose_index_dtype(generics))
         if not generics[0].is_contraction:

@@ -96,6 +96,8 @@ class _SimtFlash:
             weight = vector_math.softmax_weight(score - peak)
             self._weights.at(self._column + number, self._row).store(weight, aligned=True)
             total += weight
+        if self._attention.drops:
+            self._drop(at, first_query + self._row, first_key)
 
         def multiply(step: Lanes, term: Lanes, sums: list[Lanes]) -> list[Lanes]:
             weights = self._weights.patches(step * STEP - first_key + term, self._row)
@@ -106,6 +108,22 @@ class _SimtFlash:
         decayed = [column * decay for column in sums]
         values = [(self._values, frame.index(0))]
         return [peak, total, *simt_tiles.run_steps(frame, at, values, steps, multiply, decayed)]
+
+    def _drop(self, at: Position, query: Lanes, first_key: Lanes) -> None:
+        """From the weights that this thread has stored."""
+        attention = self._attention
+
+        def turn(number: Lanes, _: list[Lanes]) -> None:
+            key, line = first_key + number, self._weights.at(number, self._row)
+
+            def inside() -> None:
+                here = at.at({attention.key_loop: key}).run(query, [attention.query_loop], PATCH)
+                line.store(attention.drop(here, line.load(PATCH, aligned=True)), aligned=True)
+
+            is_inside = (key < at.size(attention.keys)) & (query < at.size(attention.queries))
+            lanes.when(is_inside, inside)
+
+        lanes.loop(self._column, self._column + PATCH, 1, turn)
 
     def _score(
         self, at: Position, first_query: Lanes, first_key: Lanes, is_plain: Lanes

@@ -35,11 +35,16 @@ def first_of_patch(frame: Frame) -> tuple[Lanes, Lanes]:
 class SharedLines:
     """A line of rows or columns in shared memory for each of some terms."""
 
-    def __init__(self, frame: Frame, terms: int, count: int, dtype: DType) -> None:
+    def __init__(
+        self, frame: Frame, terms: int, count: int, dtype: DType, within: SharedLines | None = None
+    ) -> None:
+        """`within` lends its memory, which must be as large."""
         self._count = count
         # The padding spreads the stores that transpose over the banks.
         self._pitch = count + PATCH
-        self._memory = frame.shared(dtype, terms * self._pitch)
+        self._memory: Pointer = (
+            within._memory if within else frame.shared(dtype, terms * self._pitch)
+        )
 
     def at(self, term: Lanes, index: Lanes) -> Pointer:
         return self._memory + (term * self._pitch + index)
@@ -52,8 +57,15 @@ class SharedLines:
 class SharedFactor(SharedLines):
     """One step of a factor. Codes are widened and scaled on their way from registers."""
 
-    def __init__(self, frame: Frame, factor: Factor, count: int, dtype: DType) -> None:
-        super().__init__(frame, STEP, count, dtype)
+    def __init__(
+        self,
+        frame: Frame,
+        factor: Factor,
+        count: int,
+        dtype: DType,
+        within: SharedLines | None = None,
+    ) -> None:
+        super().__init__(frame, STEP, count, dtype, within)
         self._factor, self._dtype = factor, dtype
         self._operands = [
             factor,

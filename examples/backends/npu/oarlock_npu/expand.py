@@ -19,7 +19,10 @@ def _negate_by_multiplying(op: ir.Operation) -> ir.Value | None:
 
 
 def _decompose_attention(op: ir.Operation) -> ir.Value | None:
-    if op.name != "oar.attention" or tensors.dtype(op.result) != F32:
+    if (
+        op.name not in ("oar.attention", "oar.attention_gradient")
+        or tensors.dtype(op.result) != F32
+    ):
         return None
     decompose = RULES[op.name].decompose
     return decompose(op) if decompose else None

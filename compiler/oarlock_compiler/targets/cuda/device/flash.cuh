@@ -110,7 +110,7 @@ struct Softmax {
         cap((u8 *)(scores + n));
       }
       if (!walk.is_plain)
-        mask(scores, work, walk.key, apply_terms);
+        mask(scores, work, walk.key, apply_terms, bit_cast<float>(0xff800000u));
       OAR_UNROLL
       for (u32 half = 0; half < 2; ++half)
         peak[half] = larger(peak[half], highest_of_row(scores, half));
@@ -133,7 +133,8 @@ struct Softmax {
 
   // A query or key past the end takes the place of the last, so that the terms need no branch.
   template <int N, class Terms>
-  OAR_METHOD void mask(float (&scores)[N], const Work &work, u32 first_key, Terms apply_terms) {
+  OAR_METHOD void mask(float (&scores)[N], const Work &work, u32 first_key, Terms apply_terms,
+                       float outside) {
     const u32 column = afresh(thread_index()) % 4 * 2;
     const u32 batch = afresh(work.batch), upper = afresh(query);
     const u32 last = smaller<u32>(work.stop_key - first_key, 2 * N) - 1;
@@ -151,7 +152,7 @@ struct Softmax {
       OAR_UNROLL
       for (u32 n = 0; n < N; ++n)
         if (column + n / 4 * 8 + n % 2 > last)
-          scores[n] = bit_cast<float>(0xff800000u);
+          scores[n] = outside;
     }
   }
 

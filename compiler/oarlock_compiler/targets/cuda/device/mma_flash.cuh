@@ -1,13 +1,14 @@
 // Flash attention with mma.sync. The values of a step are copied while its scores are computed, and
 // the keys of the next while the values are added up. Besides the lambdas of flash.cuh it takes:
 //
+//   drop(weight, batch, query, key)    applies dropout
 //   fetch(chunk, batch, index, term)   starts to fill one chunk of the queries, keys or values
 
 template <Factor F, Major Q, Major K, Major V, u32 QUERIES, u32 KEYS, u32 DEPTH, u32 WIDTH,
-          u32 ROUNDS, class Locate, class Look, class Cap, class Terms, class Finish,
-          class FetchQueries, class FetchKeys, class FetchValues>
+          u32 ROUNDS, bool DROPS, class Locate, class Look, class Cap, class Terms, class Finish,
+          class Drop, class FetchQueries, class FetchKeys, class FetchValues>
 OAR_DEVICE void mma_flash(u32 items, float scale, Locate locate, Look look, Cap cap,
-                          Terms apply_terms, Finish finish, FetchQueries fetch_queries,
+                          Terms apply_terms, Finish finish, Drop drop, FetchQueries fetch_queries,
                           FetchKeys fetch_keys, FetchValues fetch_values) {
   constexpr u32 WARPS = QUERIES / PATCH_ROWS, THREADS = 32 * WARPS;
   constexpr u32 DEPTH_PANELS = (DEPTH + 63) / 64, WIDTH_PANELS = (WIDTH + 63) / 64;
@@ -83,6 +84,8 @@ OAR_DEVICE void mma_flash(u32 items, float scale, Locate locate, Look look, Cap 
           multiply_slice<F, K>(scores, left, keys + panel * PANEL, within, matrix);
         }
         softmax.weigh(scores, work, walk, scale, cap, apply_terms);
+        if constexpr (DROPS)
+          softmax.mask(scores, work, walk.key, drop, 0);
         softmax.rescale(sums);
         narrow_weights<F>(weights, scores);
       }
