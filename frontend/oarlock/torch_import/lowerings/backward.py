@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import gradients, pooling, reductions, scope
+from oarlock.functional import attention, gradients, pooling, reductions, scope
 from oarlock.functional.convolution import PerAxis
+from oarlock.functional.promotion import Scalar
 from oarlock.torch_import.lowerings.table import lowers
+from oarlock_dialects import ops
+from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import rank, shape
 
@@ -38,6 +41,28 @@ def _convolution(
         layer.weight_gradient(*((image, gradient) if transposed else (gradient, image))),
         reductions.total(gradient, [0, *range(2, rank(gradient))]),
     ]
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention(
+    gradient: ir.Value,
+    query: ir.Value,
+    key: ir.Value,
+    value: ir.Value,
+    _result: ir.Value | None,
+    _log_sums: ir.Value | None,
+    probability: float,
+    causal: bool,
+    attn_mask: ir.Value | None,
+    scale: Scalar | None,
+) -> list[ir.Value]:
+    """By the rule of `oar.attention`, so that the scores are never stored."""
+    if probability:
+        raise CompileError("is not supported with dropout")
+    # The model's own variables are numbered from 0.
+    factors = [ops.variable(x, -1 - number) for number, x in enumerate((query, key, value))]
+    result = attention.attention(factors[0], factors[1], factors[2], attn_mask, causal, scale, True)
+    return [ops.gradient([result], [gradient], factor) for factor in factors]
 
 
 def _pooling(count: int) -> None:
