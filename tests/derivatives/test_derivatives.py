@@ -67,6 +67,10 @@ CASES = {
     **{f"scan {k}": (lambda x, k=k: ops.scan(k, x, 0), [(5, 2)]) for k in KINDS},
     "matmul": (ops.matmul, [(2, 3, 4), (2, 4, 5)]),
     "matmul by one matrix": (ops.matmul, [(2, 3, 4), (4, 5)]),
+    "routed_matmul": (
+        lambda x, stack: ops.routed_matmul(x, stack, indices([9], 5)),
+        [(9, 2), (4, 2, 3)],
+    ),
     "conv": (_conv([2, 1], [1, 2], [1, 0], [2, 1]), [(2, 6, 7, 2), (3, 2, 2, 3)]),
     "conv in groups": (_conv([3], [1], [0], [0], 2), [(2, 9, 4), (2, 2, 6)]),
     "conv padded beyond its reach": (_conv([2], [1], [3], [4]), [(1, 4, 2), (2, 2, 3)]),
@@ -149,9 +153,10 @@ def test_rounding_passes_the_gradient_through():
 def test_every_op_has_a_case_or_cannot_be_differentiated():
     covered = set().union(*(derivatives(*case[:2])[1] for case in CASES.values()))
     has_rule = {name for name, rules in RULES.items() if rules.gradient}
-    assert has_rule - covered == {"oar.round_tf32", "oar.shard", "oar.stop_gradient"}
+    rounding = {"oar.round_tf32", "oar.linear", "oar.straight_through"}
+    assert has_rule - covered == {*rounding, "oar.shard", "oar.stop_gradient"}
     assert {name.removeprefix("oar.") for name in RULES.keys() - has_rule - covered} == {
         *("weight", "state", "size", "not", "and", "or", "xor", "shl", "shr", "argsort"),
         *("amax", "scales", "quantize", "dequantize", "scaled_matmul", "bitcast", "unpack"),
-        *("routed_matmul", "grouped_matmul", "flash", "custom"),
+        *("quantize_randomly", "grouped_matmul", "flash", "custom"),
     }

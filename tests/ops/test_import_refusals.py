@@ -58,7 +58,7 @@ def _assign_by_mask(x):
         (lambda x: x[x > 0.5], "a size that depends on the data"),
         (lambda x: x[: x.argmax().item()], "a size that depends on the data"),
         (_assign_by_mask, "number of elements that a mask selects"),
-        (lambda x: torch.fft.rfft(x).abs(), "the dtype torch.complex64 is not supported"),
+        (lambda x: torch.fft.rfft(x).acos(), "is not supported for complex numbers"),
         (lambda x: x.t().as_strided((2,), (1,)), "only on a contiguous tensor"),
         (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: x @ x[:3], "PyTorch cannot export the model at test_import_refusals.py:"),
@@ -111,7 +111,8 @@ def test_bad_options_are_named():
 
 
 def test_bad_inputs_and_weights_are_named():
+    unusual = X.to(torch.float8_e4m3fnuz)
     assert "do not suit the model" in refusal(nn.Linear(4, 4), X, X)
-    assert "input 'xs_0': the dtype torch.complex64" in refusal(torch.abs, X.cfloat())
-    lookup = nn.Embedding.from_pretrained(X.cfloat())
+    assert "input 'xs_0': the dtype torch.float8_e4m3fnuz" in refusal(torch.clone, unusual)
+    lookup = nn.Embedding.from_pretrained(unusual)
     assert "cannot read 'weight'" in refusal(lookup, X.long())

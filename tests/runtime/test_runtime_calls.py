@@ -142,7 +142,8 @@ def test_torch_tensors(load):
     assert model(x[:0]).shape == (0, 3)
     for wrong, message in [
         (x.double(), "input 'x' has dtype float64, but must have dtype float32"),
-        (x.to(torch.complex64), "input 'x' has an unsupported dtype"),
+        (x.to(torch.complex64), "input 'x' has dtype complex64, but must have"),
+        (x.to(torch.float8_e4m3fnuz), "input 'x' has an unsupported dtype"),
         (x.to("meta"), "input 'x' cannot be read through DLPack"),
         (x.to_sparse(), "input 'x' cannot be read through DLPack"),
     ]:

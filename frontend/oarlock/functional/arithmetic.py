@@ -145,6 +145,12 @@ def copysign(magnitude: Operand, signed: Operand) -> ir.Value:
     )
 
 
+def sign_and_size(value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """Two factors of a float. An odd function of them keeps the slope at 0 that `abs` loses."""
+    direction = copysign(1.0, value)
+    return direction, mul(direction, value)
+
+
 def clamp(value: ir.Value, low: Operand | None = None, high: Operand | None = None) -> ir.Value:
     """It keeps NaN. If the bounds cross, the upper one wins."""
     kind = result_type(value, *(bound for bound in (low, high) if bound is not None))

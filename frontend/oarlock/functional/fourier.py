@@ -155,8 +155,10 @@ def _radix(length: int) -> int | None:
 
 
 def _roots(exponents: Array, order: int, sign: int) -> Array:
-    """Powers of a root of unity. Whole turns are dropped in integers, so no angle is large."""
-    return np.exp(sign * 2j * np.pi * (exponents % order / order))
+    """Powers of a root of unity. Quarter turns are taken out exactly, so no angle is large."""
+    quarters, rest = np.divmod(4 * sign * (exponents % order) + order // 2, order)
+    turns = np.array([1, 1j, -1, -1j])[quarters % 4]
+    return np.asarray(turns * np.exp(0.5j * np.pi * ((rest - order // 2) / order)))
 
 
 def _table(name: str, data: Array, kind: DType) -> ir.Value:

@@ -11,15 +11,17 @@ from mlir import ir
 from oarlock.functional.arithmetic import (
     absolute,
     add,
-    copysign,
     div,
     eq,
     isinf,
     logical_or,
     lt,
+    maximum,
     mul,
     neg,
     round_even,
+    sign_and_size,
+    square,
     sub,
     where,
 )
@@ -46,7 +48,10 @@ def _series(value: ir.Value, coefficients: Sequence[float]) -> ir.Value:
 
 def _reflected(value: ir.Value) -> tuple[ir.Value, ir.Value]:
     """`x`, or `1 - x` if that is negative; and `pi * x` within half a turn of 0."""
-    return where(lt(value, 0), sub(1, value), value), mul(sub(value, round_even(value)), math.pi)
+    is_negative = lt(value, 0)
+    # Where the angle is not needed it is 1, since a pole there would make the slope NaN.
+    angle = where(is_negative, mul(sub(value, round_even(value)), math.pi), 1)
+    return where(is_negative, sub(1, value), value), angle
 
 
 @float_function
@@ -60,7 +65,9 @@ def lgamma(value: ir.Value) -> ir.Value:
     leading = add(mul(sub(large, 0.5), sub(log(large), 1)), (math.log(2 * math.pi) - 1) / 2)
     result = add(leading, mul(_series(large, terms), large))
     result = where(is_small, sub(result, log(absolute(rising))), result)
-    result = where(logical_or(eq(positive, 1), eq(positive, 2)), 0, result)
+    # Exactly 0 at the roots, with the slope that it has there.
+    is_root = logical_or(eq(positive, 1), eq(positive, 2))
+    result = sub(result, where(is_root, ops.stop_gradient(result), 0))
     mirrored = sub(sub(math.log(math.pi), log(absolute(sin(angle)))), result)
     result = where(isinf(wide), math.inf, where(lt(wide, 0), mirrored, result))
     return ops.cast(result, dtype(value))
@@ -85,8 +92,8 @@ def digamma(value: ir.Value) -> ir.Value:
 def erfinv(value: ir.Value) -> ir.Value:
     """Halley's method, from Winitzki's estimate, which is right to two digits."""
     wide = ops.cast(value, F64)
-    size, bend = absolute(wide), 0.147
-    depth = neg(log1p(neg(mul(size, size))))
+    (sign, size), bend = sign_and_size(wide), 0.147
+    depth = neg(log1p(neg(square(maximum(size, 0.01)))))
     middle = sub(2 / (math.pi * bend), mul(depth, 0.5))
     root = sqrt(sub(sqrt(add(mul(middle, middle), div(depth, bend))), middle))
     root = where(lt(size, 0.01), mul(size, math.sqrt(math.pi) / 2), root)
@@ -97,4 +104,4 @@ def erfinv(value: ir.Value) -> ir.Value:
             excess = where(lt(size, 0.5), excess, sub(sub(1, size), erfc(root)))
         step = mul(mul(excess, math.sqrt(math.pi) / 2), exp(mul(root, root)))
         root = sub(root, div(step, add(mul(root, step), 1)))
-    return ops.cast(copysign(where(eq(size, 1), math.inf, root), wide), dtype(value))
+    return ops.cast(mul(where(eq(size, 1), math.inf, root), sign), dtype(value))

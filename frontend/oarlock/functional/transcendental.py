@@ -9,15 +9,16 @@ from collections.abc import Callable
 from mlir import ir
 
 from oarlock.functional.arithmetic import (
-    absolute,
     add,
-    copysign,
     div,
     gt,
     lt,
+    masked_fill,
+    maximum,
     mul,
     neg,
     power,
+    sign_and_size,
     sub,
     where,
 )
@@ -66,10 +67,12 @@ log10 = functools.partial(_logarithm, base=10)
 @float_function
 def erfc(value: ir.Value) -> ir.Value:
     # `1 - erf(x)` cancels. Where even f64 has too few digits, a continued fraction takes over.
-    wide = fraction = ops.cast(value, F64)
+    # It is kept from 0, where its slope would be NaN although it is not chosen.
+    wide = ops.cast(value, F64)
+    far = fraction = maximum(wide, 3)
     for depth in range(24, 0, -1):
-        fraction = add(wide, div(depth / 2, fraction))
-    tail = div(exp(neg(mul(wide, wide))), mul(fraction, math.sqrt(math.pi)))
+        fraction = add(far, div(depth / 2, fraction))
+    tail = div(exp(neg(mul(far, far))), mul(fraction, math.sqrt(math.pi)))
     return ops.cast(where(gt(wide, 3), tail, sub(1, erf(wide))), dtype(value))
 
 
@@ -105,23 +108,28 @@ def _half_exp(value: ir.Value) -> ir.Value:
 
 @float_function
 def sinh(value: ir.Value) -> ir.Value:
-    size = absolute(value)
-    grown = expm1(size)
+    sign, size = sign_and_size(value)
+    is_small = lt(size, _LARGE_EXPONENT)
+    grown = expm1(where(is_small, size, 0))
     small = mul(add(grown, div(grown, add(grown, 1))), 0.5)
-    return copysign(where(lt(size, _LARGE_EXPONENT), small, _half_exp(size)), value)
+    return mul(where(is_small, small, _half_exp(size)), sign)
 
 
 @float_function
 def cosh(value: ir.Value) -> ir.Value:
-    half = _half_exp(absolute(value))
+    half = _half_exp(sign_and_size(value)[1])
     return add(half, div(0.25, half))
 
 
 @float_function
 def asinh(value: ir.Value) -> ir.Value:
-    size, squared = absolute(value), mul(value, value)
-    small = log1p(add(size, div(squared, add(sqrt(add(squared, 1)), 1))))
-    return copysign(where(gt(size, _LARGE_ROOT), add(log(size), math.log(2)), small), value)
+    sign, size = sign_and_size(value)
+    is_large = gt(size, _LARGE_ROOT)
+    # Each formula gets a harmless argument where it is not chosen, or its slope would be NaN.
+    near, far = masked_fill(size, is_large, 0), where(is_large, size, 1)
+    squared = mul(near, near)
+    small = log1p(add(near, div(squared, add(sqrt(add(squared, 1)), 1))))
+    return mul(where(is_large, add(log(far), math.log(2)), small), sign)
 
 
 @float_function

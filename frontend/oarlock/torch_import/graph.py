@@ -26,6 +26,7 @@ from oarlock.torch_import.lowerings import LOWERINGS, call_lowering
 from oarlock.torch_import.lowerings.elementwise import detach
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import ops, tensors
+from oarlock_dialects.complexes import is_complex
 from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.errors import CompileError
 
@@ -130,7 +131,9 @@ class GraphImporter:
         if target is operator.getitem:
             return args[0][args[1]]
         if target in (aten.item.default, aten._local_scalar_dense.default):
-            return symbols.read(traced, args[0])
+            if is_complex(args[0]):
+                raise CompileError("is not supported for complex numbers")
+            return symbols.read(traced, detach(args[0]))
         if isinstance(traced, (*SYMBOLIC, int, float)):
             return symbols.scalar(traced)
         if target is aten._assert_scalar.default:

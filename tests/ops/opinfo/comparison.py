@@ -47,6 +47,8 @@ def _f64_results(sample):
     def widened(item):
         if isinstance(item, torch.dtype):
             return torch.float64 if item.is_floating_point else item
+        if torch.is_tensor(item) and item.is_complex():
+            return item.cdouble()
         return item.double() if torch.is_tensor(item) and item.is_floating_point() else item
 
     inputs = [widened(x) for x in sample.copies()]
@@ -79,7 +81,7 @@ def grade(sample, actual, expected):
         elif _are_ties(sample, place, ours, theirs):
             grades.append(UNSPECIFIED)
         else:
-            if theirs.is_floating_point() and in_f64():
+            if _is_inexact(theirs) and in_f64():
                 same = same | _is_as_accurate(ours, theirs, in_f64()[place])
             _require_all(place, same, ours, to_array(theirs))
             grades.append(BY_F64)
@@ -102,11 +104,16 @@ def _require_all(place, same, ours, theirs):
 
 
 def _wide(values):
-    return (to_array(values) if torch.is_tensor(values) else values).astype(np.float64)
+    values = to_array(values) if torch.is_tensor(values) else values
+    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
+
+
+def _is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _is_close(ours, theirs):
-    if not theirs.is_floating_point():
+    if not _is_inexact(theirs):
         return np.asarray(ours == to_array(theirs))
     relative, absolute = default_tolerances(theirs)
     return np.asarray(np.isclose(_wide(ours), _wide(theirs), relative, absolute, equal_nan=True))

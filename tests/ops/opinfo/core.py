@@ -12,9 +12,6 @@ from opinfo.samples import DIRECT, ENTRIES, Sample
 
 # Words from the cause for which a direct call of each of these may be refused.
 GAPS = {
-    "aten._fft_c2r.default": "torch.complex",
-    "aten._fft_r2c.default": "torch.complex",
-    "aten._to_copy.default": "torch.complex",
     "aten.as_strided.default": "starts its storage",
     "aten.rand.default": "random numbers",
     "aten.randn.default": "random numbers",

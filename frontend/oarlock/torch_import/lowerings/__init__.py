@@ -11,6 +11,7 @@ from oarlock.torch_import.lowerings import (
     reductions,
     shapes,
     sources,
+    tracked,
 )
 from oarlock.torch_import.lowerings.table import LOWERINGS, call_lowering
 
@@ -27,4 +28,5 @@ __all__ = [
     "reductions",
     "shapes",
     "sources",
+    "tracked",
 ]

@@ -10,6 +10,7 @@ import torch
 from mlir import ir
 from torch._ops import OpOverload
 
+from oarlock import import_mode
 from oarlock.functional.promotion import Computed
 from oarlock.torch_import.arrays import to_dtype
 from oarlock_dialects.complexes import is_complex
@@ -19,6 +20,8 @@ Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
+# These take their place in a model that is differentiated.
+TRACKED: dict[str, Lowering] = {}
 # The ops whose lowerings are right for complex numbers too, in all their overloads.
 TAKING_COMPLEX: set[str] = set()
 
@@ -29,7 +32,7 @@ _IGNORED = frozenset(
 )
 
 
-def lower(overloads: str, function: Lowering) -> None:
+def lower(overloads: str, function: Lowering, table: dict[str, Lowering] = LOWERINGS) -> None:
     """`overloads` is a list such as "relu add.Tensor prims::iota".
 
     The function gets every argument of the schema that is not ignored, with defaults filled in and
@@ -38,8 +41,8 @@ def lower(overloads: str, function: Lowering) -> None:
     for overload in overloads.split():
         namespace, _, name = overload.rpartition("::")
         key = f"{namespace or 'aten'}.{name if '.' in name else f'{name}.default'}"
-        assert key not in LOWERINGS, f"{key} has two lowerings"
-        LOWERINGS[key] = function
+        assert key not in table, f"{key} has two lowerings"
+        table[key] = function
 
 
 def lowers(overloads: str) -> Callable[[Function], Function]:
@@ -98,4 +101,5 @@ def bind(
 
 def call_lowering(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     positional, keywords = bind(op, args, kwargs)
-    return LOWERINGS[str(op)](*positional, **keywords)
+    table = TRACKED if str(op) in TRACKED and import_mode.current().trains else LOWERINGS
+    return table[str(op)](*positional, **keywords)
