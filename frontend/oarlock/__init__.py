@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
     from oarlock.constraints import shard as shard
+    from oarlock.control_flow import cond as cond
+    from oarlock.control_flow import while_loop as while_loop
     from oarlock.derivatives import grad as grad
     from oarlock.derivatives import jvp as jvp
     from oarlock.derivatives import stop_gradient as stop_gradient
@@ -74,6 +76,7 @@ _FUNCTIONS = {
 _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
     "oarlock.constraints": ("shard",),
+    "oarlock.control_flow": ("cond", "while_loop"),
     "oarlock.derivatives": ("grad", "jvp", "stop_gradient", "value_and_grad", "vjp"),
     "oarlock.dimensions": ("Dim",),
     **{f"oarlock.functions.{module}": names for module, names in _FUNCTIONS.items()},

@@ -19,12 +19,14 @@ _IS_DIFFERENTIATING = ContextVar("is_differentiating", default=False)
 class Held:
     """An eager tensor's elements, which never change: a write gives the tensor others."""
 
-    __slots__ = ("data", "tapes")
+    __slots__ = ("data", "quantized_from", "tapes")
 
     def __init__(self, data: Array, tapes: Sequence[Tape] = ()) -> None:
         self.data = data
         # Of the derivatives on whose variables it depends.
         self.tapes = tapes
+        # Of codes: where the gradient of their dequantized values goes.
+        self.quantized_from: Held | None = None
 
     @property
     def is_differentiated(self) -> bool:

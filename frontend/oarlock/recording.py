@@ -33,6 +33,8 @@ class Recording:
         self._captured: dict[int, tuple[Array, Array, ir.Value]] = {}
         self._has_unnamed_arrays = False
         self.variable_numbers = itertools.count()
+        # Stands for the branch or the loop that is being traced, if any.
+        self.region: object = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

@@ -175,6 +175,7 @@ class Tensor(conversions.Convertible):
             self._shape, self._dtype = value.data.shape, value.data.dtype
         elif isinstance(value, ir.Value):
             self._recording = recording.current()
+            self._region = self._recording.region
             self._shape, self._dtype = tensors.shape(value), tensors.dtype(value)
         else:
             raise Error("make a tensor with oarlock.asarray")
@@ -252,6 +253,11 @@ class Tensor(conversions.Convertible):
                 raise CompileError(
                     "a compiled function cannot write to a tensor that it captures; "
                     "pass that as an argument"
+                )
+            if owner._recording and owner._region is not owner._recording.region:
+                raise CompileError(
+                    "a branch or a loop cannot write to a tensor from outside it; pass that as an "
+                    "operand or in init, and return it"
                 )
         owner._value = apply(name, writes.written, owner, value, self._steps)._value
 
