@@ -57,6 +57,7 @@ add_library(oarlock_objects OBJECT
   src/ranks/job.c
   src/ranks/membership.c
   src/ranks/mpi_library.c
+  src/ranks/stages.c
   src/ranks/waiting.c
   src/weights/assembly.c
   src/weights/checkpoint.c

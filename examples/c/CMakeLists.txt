@@ -11,3 +11,6 @@ target_link_libraries(run_on_zeros PRIVATE oarlock::runtime)
 
 add_executable(generate generate.c)
 target_link_libraries(generate PRIVATE oarlock::runtime)
+
+add_executable(train train.c)
+target_link_libraries(train PRIVATE oarlock::runtime)

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock_runtime import Error
-
-_PREFIX = "assets/"
+from oarlock_runtime._sections import ASSETS, assets_of, checked_file_name
 
 CHAT_TEMPLATE = "chat_template.jinja"
 CONFIG = "config.json"
@@ -23,16 +22,12 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def to_sections(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {_PREFIX + name: data for name, data in files.items()}
+    return {ASSETS + name: data for name, data in files.items()}
 
 
 class Assets:
     def __init__(self, sections: Mapping[str, bytes]) -> None:
-        self.files = {
-            name.removeprefix(_PREFIX): data
-            for name, data in sections.items()
-            if name.startswith(_PREFIX)
-        }
+        self.files = assets_of(sections)
 
     def settings(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, which is empty if the artifact has no such file."""
@@ -49,7 +44,5 @@ class Assets:
         """A temporary folder of the files, for the libraries that read only folders."""
         with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
             for name, data in self.files.items():
-                if name in ("", ".", "..") or "/" in name or "\0" in name:
-                    raise Error(f"the artifact has an asset named {name!r}, which is no file name")
-                Path(folder, name).write_bytes(data)
+                Path(folder, checked_file_name(name)).write_bytes(data)
             yield Path(folder)

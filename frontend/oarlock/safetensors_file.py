@@ -1,36 +1,22 @@
-"""Maps and writes safetensors files. The library copies whole files, and lacks narrow floats."""
+"""Maps safetensors files. The library copies whole files, and lacks narrow floats."""
 
 from __future__ import annotations
 
 import json
-import math
 import mmap
-import os
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from oarlock_compiler.artifact.writer import SAFETENSORS_DTYPES
-from oarlock_dialects.dtypes import Array, DType
+from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.limits import MOST_HEADER_BYTES
+from oarlock_runtime._safetensors import CODES, LENGTH_BYTES, dtype_named
 
 INDEX = "model.safetensors.index.json"
 _SINGLE_FILE = "model.safetensors"
-_LENGTH_BYTES = 8
-_DTYPES = {code: np.dtype(name) for name, code in SAFETENSORS_DTYPES.items()}
-
-
-class Entry(NamedTuple):
-    name: str
-    dtype: DType
-    shape: Sequence[int]
-
-    @property
-    def byte_count(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+_DTYPES = {code: dtype_named(name) for name, code in CODES.items() if name != "float4_e2m1fn"}
 
 
 def checkpoint_files(path: Path) -> list[Path]:
@@ -55,12 +41,12 @@ def read_safetensors(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        start = _LENGTH_BYTES + int.from_bytes(mapped[:_LENGTH_BYTES], "little")
+        start = LENGTH_BYTES + int.from_bytes(mapped[:LENGTH_BYTES], "little")
         if start > len(mapped):
             raise ValueError("the header is cut short")
-        if start - _LENGTH_BYTES > MOST_HEADER_BYTES:
+        if start - LENGTH_BYTES > MOST_HEADER_BYTES:
             raise ValueError(f"its header is larger than the limit of {MOST_HEADER_BYTES:,} bytes")
-        entries = json.loads(mapped[_LENGTH_BYTES:start])
+        entries = json.loads(mapped[LENGTH_BYTES:start])
         data = np.frombuffer(mapped, np.uint8)[start:]
         return {
             name: _tensor(name, entry, data)
@@ -80,28 +66,3 @@ def _tensor(name: str, entry: dict[str, Any], data: Array) -> Array:
     if not 0 <= begin <= end <= len(data):
         raise ValueError(f"the tensor {name!r} lies beyond the end of the file")
     return data[begin:end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-
-
-def write_safetensors(
-    path: Path, entries: Sequence[Entry], tensors: Iterable[tuple[str, Array]]
-) -> None:
-    """`tensors` gives the data of each entry, in any order and one at a time."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    # The format allows no gaps, so only this order keeps every element aligned.
-    for entry in sorted(entries, key=lambda entry: -entry.dtype.itemsize):
-        header[entry.name] = {
-            "dtype": SAFETENSORS_DTYPES[entry.dtype.name],
-            "shape": entry.shape,
-            "data_offsets": [end, end + entry.byte_count],
-        }
-        end += entry.byte_count
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _LENGTH_BYTES)
-    with path.open("wb") as file:
-        start = file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        for name, data in tensors:
-            file.seek(start + header[name]["data_offsets"][0])
-            file.write(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
-        file.flush()
-        os.fsync(file.fileno())

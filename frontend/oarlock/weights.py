@@ -20,6 +20,7 @@ from oarlock_dialects import tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_runtime import Error, _native
+from oarlock_runtime._checkpoint_series import weights_in
 
 # The model's own, none, or those of the checkpoint at this absolute path.
 Weights = str | Literal[False] | None
@@ -33,7 +34,10 @@ def checked_weights(weights: object) -> Weights:
         raise CompileError(
             f"weights must be a safetensors file or folder, False or None, not {weights!r:.80}"
         )
-    path = os.path.abspath(os.fsdecode(weights))
+    try:
+        path = os.fsdecode(weights_in(os.fsencode(os.path.abspath(weights))))
+    except Error as error:
+        raise CompileError(str(error)) from None
     _read(encode_parameters([], []), path)
     return path
 

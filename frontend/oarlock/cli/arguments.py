@@ -6,6 +6,13 @@ import argparse
 from pathlib import Path
 
 from oarlock.cli.backend_arguments import add_backend_actions
+from oarlock.cli.checkpoint_arguments import add_checkpoint_actions, check_convert_options
+from oarlock.cli.training_arguments import (
+    add_optimizer_options,
+    add_train_options,
+    check_optimizer_options,
+    check_train_options,
+)
 
 _EXAMPLE = """\
 example:
@@ -46,11 +53,16 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
     _add_destinations(compile_parser)
     _add_run_options(command("run", "run an artifact once, and show the result"))
     _add_generate_options(command("generate", "continue a text with a language model"))
+    train_parser = command("train", "train with an artifact that was compiled with an optimizer")
+    _add_load_options(train_parser)
+    add_train_options(train_parser, _positive)
     bench_parser = command("bench", "time an artifact, on made-up inputs unless given any")
     _add_bench_options(bench_parser)
     inspect_parser = command("inspect", "describe an artifact or a stage's IR")
     _add_inspect_options(inspect_parser)
-    _add_checkpoint_actions(command("checkpoint", "work on a model's checkpoint"))
+    convert_parser = add_checkpoint_actions(
+        command("checkpoint", "work on a model's checkpoint"), _positive
+    )
     add_backend_actions(command("backend", "list, start or test a chip's backend"), _positive)
     verify_parser = command("verify", "find where a compiled model departs from PyTorch")
     _add_verify_options(verify_parser)
@@ -63,6 +75,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
         _check_compile_options(compile_parser, options)
     if options.command == "verify":
         _check_precision_options(verify_parser, options)
+    if options.command in ("compile", "verify"):
+        check_optimizer_options(commands.choices[options.command], options)
+    if options.command == "train":
+        check_train_options(train_parser, options)
+    if options.command == "checkpoint":
+        check_convert_options(convert_parser, options)
     if options.command == "bench":
         _check_bench_options(bench_parser, options)
     if options.command == "inspect":
@@ -130,7 +148,7 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         metavar="P",
-        help="f32, tf32, bf16 or f16; or a recipe: fp8, fp8-tensor, mxfp8, nvfp4, int8, "
+        help="f32, tf32, bf16 or f16; or a recipe: fp8, fp8-tensor, fp8-delayed, mxfp8, nvfp4, int8, "
         "fp8-weights, int8-weights or nvfp4-weights (default: f32 for a Hub model, else its own)",
     )
     parser.add_argument(
@@ -208,6 +226,7 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-pickle", action="store_true", help="read pickled weights, which can run code"
     )
+    add_optimizer_options(parser, _positive)
 
 
 def _add_destinations(parser: argparse.ArgumentParser) -> None:
@@ -379,24 +398,6 @@ def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--target", help="what to lower a .mlir file for (default: its own, or cpu)"
-    )
-
-
-def _add_checkpoint_actions(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
-    convert = actions.add_parser(
-        "convert",
-        help="write a copy of a checkpoint in another form",
-        description="Write a copy of a checkpoint in another form.",
-        allow_abbrev=False,
-    )
-    convert.add_argument("source", metavar="SRC", help="a Hub id or a model folder")
-    convert.add_argument("destination", metavar="DST", type=Path, help="the folder to create")
-    convert.add_argument(
-        "--precision",
-        required=True,
-        choices=("fp8",),
-        help="fp8: linear layers in FP8, in blocks of 128 by 128, as transformers reads them",
     )
 
 

@@ -49,11 +49,15 @@ def execute(options: argparse.Namespace) -> None:
             check_output_file(options.trace, source)
     call = prepare_call(options)
     call.inputs = call.inputs or _made_up_inputs(call.model)
-    _time_calls(options, call, runs=1, seconds=_WARM_UP_SECONDS)
-    if options.runs:
-        times = _time_calls(options, call, options.runs, seconds=0)
-    else:
-        times = _time_calls(options, call, _FEWEST_RUNS, _TIMED_SECONDS)
+    with warnings.catch_warnings(record=True, action="always") as skips:
+        _time_calls(options, call, runs=1, seconds=_WARM_UP_SECONDS)
+        if options.runs:
+            times = _time_calls(options, call, options.runs, seconds=0)
+        else:
+            times = _time_calls(options, call, _FEWEST_RUNS, _TIMED_SECONDS)
+    if skips:
+        more = f" ({len(skips) - 1} more were skipped)" * (len(skips) > 1)
+        warnings.warn(f"{skips[0].message}{more}", stacklevel=1)
 
     shapes = ", ".join(f"{name} {format_shape(a.shape)}" for name, a in call.inputs.items())
     rows = [

@@ -25,13 +25,14 @@ class Call:
     tokenizer: Tokenizer | None = None
 
 
-def load_model(options: argparse.Namespace) -> Model:
+def load_model(options: argparse.Namespace, seed: int | None = None) -> Model:
     return load(
         options.artifact,
         options.device,
         threads=options.threads,
         weights=options.weights,
         timeout=options.timeout,
+        seed=seed,
     )
 
 

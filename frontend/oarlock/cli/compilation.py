@@ -5,12 +5,15 @@ from __future__ import annotations
 import argparse
 
 from oarlock.cli.progress import ProgressBar
+from oarlock.cli.training_arguments import optimizer_settings
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
 from oarlock_compiler.custom.kernel import Kernel, read_kernels
 from oarlock_compiler.generation import limit_length
+from oarlock_compiler.optimizers import OPTIMIZERS
 from oarlock_compiler.recipes import Recipe
+from oarlock_compiler.training import Training
 
 
 def recipe_of(options: argparse.Namespace) -> Recipe | None:
@@ -33,7 +36,9 @@ def kernels_of(options: argparse.Namespace) -> tuple[Kernel, ...]:
 def import_source(options: argparse.Namespace, bar: ProgressBar) -> Source:
     trust = Trust(options.trust_remote_code, options.allow_pickle)
     weights = checked_weights(options.weights)
-    source = import_model(options.model, Examples(), trust, weights, bar.frontend_step)
+    optimizer = options.optimizer and OPTIMIZERS[options.optimizer](**optimizer_settings(options))
+    training = Training.checked(optimizer, options.dropout)
+    source = import_model(options.model, Examples(), trust, weights, bar.frontend_step, training)
     if options.max_length is not None:
         limit_length(source.program, options.max_length)
     return source

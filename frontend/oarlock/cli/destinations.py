@@ -21,6 +21,19 @@ def check_output_file(path: Path, source: str | Path) -> None:
     _check_writable(folder, path)
 
 
+def check_output_folder(path: Path) -> None:
+    """It need not exist, and is not created."""
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+    if not os.path.isdir(nearest):
+        raise Error(f"cannot write {path}: {nearest} is not a folder")
+    _check_writable(nearest, path)
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Error(f"cannot write {path}: it exists; name a new or empty folder")
+
+
 def create_folder(path: Path) -> None:
     try:
         path.mkdir(parents=True, exist_ok=True)

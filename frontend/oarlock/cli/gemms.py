@@ -58,8 +58,9 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _precisions(target: str) -> list[str]:
-    """A CPU computes tf32 as it does f32."""
-    return [name for name in PRECISIONS if name != "tf32" or not target.startswith("cpu")]
+    """A CPU computes tf32 as it does f32, and only training tells the two per-tensor recipes apart."""
+    repeats = ["fp8-delayed", *["tf32"] * target.startswith("cpu")]
+    return [name for name in PRECISIONS if name not in repeats]
 
 
 def _title(matmul: Mapping[str, Any]) -> str:

@@ -12,9 +12,9 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 from oarlock.cli.arguments import parse_arguments
+from oarlock.cli.stopping import SIGNALLED
 
 _REFUSED = 1
-_SIGNALLED = 128
 
 
 def main(argv: Sequence[str] | None = None, report: Callable[[str], None] | None = None) -> int:
@@ -30,10 +30,10 @@ def main(argv: Sequence[str] | None = None, report: Callable[[str], None] | None
             status = _dispatch(list(sys.argv[1:] if argv is None else argv), refuse)
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return _SIGNALLED + signal.SIGINT
+        return SIGNALLED + signal.SIGINT
     except BrokenPipeError:
         _discard_output()
-        return _SIGNALLED + signal.SIGPIPE
+        return SIGNALLED + signal.SIGPIPE
     except MemoryError:
         return refuse("out of memory")
     except OSError as error:
@@ -50,7 +50,11 @@ def _dispatch(argv: list[str], refuse: Callable[[str], int]) -> int:
 
     command = importlib.import_module(f"oarlock.cli.{options.command}")
     try:
-        if "artifact" in options and not getattr(options, "gemms", False):
+        if options.command == "train" and options.restarts and not options.heartbeat:
+            from oarlock.cli.restarts import train_with_restarts
+
+            status: int | None = train_with_restarts(options, argv)
+        elif "artifact" in options and not getattr(options, "gemms", False):
             status = execute_on_ranks(command.execute, options, argv)
         else:
             with _guarding_ir(options):

@@ -26,7 +26,7 @@ def execute_on_ranks(
     if not _native.is_launched():
         from oarlock.cli.supervisor import supervise
 
-        return supervise(count, argv, options.timeout)
+        return supervise(count, argv, options.timeout, stops_gently=options.command == "train")
 
     # Joined first, so that whatever stops one rank reaches the others.
     options.job = _native.Job(options.timeout)

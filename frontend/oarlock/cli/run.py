@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import warnings
 
 from oarlock.cli.call import prepare_call
 from oarlock.cli.destinations import check_output_file
@@ -26,4 +27,6 @@ def execute(options: argparse.Namespace) -> None:
         return
     if options.outputs:
         write_npz(options.outputs, outputs)
+    if call.model._training:
+        warnings.warn("the step's update is not kept; oarlock train keeps it", stacklevel=1)
     print("\n".join(describe_results(call, outputs)))

@@ -22,6 +22,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from oarlock.cli import job_traces
+from oarlock.cli.stopping import SIGNALLED, stopping_gently
 from oarlock_runtime import Error
 
 _LOOK_SECONDS = 0.25
@@ -34,8 +35,11 @@ _LONGEST_MESSAGE = 1 << 17
 _LOG_LINES_SHOWN = 12
 
 
-def supervise(count: int, argv: Sequence[str], timeout: float) -> int:
-    """Returns the command's exit status, or raises its error."""
+def supervise(count: int, argv: Sequence[str], timeout: float, stops_gently: bool = False) -> int:
+    """Returns the command's exit status, or raises its error.
+
+    If it `stops_gently`, a signal to stop is left to rank 0, which may have something to save.
+    """
     mpiexec = find_mpiexec()
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(_exit_on_signals())
@@ -47,7 +51,11 @@ def supervise(count: int, argv: Sequence[str], timeout: float) -> int:
         job = _Job(count, timeout, name, listener)
         cleanup.callback(job.end)
         job.start(mpiexec, argv)
-        return job.watch()
+        if not stops_gently:
+            return job.watch()
+        with stopping_gently(job.ask_to_stop):
+            status = job.watch()
+        return SIGNALLED + job.stop_signal if status and job.stop_signal else status
 
 
 def find_mpiexec() -> str:
@@ -68,7 +76,7 @@ def _exit_on_signals() -> Iterator[None]:
     """So that the job is cleared up. A signal that is ignored, as under nohup, stays so."""
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     for number in numbers:
-        signal.signal(number, lambda received, _: sys.exit(128 + received))
+        signal.signal(number, lambda received, _: sys.exit(SIGNALLED + received))
     try:
         yield
     finally:
@@ -90,6 +98,7 @@ class _Job:
     def __init__(self, count: int, timeout: float, name: str, listener: socket.socket) -> None:
         self._count, self._timeout, self._name, self._listener = count, timeout, name, listener
         self._ranks: list[_Rank] = []
+        self.stop_signal = 0
         self._older_files = job_traces.list_shared_memory()
         self._files: set[str] = set()
         self._launcher: subprocess.Popen[bytes] | None = None
@@ -131,6 +140,14 @@ class _Job:
                 rank.link.send(b".")
         self._await_launcher()
         return 0
+
+    def ask_to_stop(self, number: int) -> None:
+        self.stop_signal = self.stop_signal or number
+        first = [rank for rank in self._ranks if rank.number == 0 and rank.has_joined]
+        if not first:
+            sys.exit(SIGNALLED + number)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(first[0].process, signal.SIGTERM)
 
     def end(self) -> None:
         self._end_ranks()

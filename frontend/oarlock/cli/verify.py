@@ -26,10 +26,11 @@ from oarlock.verification.findings import DivergenceError
 from oarlock.verification.verifier import Verifier
 from oarlock.witnessing import witnessing
 from oarlock_compiler import pipeline
-from oarlock_compiler.parameters import WEIGHTLESS
+from oarlock_compiler.parameters import WEIGHTLESS, set_or_clear
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_compiler.recipes import Recipe
 from oarlock_dialects import operations, tensors
+from oarlock_dialects.program import COMPLEX
 from oarlock_runtime import Error
 
 _NAME_WIDTH = 20
@@ -77,6 +78,8 @@ def _verify(options: argparse.Namespace, bar: ProgressBar) -> None:
     shown = [f"{name} {format_shape(call.inputs[name].shape)}" for name in users_inputs(program)]
     _report("inputs", (", ".join(shown) or "none") + (", made up" if shown and not given else ""))
 
+    # What is checked is the pairs of reals that hold complex numbers.
+    set_or_clear(program, COMPLEX, None)
     verifier = Verifier(call, _report, options.tolerance)
     verifier.start(program, witness, expected)
     if recipe and calibration and calibration.max_error:

@@ -62,6 +62,7 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
             x for line in recipe_lines(summary.get("layers") or ()) for x in _paragraph(line)
         ],
         "error": [error_line(summary["calibration"])] if known("calibration") else [],
+        "training": _training(summary["training"]) if known("training") else [],
         "inputs": _tensors(summary["inputs"]),
         "outputs": _tensors(summary["outputs"]),
         "ops": _wrapped([f"{name.removeprefix('oar.')}={count}" for name, count in ops]),
@@ -90,6 +91,16 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
     topics["assets"] = _wrapped(subject.assets)
     topics["stages"] = _stages(subject) if subject.has_record else []
     return topics
+
+
+def _training(step: Summary) -> list[str]:
+    settings = dict(step["optimizer"])
+    name = settings.pop("name")
+    shown = [f"{key}={value}".replace(" ", "") for key, value in settings.items() if value]
+    if not step["parameters"]:
+        return _wrapped([name, *shown])
+    state = f"{format_bytes(step['state_bytes'])} of state, with the optimizer's"
+    return [*_wrapped([name, *shown]), f"{len(step['parameters'])} trained tensors; {state}"]
 
 
 def _stages(subject: Subject) -> list[str]:

@@ -236,13 +236,7 @@ nb::dict sections_of(const oar_artifact &artifact) {
   return sections;
 }
 
-nb::dict read_sections(const nb::bytes &path) {
-  oar_plan plan{};
-  std::unique_ptr<oar_plan, decltype(&oar_plan_close)> closer(&plan, oar_plan_close);
-  if (oar_error error; oar_plan_open(path.c_str(), &plan, &error) != OAR_OK)
-    throw Refusal("cannot read " + std::string(path.c_str()) + ": " + error.message);
-  return sections_of(plan.artifact);
-}
+nb::dict read_sections(const nb::bytes &path) { return sections_of(open_plan(path)->artifact); }
 
 uint64_t checksum(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu> &bytes) {
   nb::gil_scoped_release released;
@@ -302,9 +296,15 @@ NB_MODULE(_native, module) {
       .def(
           "__init__",
           [](SourceParameters *self, const Model &model, const std::optional<nb::bytes> &path) {
-            new (self) SourceParameters(*model.model, path);
+            new (self) SourceParameters({&model.model->plan, [](const oar_plan *) {}}, path);
           },
           nb::arg("model"), nb::arg("path").none(), nb::keep_alive<1, 2>())
+      .def(
+          "__init__",
+          [](SourceParameters *self, const nb::bytes &model, const std::optional<nb::bytes> &path) {
+            new (self) SourceParameters(open_plan(model), path);
+          },
+          nb::arg("model"), nb::arg("path").none())
       .def("describe", &SourceParameters::describe)
       .def("read", &SourceParameters::read);
 

@@ -87,9 +87,20 @@ nb::list read_parameters(const nb::bytes &table, const nb::bytes &path) {
   return results;
 }
 
-SourceParameters::SourceParameters(const oar_model &model, const std::optional<nb::bytes> &path)
-    : plan_(model.plan) {
-  if (oar_error error; path && oar_open_matching(path->c_str(), &plan_.recipe.parameters,
+std::shared_ptr<const oar_plan> open_plan(const nb::bytes &path) {
+  std::shared_ptr<oar_plan> plan(new oar_plan{}, [](oar_plan *opened) {
+    oar_plan_close(opened);
+    delete opened;
+  });
+  if (oar_error error; oar_plan_open(path.c_str(), plan.get(), &error) != OAR_OK)
+    throw Refusal("cannot read " + std::string(path.c_str()) + ": " + error.message);
+  return plan;
+}
+
+SourceParameters::SourceParameters(std::shared_ptr<const oar_plan> plan,
+                                   const std::optional<nb::bytes> &path)
+    : plan_(std::move(plan)) {
+  if (oar_error error; path && oar_open_matching(path->c_str(), &plan_->recipe.parameters,
                                                  &checkpoint_, &error) != OAR_OK)
     throw Refusal(error.message);
   for (size_t i = 0; i < checkpoint_.tensor_count; ++i)
@@ -98,8 +109,8 @@ SourceParameters::SourceParameters(const oar_model &model, const std::optional<n
 
 nb::list SourceParameters::describe() const {
   nb::list described;
-  for (size_t i = 0; i < plan_.recipe.parameters.count; ++i) {
-    const oar_parameter &parameter = plan_.recipe.parameters.items[i];
+  for (size_t i = 0; i < plan_->recipe.parameters.count; ++i) {
+    const oar_parameter &parameter = plan_->recipe.parameters.items[i];
     nb::list pieces;
     for (size_t j = 0; parameter.form_count > 0 && j < parameter.forms[0].piece_count; ++j)
       if (parameter.forms[0].pieces[j].name_count > 0)
@@ -111,9 +122,9 @@ nb::list SourceParameters::describe() const {
 }
 
 nb::object SourceParameters::read(size_t index) const {
-  if (index >= plan_.recipe.parameters.count)
+  if (index >= plan_->recipe.parameters.count)
     throw nb::index_error();
-  const oar_parameter &parameter = plan_.recipe.parameters.items[index];
+  const oar_parameter &parameter = plan_->recipe.parameters.items[index];
   if (const oar_form *form =
           written_at_.empty() ? nullptr : oar_find_form(&checkpoint_, &parameter)) {
     for (size_t i = 0; i < form->piece_count; ++i)
@@ -122,13 +133,13 @@ nb::object SourceParameters::read(size_t index) const {
   }
   const oar_region *region = find_in_artifact(parameter);
   if (!region || !region->data || region->size != parameter.size)
-    throw Refusal("the artifact holds the parameter " + std::string(parameter.name) +
-                  " only as its kernels read it");
+    throw Refusal("the artifact does not hold the frozen parameter " + std::string(parameter.name) +
+                  "; give the weights that it was trained with");
   return new_bytearray(region->data, region->size);
 }
 
 const oar_region *SourceParameters::find_in_artifact(const oar_parameter &parameter) const {
-  const oar_artifact &artifact = plan_.artifact;
+  const oar_artifact &artifact = plan_->artifact;
   std::string section = kFrozenPrefix + std::string(parameter.name);
   if (const oar_region *frozen = oar_find_section(&artifact, section.c_str()))
     return frozen;

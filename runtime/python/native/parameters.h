@@ -1,13 +1,14 @@
 #ifndef OAR_PYTHON_PARAMETERS_H
 #define OAR_PYTHON_PARAMETERS_H
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include <nanobind/nanobind.h>
 
 extern "C" {
-#include "model.h"
+#include "plan.h"
 }
 
 namespace oarlock {
@@ -19,11 +20,15 @@ inline constexpr char kFrozenPrefix[] = "frozen/";
 // section "binding". Each parameter gives a bytearray, or None if it is optional and left out.
 nanobind::list read_parameters(const nanobind::bytes &table, const nanobind::bytes &path);
 
-// A loaded model's parameters, with the values that they had at load and in the source's layout.
+// Validates an artifact for any target, and does not load its code.
+std::shared_ptr<const oar_plan> open_plan(const nanobind::bytes &path);
+
+// A model's parameters, with the values that they had at load and in the source's layout.
 class SourceParameters {
 public:
   // `path` is the checkpoint that the model was bound to. Its files stay open.
-  SourceParameters(const oar_model &model, const std::optional<nanobind::bytes> &path);
+  SourceParameters(std::shared_ptr<const oar_plan> plan,
+                   const std::optional<nanobind::bytes> &path);
   SourceParameters(const SourceParameters &) = delete;
   SourceParameters &operator=(const SourceParameters &) = delete;
 
@@ -35,7 +40,7 @@ private:
   const oar_region *find_in_artifact(const oar_parameter &parameter) const;
   void require_unchanged(const oar_stored_tensor &tensor) const;
 
-  const oar_plan &plan_;
+  std::shared_ptr<const oar_plan> plan_;
   struct OpenCheckpoint : oar_checkpoint {
     ~OpenCheckpoint() { oar_checkpoint_close(this); }
   } checkpoint_{};

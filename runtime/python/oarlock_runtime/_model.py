@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import os
 import threading
@@ -13,10 +14,15 @@ import numpy as np
 
 from oarlock_runtime import _native, _training
 from oarlock_runtime._arrays import as_native_input
+from oarlock_runtime._checkpoint_series import weights_in
 from oarlock_runtime._contexts import ContextPool, SharedContext
+from oarlock_runtime._export import Exporter, write_weights
 from oarlock_runtime._generation import Sampling, checked_count, checked_prompt
 from oarlock_runtime._native import Error
-from oarlock_runtime._paths import encode_path
+from oarlock_runtime._paths import checked_path, encode_path
+from oarlock_runtime._safetensors import Lazy
+from oarlock_runtime._saving import Saver
+from oarlock_runtime._sections import assets_of
 from oarlock_runtime._signature import Signature
 from oarlock_runtime._state import State, is_models_own
 
@@ -43,7 +49,7 @@ class Model:
 
     _CALLERS_STACKLEVEL = 2
 
-    def __init__(self, native: _native.Model) -> None:
+    def __init__(self, native: _native.Model, weights: bytes | None = None) -> None:
         self._native = native
         self._input_names = [tensor.name for tensor in self.inputs]
         self._output_names = [tensor.name for tensor in self.outputs]
@@ -55,9 +61,13 @@ class Model:
         self._training: _training.Training | None = None
         if isinstance(self._contexts, SharedContext):
             self._own_state = State(native, self._contexts)
+            self._saver = Saver(self._own_state)
         if (section := native.section(_training.SECTION)) is not None:
             self._training = _training.Training(section, self._state, self._output_names)
             native.host_output = self._training.norm_output
+            self._exporter = Exporter(
+                _native.SourceParameters(native, weights), self._training.description
+            )
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -94,7 +104,56 @@ class Model:
         if (state := self._own_state) is None:
             return {}
         with state.lock:
-            return {name: state[name] for name in state.shapes if is_models_own(name)}
+            own = {name: state[name] for name in state.shapes if is_models_own(name)}
+        # Complex numbers are held as pairs along a last axis.
+        paired = self._training.description.get("complex", ()) if self._training else ()
+        return {
+            n: x.view(f"c{2 * x.itemsize}")[..., 0] if n in paired else x for n, x in own.items()
+        }
+
+    def save_weights(self, path: str | os.PathLike[str]) -> None:
+        """Writes a training step's parameters and buffers as the source model's checkpoint.
+
+        `path` is a folder, which also gets the configuration and tokenizer if the artifact has
+        them; or else it ends in `.safetensors`. A failure leaves the weights there as they were.
+        """
+        self._require_training("trained weights")
+        target, state = checked_path(path, "path"), self._state
+        own = {
+            name: Lazy(dtype, tuple(shape), functools.partial(state.__getitem__, name))
+            for name, dtype, shape in state.entries.values()
+            if is_models_own(name)
+        }
+        tensors, companions = self._exporter.tensors(own), assets_of(self._native.sections())
+        with state.lock:
+            self._on_first_rank(lambda: write_weights(target, tensors, companions))
+
+    def save_state(self, path: str | os.PathLike[str], *, keep: int = 3, wait: bool = True) -> None:
+        """Adds to a folder a checkpoint of all that calls change, the optimizer's state included.
+
+        Args:
+            path: The folder. It is created if need be.
+            keep: Once the new checkpoint is whole, all but the newest so many are removed.
+            wait: `False` copies the state, and writes the copy while calls go on. The next save or
+                load waits for that, and so does the process's exit. A failure is then a warning.
+        """
+        folder = checked_path(path, "path")
+        if isinstance(keep, bool) or not isinstance(keep, int | np.integer) or keep < 1:
+            raise Error(f"keep must be an integer of 1 or more, not {keep!r:.80}")
+        with self._state.lock:
+            self._on_first_rank(lambda: self._saver.save(folder, int(keep), wait))
+
+    def load_state(self, path: str | os.PathLike[str]) -> int:
+        """Restores a folder's newest whole checkpoint, and warns of newer ones that are damaged.
+
+        `path` may also be one checkpoint. Returns how many calls had been made when it was saved.
+        """
+        folder = checked_path(path, "path")
+        with self._state.lock:
+            return self._saver.load(folder)
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        action()
 
     @property
     def _state(self) -> State:
@@ -198,8 +257,8 @@ class _ShardedModel(Model):
     _turn = threading.RLock()
     _CALLERS_STACKLEVEL = 3
 
-    def __init__(self, native: _native.Model, timeout: float) -> None:
-        super().__init__(native)
+    def __init__(self, native: _native.Model, weights: bytes | None, timeout: float) -> None:
+        super().__init__(native, weights)
         self._job = _native.Job(timeout)
 
     @contextlib.contextmanager
@@ -220,6 +279,31 @@ class _ShardedModel(Model):
     def generate(self, *args: Any, **kwargs: Any) -> NDArray[np.int64]:
         with self._together():
             return super().generate(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self._together():
+            super().save_weights(*args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> None:
+        with self._together():
+            super().save_state(*args, **kwargs)
+
+    def load_state(self, path: str | os.PathLike[str]) -> int:
+        with self._together(), self._state.lock:
+            self._on_first_rank(self._saver.finish)
+        with self._together():
+            position = super().load_state(path)
+            first = self._job.share(position)
+        with self._together():
+            if position != first:
+                raise Error(f"rank 0 has loaded step {first}, but rank {self.rank} step {position}")
+            return self._job.share(position)
+
+    def _on_first_rank(self, action: Callable[[], None]) -> None:
+        """Each rank holds all of the state, so one writes it and the others wait."""
+        if self.rank == 0:
+            action()
+        self._job.share(0)
 
 
 def load(
@@ -256,11 +340,14 @@ def load(
     if isinstance(device, os.PathLike):
         device = os.path.abspath(device)  # Path("./x.so") has lost its slash.
     encoded_device = None if device is None else encode_path(device, "device")
-    encoded_weights = None if weights is None else encode_path(weights, "weights")
+    encoded_weights = None if weights is None else weights_in(encode_path(weights, "weights"))
     native = _native.Model(
         encode_path(path, "path"), encoded_device, int(threads or 0), encoded_weights, seconds
     )
-    model = _ShardedModel(native, seconds) if native.is_sharded else Model(native)
+    if native.is_sharded:
+        model: Model = _ShardedModel(native, encoded_weights, seconds)
+    else:
+        model = Model(native, encoded_weights)
     if seed is not None and native.has_state and _SEED in model._state:
         model._state[_SEED] = np.uint64(seed).view(np.int64)
     return model

@@ -9,6 +9,7 @@ import numpy as np
 from oarlock_runtime import _native
 from oarlock_runtime._contexts import SharedContext
 from oarlock_runtime._native import Error
+from oarlock_runtime._safetensors import Entry, dtype_named
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -24,8 +25,10 @@ class State:
 
     def __init__(self, model: _native.Model, shared: SharedContext) -> None:
         self.lock = shared.lock
-        self.dtypes = {name: dtype for name, dtype, *_ in model.states}
         self.shapes = {name: shape for name, *_, shape in model.states}
+        self.entries = {
+            name: Entry(name, dtype_named(dtype), shape) for name, dtype, *_, shape in model.states
+        }
         self._indices = {name: index for index, name in enumerate(self.shapes)}
         self._context = shared.context
 
@@ -38,7 +41,7 @@ class State:
 
     def __setitem__(self, name: str, value: ArrayLike) -> None:
         index = self._index(name)
-        data = np.require(value, self.dtypes[name], ["C_CONTIGUOUS", "ALIGNED"])
+        data = np.require(value, self.entries[name].dtype, ["C_CONTIGUOUS", "ALIGNED"])
         with self.lock:
             self._context.write_state(index, data)
 

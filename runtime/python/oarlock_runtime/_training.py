@@ -28,7 +28,8 @@ _LARGEST_RATE = float(np.finfo(np.float32).max)
 class Training:
     def __init__(self, section: bytes, state: State, outputs: Sequence[str]) -> None:
         try:
-            version = json.loads(section)["version"]
+            self.description = json.loads(section)
+            version = self.description["version"]
             if version > _VERSION:
                 raise Error(
                     f"the artifact's training step has version {version}, but this runtime reads "
