@@ -28,3 +28,38 @@ func.func @forward(%q: !q, %k: !k) -> !q {
   %0 = oar.attention %q, %k, %k scale 1.0 : (!q, !k, !k) -> !q
   return %0 : !q
 }
+
+// -----
+
+!t = tensor<16x640x8xf32>
+!r = tensor<16x640x1xf32>
+// Attention gives its statistics too, and the gradients share its tiles.
+// CHECK: %[[STATISTICS:.*]] = oar.flash {{.*}} tiles %[[TILES:[0-9]+]] {{.*}} statistics
+// CHECK-NEXT: oar.flash {{.*}} tiles %[[TILES]]
+// CHECK-NEXT: oar.flash_gradient "query" {{.*}}%[[STATISTICS]] {{.*}} tiles %[[TILES]]
+// CHECK-NEXT: oar.flash_gradient "key" {{.*}}%[[STATISTICS]] {{.*}} order [1, 0]
+// CHECK-NEXT: return
+
+// KERNEL: :2 = oar.launch @flash_{{[0-9]}}
+// KERNEL-NEXT: :2 = oar.launch @flash_gradient_
+// KERNEL-NEXT: return
+func.func @forward(%x: !t, %dy: !t, %r: !r) -> (!t, !t, tensor<640x16x8xf32>) {
+  %0 = oar.attention %x, %x, %x scale 1.0 causal : (!t, !t, !t) -> !t
+  %1 = oar.attention_gradient "query" %x, %x, %x, %dy, %r scale 1.0 causal : (!t, !t, !t, !t, !r) -> !t
+  %2 = oar.attention_gradient "key" %x, %x, %x, %dy, %r scale 1.0 causal : (!t, !t, !t, !t, !r) -> !t
+  %3 = oar.transpose %2 [1, 0, 2] : !t -> tensor<640x16x8xf32>
+  return %0, %1, %3 : !t, !t, tensor<640x16x8xf32>
+}
+
+// -----
+
+!t = tensor<2x640x8xf32>
+!r = tensor<2x640x1xf32>
+// CHECK: a gradient repeats its attention
+// CHECK: oar.flash {{.*}} statistics
+// CHECK-NEXT: oar.flash_gradient "query" {{.*}} parts [2]
+// CHECK-NEXT: oar.reduce sum
+func.func @forward(%x: !t, %dy: !t, %r: !r) -> !t {
+  %0 = oar.attention_gradient "query" %x, %x, %x, %dy, %r scale 1.0 : (!t, !t, !t, !t, !r) -> !t
+  return %0 : !t
+}

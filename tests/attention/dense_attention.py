@@ -30,9 +30,13 @@ def dense_attention(query, key, value, visible=True, bias=0.0, scale=None):
 def compiled(model, inputs, target="cpu", dynamic_shapes=None, **options):
     """The loaded model, and its summary."""
     artifact = oarlock.compile(model, tuple(inputs), None, dynamic_shapes, target=target, **options)
+    return loaded(artifact), artifact.summary()
+
+
+def loaded(artifact, threads=None):
     with tempfile.TemporaryDirectory() as folder:
         artifact.save(Path(folder, "model.oar"))
-        return oarlock.load(Path(folder, "model.oar")), artifact.summary()
+        return oarlock.load(Path(folder, "model.oar"), threads=threads)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

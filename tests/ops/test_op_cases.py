@@ -15,7 +15,9 @@ from oarlock_dialects.rules import RULES
 
 # Only passes create these, so no model can have them as a case.
 MADE_BY_PASSES = {
+    "oar.attention_gradient",
     "oar.flash",
+    "oar.flash_gradient",
     "oar.grouped_matmul",
     "oar.materialize",
     "oar.rotary",
@@ -25,7 +27,7 @@ TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
-    *("oar.bitcast", "oar.unpack"),
+    *("oar.bitcast", "oar.unpack", "oar.quantize_randomly", "oar.linear", "oar.straight_through"),
 }
 
 

@@ -15,7 +15,7 @@ template <Factor F, u32 COLUMNS, class Fetch>
 OAR_DEVICE void fetch_rows(u8 *tile, u32 batch, u32 first, Fetch fetch) {
   OAR_ROLLED
   for (u32 panel = 0; panel < (COLUMNS + 63) / 64; ++panel)
-    fetch_tile<F, Major::k, TILE, SWEEP_THREADS>(tile + panel * SWEEP_PANEL, batch, first, panel,
+    fetch_tile<F, Major::k, TILE, SWEEP_THREADS>(tile + panel * SWEEP_PANEL, afresh(batch), first, panel,
                                                  fetch);
 }
 
@@ -86,7 +86,7 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
       const u32 batch = afresh(work.batch), last = smaller(work.stop_key - first, PIECE) - 1;
       const u32 owned[2] = {own_row(0), own_row(1)}, left = afresh(thread_index()) % 4 * 2;
       // Eight columns. A row past the end takes the place of the last, so no term needs a branch.
-      const auto pull_back = [&](u32 block, auto formula, bool may_end) {
+      const auto pull_back = [&](u32 block, bool is_mixed) {
         OAR_UNROLL
         for (u32 across = 0; across < 2; ++across) {
           const u32 column = left + 8 * block + across;
@@ -97,25 +97,27 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
             const u32 n = 4 * block + 2 * half + across;
             const float *const row = rows[OWNS_KEYS ? 0 : half];
             float pair[2] = {scores[n], slopes[n]};
-            formula((u8 *)pair, batch, owned[half],
-                    first + (may_end ? smaller(column, last) : column), row[0], row[1], row[2]);
-            scores[n] = may_end && column > last ? 0 : pair[0];
-            slopes[n] = may_end && column > last ? 0 : pair[1];
+            if (is_mixed)
+              pull_back_mixed((u8 *)pair, batch, owned[half], first + smaller(column, last), row[0],
+                              row[1], row[2]);
+            else
+              pull_back_plain((u8 *)pair, batch, owned[half], first + column, row[0], row[1],
+                              row[2]);
+            scores[n] = is_mixed && column > last ? 0 : pair[0];
+            slopes[n] = is_mixed && column > last ? 0 : pair[1];
           }
         }
       };
-      if (is_plain) {
-        OAR_UNROLL
-        for (u32 block = 0; block < PIECE / 8; ++block)
-          pull_back(block, pull_back_plain, false);
-      } else {
-        // The branch keeps ptxas from starting more loads than it has registers for. The products
-        // that it passes over are zeros.
-        OAR_UNROLL
-        for (u32 block = 0; block < PIECE / 8; ++block)
-          if (8 * block <= last)
-            pull_back(block, pull_back_mixed, true);
-      }
+      // Each kind of tile gets code of its own. The inner branch keeps ptxas from starting more
+      // loads than it has registers for, and the products that it passes over are zeros.
+      OAR_UNROLL
+      for (u32 is_mixed = 0; is_mixed < 2; ++is_mixed)
+        if (is_mixed != is_plain) {
+          OAR_UNROLL
+          for (u32 block = 0; block < PIECE / 8; ++block)
+            if (!is_mixed || 8 * block <= last)
+              pull_back(block, is_mixed);
+        }
 
       u32 narrow[2][PIECE / 16][4];
       narrow_weights<F>(narrow[0], slopes);
@@ -145,7 +147,7 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
         fetch_rows<F, WIDTH>(stages + stage * SIDE + WIDE, work.batch, walk.key, fetch_other_wide);
       }
       if (describes)
-        describe((u8 *)next, work.batch, smaller(walk.key + thread_index(), work.stop_key - 1));
+        describe((u8 *)next, afresh(work.batch), smaller(walk.key + thread_index(), work.stop_key - 1));
       OAR_ROLLED
       for (u32 line = 0; line < TILE && first + line < work.stop_key; line += PIECE)
         add_piece(stage ^ 1, line, first + line, is_plain);
