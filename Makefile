@@ -29,7 +29,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	gpu-bundle
+	bench-convergence gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -127,6 +127,9 @@ bench-perplexity: setup ## Measure each recipe's perplexity, beside a PyTorch si
 	$(BIN)/python benchmarks/perplexity.py $(ARGS)
 
 llama-cpp: .venv/llama-cpp ## Build llama.cpp for this processor, as a peer in bench-generation
+
+bench-convergence: setup ## Train a small Llama under each recipe, and compare the losses with bf16's
+	$(BIN)/python benchmarks/convergence.py $(ARGS)
 
 bench-costs: setup ## Measure compile time, and oar-run's start-up and memory
 	$(BIN)/python benchmarks/costs.py $(ARGS)

@@ -55,6 +55,11 @@ class Optimizer(ABC):
     frozen: Sequence[str] = ()
     no_decay: Sequence[str] = ()
 
+    @property
+    @abstractmethod
+    def _moments(self) -> int:
+        """How many tensors it keeps for each parameter."""
+
     @abstractmethod
     def _update(self, change: Change) -> tuple[Term, dict[str, Term]]:
         """The new parameter, and the new moments by name."""
@@ -90,6 +95,10 @@ class SGD(Optimizer):
     weight_decay: float = 0.0
     nesterov: bool = False
 
+    @property
+    def _moments(self) -> int:
+        return int(self.momentum > 0)
+
     def _checked(self) -> dict[str, Any]:
         momentum = _number("momentum", self.momentum)
         dampening = _number("dampening", self.dampening)
@@ -124,6 +133,10 @@ class AdamW(Optimizer):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 1e-2
+
+    @property
+    def _moments(self) -> int:
+        return 2
 
     def _checked(self) -> dict[str, Any]:
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:

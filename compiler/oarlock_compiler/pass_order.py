@@ -15,6 +15,7 @@ from oarlock_compiler.passes.graph.bind_kernels import BindKernels
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.differentiate import Differentiate
+from oarlock_compiler.passes.graph.flatten_branches import FlattenBranches
 from oarlock_compiler.passes.graph.fold_batch_norm import FoldBatchNorm
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.mark_layers import MarkLayers
@@ -26,6 +27,7 @@ from oarlock_compiler.passes.graph.recognize_rotary import RecognizeRotary
 from oarlock_compiler.passes.graph.resolve_calls import ResolveCalls
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.passes.graph.simplify import Simplify
+from oarlock_compiler.passes.graph.simplify_control import SimplifyControl
 from oarlock_compiler.passes.graph.sink_transposes import SinkTransposes
 from oarlock_compiler.passes.kernels.decompose import Decompose
 from oarlock_compiler.passes.kernels.derive_bind import DeriveBind
@@ -34,9 +36,12 @@ from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.kernels.outline_custom import OutlineCustom
+from oarlock_compiler.passes.plan.insert_copies import InsertCopies
 from oarlock_compiler.passes.plan.insert_transfers import InsertTransfers
+from oarlock_compiler.passes.plan.order_steps import OrderSteps
 from oarlock_compiler.passes.plan.overlap_collectives import OverlapCollectives
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
+from oarlock_compiler.passes.plan.write_in_place import WriteInPlace
 from oarlock_compiler.passes.sharding.auto.apply_plan import ApplyPlan
 from oarlock_compiler.passes.sharding.auto.prediction import PredictCost
 from oarlock_compiler.passes.sharding.auto.search import SearchShardings
@@ -45,7 +50,9 @@ from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.propagate import PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import ApplyStrategies
 from oarlock_compiler.passes.training.apply_optimizer import ApplyOptimizer
+from oarlock_compiler.passes.training.regather import Regather
 from oarlock_compiler.passes.training.request_gradients import RequestGradients
+from oarlock_compiler.passes.training.select_loss import SelectLoss
 from oarlock_compiler.recipes import SCHEMES, Recipe, check_precision
 from oarlock_dialects.errors import CompileError
 
@@ -66,31 +73,46 @@ def passes_by_stage(
         hosts = [p for p in passes(host) if backend != host and isinstance(p, DevicePass)]
         return [*passes(backend), *(dataclasses.replace(p, fallback=1) for p in hosts)]
 
+    recipe = check_precision(precision)
+    lowering = (
+        RequestGradients(_wide_precision(recipe)),
+        SimplifyControl(),
+        *_marking_passes(recipe),
+        Differentiate(),
+        SimplifyControl(),
+        FlattenBranches(),
+        SinkTransposes(),
+        FoldBatchNorm(),
+        *_precision_passes(recipe),
+        DeriveStep(),
+        *_attention_passes(recipe),
+    )
+    splitting = (
+        PropagateShardings(),
+        ApplyOptimizer(),
+        Partition(),
+        Regather(),
+        MergeCollectives(),
+    )
     shared: dict[str, Sequence[Pass]] = {
         "import": [],
         "graph": [
             CheckProgram(),
-            RequestGradients(_wide_precision(check_precision(precision))),
+            SelectLoss(),
             Simplify(),
             RecognizeNorms(),
             RecognizeRotary(),
             RecognizeExperts(),
             FuseAttention(),
-            *_marking_passes(check_precision(precision)),
-            Differentiate(),
-            SinkTransposes(),
-            FoldBatchNorm(),
-            *_precision_passes(check_precision(precision)),
-            DeriveStep(),
-            *_attention_passes(check_precision(precision)),
-            ApplyOptimizer(),
+            ApplyStrategies(training=1),
+            ApplyPlan(training=1),
+            SearchShardings(target_name, (*lowering, *splitting), training=1),
+            *lowering,
             ApplyStrategies(),
             BindKernels(given=kernels, offered=offered),
             ApplyPlan(),
             SearchShardings(target_name),
-            PropagateShardings(),
-            Partition(),
-            MergeCollectives(),
+            *splitting,
             ResolveCalls(given=kernels, offered=offered),
             PredictCost(target_name),
         ],
@@ -111,7 +133,14 @@ def passes_by_stage(
             LowerToLinalg(),
             RefuseKernels(target_name),
         ],
-        "plan": [InsertTransfers(), OverlapCollectives(), PlanMemory(backend.chip().alignment)],
+        "plan": [
+            InsertTransfers(),
+            InsertCopies(),
+            OrderSteps(),
+            OverlapCollectives(),
+            WriteInPlace(int(backend.overwrites_operands), int(host.overwrites_operands)),
+            PlanMemory(backend.chip().alignment),
+        ],
     }
     own = backend.stages()
     if taken := [name for name in (*own, backend.listing_stage) if name in shared]:

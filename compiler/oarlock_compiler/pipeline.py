@@ -102,7 +102,7 @@ def compile_program(
     if settings := generation.Generation.of(program):
         sections[generation.SECTION] = settings.encode()
     if step := training.Training.of(program):
-        sections[training.SECTION] = step.encode()
+        sections[training.SECTION] = step.encode(program)
     if signature := program.get("oar.signature"):
         sections["signature"] = signature.encode()
     return Contents(plan, binary.code, weights, sections)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock_compiler.optimizers import OPTIMIZERS, Optimizer, check_optimizer
+from oarlock_compiler.passes.sharding.split_state import split_states
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -60,5 +61,7 @@ class Training:
         fields = dataclasses.asdict(self)
         return fields | {"optimizer": {"name": self.optimizer._name, **fields["optimizer"]}}
 
-    def encode(self) -> bytes:
-        return json.dumps({"version": _VERSION, **self.describe()}).encode()
+    def encode(self, program: Program) -> bytes:
+        split = {"shardings": split_states(program)}
+        paired = {"complex": program.complex_names("weights")}
+        return json.dumps({"version": _VERSION, **self.describe(), **paired, **split}).encode()

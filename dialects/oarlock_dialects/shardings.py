@@ -17,6 +17,10 @@ from oarlock_dialects.sizes import Shape, Size
 
 # On an op or an input. One that has no origin is the user's.
 SHARDING, ORIGIN = "oar.sharding", "oar.origin"
+# On a state that is a parameter or its optimizer's. It is split as a weight is; others stay whole.
+TRAINED = "oar.trained"
+# On such a state once it is one device's share.
+SHARE = "oar.share"
 
 _SHARDING = re.compile(r"#oar\.sharding<\[(.*)\](?: pending (\w+) \{(.*)\})?>")
 _SPLIT = re.compile(r"(.*?)(?: : (.*?)(?: by (.*?))?)?( folded)?")

@@ -27,6 +27,7 @@ from oarlock_compiler.generation import limit_length
 from oarlock_compiler.optimizers import Optimizer
 from oarlock_compiler.passes.sharding.auto.plans import format_plan
 from oarlock_compiler.passes.sharding.request import ShardingRequest
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.recipes import Recipe, check_precision
 from oarlock_compiler.training import Training
 from oarlock_dialects.errors import CompileError
@@ -82,6 +83,10 @@ def compile(
     dropout: bool = True,
     memory_limit: int | str | None = None,
     plan_sizes: Mapping[str, int] | None = None,
+    schedule: str | None = None,
+    micro_batches: int | None = None,
+    chunks: int | None = None,
+    stage_starts: Sequence[str] | None = None,
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_error: float | None = None,
     max_length: int | None = None,
@@ -105,8 +110,9 @@ def compile(
             `cuda:sm_80`, `cuda:sm_90`, `cuda:sm_100` or `cuda:sm_120`; or `simt`, `simt:sm_80`,
             `simt:sm_120` or `simt:warp64`, which run the CUDA source on the host; or the name of an
             installed backend.
-        precision: `f32`, `tf32`, `bf16` or `f16`; a recipe, which is `fp8`, `fp8-tensor`, `mxfp8`,
-            `nvfp4`, `int8`, `fp8-weights`, `int8-weights` or `nvfp4-weights`; or an
+        precision: `f32`, `tf32`, `bf16` or `f16`; a recipe, which is `fp8`, `fp8-tensor`,
+            `fp8-delayed`, `mxfp8`, `nvfp4`, `int8`, `fp8-weights`, `int8-weights` or
+            `nvfp4-weights`; or an
             `oarlock.Recipe`. `None` keeps a module's own dtypes, and computes a Hub model or
             folder in f32, or in `fp8` if its checkpoint is in that.
         mesh: Named axes of devices and their sizes, such as `{"dp": 2, "tp": 2}`.
@@ -121,6 +127,13 @@ def compile(
             A string may have a unit, as in `"16GiB"`.
         plan_sizes: The dynamic sizes at which time and memory are predicted, such as
             `{"batch": 8}`. By default they are the examples.
+        schedule: For the pipeline on the mesh axis `pp`: `gpipe`, `1f1b`, which is the default,
+            `interleaved` or `zero-bubble`.
+        micro_batches: How many parts the pipeline cuts the batch into. By default at most twice
+            the size of its axis.
+        chunks: The stages on each rank under `interleaved`, by default 2.
+        stage_starts: The module that starts each stage but the first, such as
+            `["model.layers.8"]`. By default the stages take about equal time.
         calibrate: A text file, a `.npz` file or a dict of arrays by input name. Each layer's error
             on it, and the model's, are then under `calibration` in the artifact's summary.
         max_error: Keep the most sensitive layers wide until the model's relative RMS error on
@@ -141,7 +154,8 @@ def compile(
     with public_errors(), blaming_ir(model):
         recipe = check_choices(target, precision)
         calibration = Calibration.checked(calibrate, max_error, recipe, weights)
-        request = ShardingRequest.checked(mesh, sharding, memory_limit, plan_sizes)
+        pipelining = Pipelining.checked(schedule, micro_batches, chunks, stage_starts)
+        request = ShardingRequest.checked(mesh, sharding, memory_limit, plan_sizes, pipelining)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
         custom = checked_kernels(kernels)

@@ -20,10 +20,14 @@ from oarlock.verification.non_finite import any_result, has_infinity, has_nan, t
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
+from oarlock_compiler.passes.training.apply_optimizer import ApplyOptimizer
+from oarlock_compiler.passes.training.request_gradients import RequestGradients
+from oarlock_compiler.passes.training.select_loss import SelectLoss
 from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import MAIN, STEP, Program
+from oarlock_dialects.scopes import has_control_flow
 from oarlock_runtime import Error
 
 if TYPE_CHECKING:
@@ -33,6 +37,8 @@ if TYPE_CHECKING:
 NEXT_PASS = "oar.next_pass"
 # The first pass that an excerpt of a kernel needs.
 _KERNELS_START = "refuse-ops"
+# These change what the program returns.
+_MAKING_A_STEP = (SelectLoss, RequestGradients, ApplyOptimizer)
 # A rounding that leaves this relative RMS error has kept nothing of the model.
 _MOST_ROUNDING = 0.5
 # Once results are known to move by some amount under rounding, they may move this many times that.
@@ -131,6 +137,8 @@ class Verifier:
             old, tolerance = self._results[name], self._tolerance(before)
             try:
                 self._results[name] = new = interpret(after, call)
+                if isinstance(step, _MAKING_A_STEP):
+                    old, new = _in_common(old, new)
                 difference = errors.compare_all(new, old, tolerance)
             except CompileError as error:
                 new, difference = {}, Difference(float("inf"), True, f"it fails: {error}")
@@ -197,16 +205,20 @@ class Verifier:
             }
             headline = "Each kernel is right alone, but the artifact is wrong."
             raise DivergenceError(headline, details, whole(self._source, call))
-        first = {name: self._first[name] for name in expected}
-        overall = errors.compare_all(actual, first, self._tolerance(formed))
+        overall = errors.compare_all(*_in_common(actual, self._first), self._tolerance(formed))
         self._report("artifact", f"{_error(difference)}, and {_error(overall)} against the import")
+
+
+def _in_common(old: Results, new: Results) -> tuple[Results, Results]:
+    names = old.keys() & new.keys()
+    return {name: old[name] for name in names}, {name: new[name] for name in names}
 
 
 def _wrong_pass(
     step: Pass, before: Program, call: Call, tolerance: Tolerance, difference: Difference
 ) -> DivergenceError:
     details, excerpt = {"result": _describe(difference)}, whole(before, call)
-    can_cut = not (before.mesh() or has_derivatives(before))
+    can_cut = not (before.mesh() or has_derivatives(before) or has_control_flow(before.main()))
     if can_cut and (found := Narrowing(before, step, call, tolerance).smallest()):
         excerpt, op, local = found
         details = {"in": operations.where(op), "result": local.description}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.cotangents import COTANGENT_PATTERNS
+from oarlock_compiler.passes.graph.layers import DIFFERENTIATED, has_derivative
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import clean_up, rewrite
 from oarlock_dialects.differentiation import differentiate
@@ -21,6 +22,8 @@ class Differentiate(Pass):
     name = "differentiate"
 
     def run(self, program: Program) -> None:
+        if has_derivative(program.main()):
+            program.set(DIFFERENTIATED, True)
         if differentiate(program.main()):
             clean_up(program)
             rewrite(program, *SIMPLIFICATIONS, *COTANGENT_PATTERNS)

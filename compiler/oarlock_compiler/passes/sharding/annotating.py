@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import fnmatch
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from mlir import ir
 
@@ -14,7 +14,7 @@ from oarlock_compiler.parameters import Naming, stored_ops
 from oarlock_dialects import operations, shardings, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.mesh import Axes, Axis, device_count
+from oarlock_dialects.mesh import MICRO_BATCH, Axes, Axis, device_count
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.program import Program, input_attributes, input_entry
 from oarlock_dialects.shardings import ORIGIN, SHARDING, Annotation
@@ -89,6 +89,8 @@ def check_mesh(mesh: object) -> Axes:
             raise CompileError(
                 f"the mesh axis {name!r:.80} needs a letter, then letters, digits or '_'"
             )
+        if name == MICRO_BATCH:
+            raise CompileError(f"the mesh axis {name} is Oarlock's own; choose another name")
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 1:
             raise CompileError(f"the mesh axis {name} needs a positive size, not {size!r:.80}")
     axes = tuple(Axis(name, int(size)) for name, size in mesh.items())
@@ -142,24 +144,35 @@ def declare_mesh(program: Program, mesh: Axes) -> None:
 
 def annotate(program: Program, specs: Mapping[str, object]) -> None:
     """By `fnmatch` patterns over the names of the inputs and weights. The mesh must be declared."""
+    named, paired = named_tensors(program), program.complex_names
+    pairs = {named[name] for name in (*paired("inputs"), *paired("weights")) if name in named}
     with CONTEXT:
-        for value, spec in match_patterns(named_tensors(program), specs, program.mesh()).items():
+        for value, spec in match_patterns(named, specs, program.mesh(), pairs=pairs).items():
             note(value, shardings.spell(spec))
 
 
 def match_patterns(
-    named: Mapping[str, ir.Value], specs: Mapping[str, object], mesh: Axes, noun: str = "weight"
+    named: Mapping[str, ir.Value],
+    specs: Mapping[str, object],
+    mesh: Axes,
+    noun: str = "weight",
+    pairs: Container[ir.Value] = (),
 ) -> dict[ir.Value, Spec]:
-    """`noun` is what the tensors that are not inputs are called."""
+    """`noun` is what the tensors that are not inputs are called.
+
+    The source model does not see the last axis of `pairs`, which hold complex numbers.
+    """
     chosen: dict[ir.Value, tuple[str, Spec]] = {}
     for pattern, given in specs.items():
         if not isinstance(pattern, str):
             raise CompileError(f"a sharding's key must be a string, not {pattern!r:.80}")
-        spec = check_spec(f"{pattern!r:.80}", given, mesh)
+        listed = check_spec(f"{pattern!r:.80}", given, mesh)
         matched = [*fnmatch.filter(named, pattern), *[pattern] * (pattern in named)]
         if not matched:
             raise CompileError(_matches_nothing(pattern, list(named), noun))
         for name in matched:
+            is_short = named[name] in pairs and len(listed) == tensors.rank(named[name]) - 1
+            spec = (*listed, ()) if is_short else listed
             check_rank(name if name == pattern else f"{name} ({pattern!r:.80})", spec, named[name])
             earlier, other = chosen.setdefault(named[name], (pattern, spec))
             if other != spec:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from oarlock_compiler.passes.sharding.projection import Assignment, sharding_fro
 from oarlock_dialects import dtypes, layouts, ops, tensors
 from oarlock_dialects.dtypes import F32, I8, I64, Number
 from oarlock_dialects.layouts import Layout
-from oarlock_dialects.mesh import Axes
+from oarlock_dialects.mesh import Axes, Axis
 from oarlock_dialects.operations import attribute, producer, rebuild
 from oarlock_dialects.ops import reductions
 from oarlock_dialects.ops.sources import fill_value
@@ -37,6 +37,8 @@ class Supplier(Protocol):
 
     def cost(self, value: ir.Value, sharding: Sharding) -> float:
         """The traffic that it would take to get a share."""
+
+    def in_mesh_order(self, axes: Container[Axis]) -> Axes: ...
 
 
 @dataclass(frozen=True)
@@ -221,6 +223,23 @@ def _gather(split: Split) -> ir.Value:
     return ops.select(is_held, result, ops.full_like(result, 0))
 
 
+def _scatter(split: Split) -> ir.Value:
+    """Devices that share the updates each make a term of the sum. Only one term has the base."""
+    op, own = split.op, split.sharding(0)
+    reduced = (each for f, each in split.assignment.items() if f.role == Role.REDUCED)
+    pending = split.supplier.in_mesh_order({a for each in reduced for a in layouts.axes_of(each)})
+    base = split.supplier.local(op.operands[0], Sharding(own.dimensions, pending))
+    updates = split.supplier.local(op.operands[1], split.sharding(1), 0 if pending else None)
+    indices = [split.operand(number) for number in range(2, len(op.operands))]
+    indexed = [axis for axis, follows in enumerate(attribute(op, "axes")) if follows == -1]
+    for number, axis in enumerate(indexed):
+        if layout := own.dimensions[axis]:
+            size, wraps = tensors.shape(op.result)[axis], attribute(op, "wrap", False)
+            indices[number], is_held = _in_share(indices[number], layout, size, wraps)
+            updates = ops.select(is_held, updates, ops.full_like(updates, 0))
+    return rebuild(op, [base, updates, *indices], split.shape)
+
+
 def _in_share(index: ir.Value, layout: Layout, size: Size, wrap: bool) -> tuple[ir.Value, ir.Value]:
     # Reading a zero at each index makes a bad one fail the call as it would on one device.
     zeros = ops.materialize(ops.full([size], 0, I8))
@@ -239,4 +258,5 @@ LOCAL_OPS: Mapping[str, Callable[[Split], ir.Value]] = {
     "oar.pad": _pad,
     "oar.conv": _conv,
     "oar.gather": _gather,
+    "oar.scatter": _scatter,
 }

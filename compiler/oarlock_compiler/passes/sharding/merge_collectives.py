@@ -9,6 +9,7 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_compiler.passes.sharding.shares import narrow
+from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, sizes, tensors
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.program import Program
@@ -20,21 +21,28 @@ from oarlock_dialects.rules import Kind, kind_of
 class MergeCollectives(Pass):
     """Makes one collective of several of a kind, if each is ready before any of them is needed.
 
-    That costs a copy, so only small ones are merged, and the keys and values of a ring.
+    That costs a copy, so only small ones are merged, and the keys and values of a ring. In training,
+    gradients are merged into buckets, each of which can travel while the next is computed.
     """
 
     name = "merge-collectives"
     # Of each one's input, at the largest of the example sizes and 8.
     most_bytes: int = 1 << 16
+    # In training. A gradient of more than a quarter of this travels alone, with no copy.
+    bucket_bytes: int = 1 << 22
+    # In training: each one more slows the kernel that joins them.
+    most_members: int = 16
 
     def run(self, program: Program) -> None:
         if program.mesh():
             for function in program.entry_points():
-                for batch in self._batches(function, program.ranges()):
+                for batch in self._batches(
+                    function, program.ranges(), Training.of(program) is not None
+                ):
                     _merge(batch)
             clean_up(program)
 
-    def _batches(self, function: ir.Operation, ranges: Ranges) -> list[_Batch]:
+    def _batches(self, function: ir.Operation, ranges: Ranges, trains: bool) -> list[_Batch]:
         batches: list[_Batch] = []
         latest: dict[Hashable, _Batch] = {}
         for op in operations.ops_in(operations.body(function)):
@@ -45,17 +53,27 @@ class MergeCollectives(Pass):
                     batch.waiting.append(op)
                 else:
                     latest = {key: other for key, other in latest.items() if other is not batch}
-            if op.name in COLLECTIVES and self._is_worth_merging(op, ranges):
+            if op.name in COLLECTIVES and self._is_worth_merging(op, ranges, trains):
                 key = (op.name, tensors.dtype(op.result), *operations.attributes_of(op).items())
                 if key not in latest:
                     batches.append(latest.setdefault(key, _Batch()))
                 latest[key].members.append(op)
                 latest[key].results.add(op.result)
+                if trains and self._is_full(latest[key], ranges):
+                    del latest[key]
         return [batch for batch in batches if len(batch.members) > 1]
 
-    def _is_worth_merging(self, op: ir.Operation, ranges: Ranges) -> bool:
-        is_small = ranges.typical(tensors.byte_count(op.operands[0])) <= self.most_bytes
+    def _is_worth_merging(self, op: ir.Operation, ranges: Ranges, trains: bool) -> bool:
+        is_small = _sent(op, ranges) <= (self.bucket_bytes // 4 if trains else self.most_bytes)
         return len(op.operands) == 1 and (is_small or "cyclic" in op.attributes)
+
+    def _is_full(self, batch: _Batch, ranges: Ranges) -> bool:
+        size = sum(_sent(op, ranges) for op in batch.members)
+        return size >= self.bucket_bytes or len(batch.members) >= self.most_members
+
+
+def _sent(op: ir.Operation, ranges: Ranges) -> int:
+    return ranges.typical(tensors.byte_count(op.operands[0]))
 
 
 @dataclass(eq=False)
@@ -67,7 +85,8 @@ class _Batch:
 
 
 def _can_wait(op: ir.Operation) -> bool:
-    return kind_of(op) in (Kind.VIEW, Kind.PIECEWISE) and len(op.operands) == 1
+    is_view = kind_of(op) in (Kind.VIEW, Kind.PIECEWISE) and len(op.operands) == 1
+    return is_view or op.name == "oar.update"
 
 
 def _merge(batch: _Batch) -> None:

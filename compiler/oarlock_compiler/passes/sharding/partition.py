@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from mlir import ir
 
@@ -8,12 +9,13 @@ from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.rewriting import rewrite
-from oarlock_compiler.passes.sharding import assignments, resharding
+from oarlock_compiler.passes.sharding import assignments, resharding, split_state
 from oarlock_compiler.passes.sharding.causes import Causes
 from oarlock_compiler.passes.sharding.cut_blocks import in_smaller_blocks
 from oarlock_compiler.passes.sharding.local_experts import route_rows
 from oarlock_compiler.passes.sharding.local_ops import Split
 from oarlock_compiler.passes.sharding.projection import Assignment, cut_blocks, find_signature
+from oarlock_compiler.passes.sharding.provenance import is_trained
 from oarlock_compiler.passes.sharding.supply import Supply, build
 from oarlock_dialects import layouts, operations, ops, tensors
 from oarlock_dialects.errors import CompileError
@@ -36,8 +38,8 @@ class Partition(Pass):
 
     Each op is split in the way that moves the fewest bytes, but a weight stays where it is. A value
     is resharded only when a user needs that, from the nearest sharding that it has by then, and
-    behind any views. Masks and positions are computed again instead. Inputs, outputs and state stay
-    whole; weights and caches become shares.
+    behind any views. Masks and positions are computed again instead. Inputs, outputs and buffers stay
+    whole; weights, trained state and caches become shares.
     """
 
     name = "partition"
@@ -49,7 +51,9 @@ class Partition(Pass):
             raise CompileError("the module is partitioned already")
         causes = Causes(program.main())
         for function in program.entry_points():
-            _Partitioner(function, program.mesh(), program.ranges()).run()
+            partitioner = _Partitioner(function, program.mesh(), program.ranges())
+            partitioner.run()
+            split_state.record(program, partitioner.split_states)
         route_rows(program)
         program.set(PARTITIONED, True)
         rewrite(program, *SIMPLIFICATIONS)
@@ -60,6 +64,7 @@ class _Partitioner:
     def __init__(self, function: ir.Operation, mesh: Axes, ranges: Ranges) -> None:
         self._function, self._mesh = function, mesh
         self._supply = Supply(function, mesh, ranges)
+        self.split_states: dict[str, dict[str, Any]] = {}
         self._global_ops = operations.ops_in(operations.body(function))
         # For each op that was rewritten, the global ops that now stand before it.
         self._rewritten: dict[ir.Operation, list[ir.Operation]] = {}
@@ -80,9 +85,9 @@ class _Partitioner:
 
     def _visit(self, op: ir.Operation, may_rewrite: bool = True) -> None:
         if op.name == "oar.update":
-            op.operands[1] = self._supply.local(
-                op.operands[1], Sharding.replicated(tensors.rank(op.operands[1]))
-            )
+            self._update(op)
+        elif is_trained(op):
+            self._state(op)
         elif op.name == "oar.append":
             self._append(op)
         elif op.name == "oar.shard":
@@ -98,6 +103,21 @@ class _Partitioner:
             else:
                 split = self._split(op, found, plain)
                 self._supply.built[op.result] = {self._yield_of(split): build(split)}
+
+    def _state(self, op: ir.Operation) -> None:
+        home, share = self._supply.home(op.result), op.result
+        if home.axes:
+            share = split_state.share_of_state(op, home)
+            self.split_states[operations.attribute(op, "name")] = split_state.describe(op, home)
+        self._supply.built[op.result] = {home: share}
+
+    def _update(self, op: ir.Operation) -> None:
+        target, value = op.operands
+        sharding = Sharding.replicated(tensors.rank(value))
+        if is_trained(producer(target)):
+            sharding = self._supply.home(target)
+            op.operands[0] = self._supply.built[target][sharding]
+        op.operands[1] = self._supply.local(value, sharding)
 
     def _append(self, op: ir.Operation) -> None:
         cache, rows = op.operands
@@ -148,7 +168,7 @@ class _Partitioner:
     def _choose(self, op: ir.Operation, found: Signature) -> Assignment:
         wishes = [self._supply.wish(value) for value in (*op.operands, op.result)]
         reads_weights = has_factors(op) or kind_of(op) == Kind.GATHER
-        weights = [n for n, v in enumerate(op.operands) if v in self._supply.provenance.constants]
+        weights = [n for n, v in enumerate(op.operands) if self._supply.provenance.is_weight(v)]
         options = assignments.candidates(found, wishes, weights if reads_weights else ())
 
         def cost(assignment: Assignment) -> float:

@@ -10,10 +10,10 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.projection import find_signature, from_factors, onto_factors
-from oarlock_compiler.passes.sharding.provenance import Provenance
+from oarlock_compiler.passes.sharding.provenance import Provenance, is_trained
 from oarlock_dialects import layouts, operations, shardings, sizes, tensors
 from oarlock_dialects.layouts import Layout, axes_of
-from oarlock_dialects.mesh import Axes, Axis
+from oarlock_dialects.mesh import MICRO_BATCH, Axes, Axis
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import RULES, Kind, kind_of
@@ -119,7 +119,7 @@ class Graph:
             rank = tensors.rank(value)
             tensor = _Tensor([], Sharding.replicated(rank), frozenset(range(rank)))
             tensor.count = _typical(tensors.element_count(value))
-            tensor.is_constant = value in provenance.constants
+            tensor.is_constant = provenance.is_weight(value)
             tensor.is_pinned = tensor.is_constant and value in provenance.pinned
             tensor.ignores_users = provenance.is_free(value) and not tensor.is_constant
             if annotating.is_given(value) and (
@@ -226,8 +226,9 @@ class Graph:
 
 
 def _turn_of(value: ir.Value) -> int:
-    is_input = producer(value) is None or producer(value, "oar.state")
-    return _WEIGHTS if producer(value, "oar.weight") else _INPUTS if is_input else _CONSTRAINTS
+    if producer(value, "oar.weight") or is_trained(producer(value)):
+        return _WEIGHTS
+    return _INPUTS if producer(value) is None or producer(value, "oar.state") else _CONSTRAINTS
 
 
 def _mark_awkward(step: _Step) -> None:
@@ -317,7 +318,9 @@ def _extend(
         if not new or not _improves(new, old) or len(set(axes_of(new))) < len(axes_of(new)):
             continue
         added = set(axes_of(new)) - set(axes_of(old))
-        is_open = may_grow and number in tensor.open
+        # The user's constraints know nothing of micro-batches.
+        is_unsaid = not tensor.is_constant and {axis.name for axis in added} == {MICRO_BATCH}
+        is_open = may_grow and (number in tensor.open or is_unsaid)
         if not added or (
             is_open and added.isdisjoint(tensor.sharding.axes + tensor.sharding.pending)
         ):

@@ -12,6 +12,7 @@ from oarlock_compiler.passes.sharding.annotating import Spec
 from oarlock_compiler.passes.sharding.auto.goal import Goal
 from oarlock_compiler.passes.sharding.auto.plans import Plan, read_plan
 from oarlock_compiler.passes.sharding.strategies import AUTO, PRESETS, STRATEGIES
+from oarlock_compiler.pipelining import PIPELINE, USUAL_AXIS, Pipelining, find_axis
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count
@@ -27,10 +28,16 @@ class ShardingRequest:
     strategies: Mapping[str, list[str]] = field(default_factory=dict)
     plan: Plan | None = None
     goal: Goal = field(default_factory=Goal)
+    # Its axis is not among the `strategies`.
+    pipelining: Pipelining | None = None
 
     @staticmethod
     def checked(
-        mesh: object, sharding: object, memory_limit: object = None, plan_sizes: object = None
+        mesh: object,
+        sharding: object,
+        memory_limit: object = None,
+        plan_sizes: object = None,
+        pipelining: Pipelining | None = None,
     ) -> ShardingRequest | None:
         """All that can be checked without the model."""
         goal, plan = Goal.checked(memory_limit, plan_sizes), None
@@ -40,6 +47,7 @@ class ShardingRequest:
             plan, sharding = sharding, sharding.strategies
             goal = replace(goal, sizes={**plan.sizes, **goal.sizes})
         if mesh is None and plan is None:
+            find_axis((), {}, (), pipelining)
             given = {"a sharding": sharding, "a memory limit": memory_limit, "planning": plan_sizes}
             for what in (what for what, value in given.items() if value is not None):
                 raise CompileError(f'{what} needs a mesh, such as {{"tp": 2}} or --mesh tp=2')
@@ -51,7 +59,12 @@ class ShardingRequest:
                 "edit its mesh, or leave the mesh to it"
             )
         plan = plan and replace(plan, mesh=axes)
-        return ShardingRequest(axes, *_checked_entries(sharding, axes), plan, goal)
+        specs, strategies = _checked_entries(sharding, axes)
+        used = [name for spec in specs.values() for names in spec for name in names]
+        if axis := find_axis(axes, strategies, [USUAL_AXIS] if plan else used, pipelining):
+            pipelining = (pipelining or Pipelining()).on(axis) if axis.size > 1 else None
+            strategies.pop(axis.name, None)
+        return ShardingRequest(axes, specs, strategies, plan, goal, pipelining)
 
     @property
     def names_auto(self) -> bool:
@@ -59,7 +72,8 @@ class ShardingRequest:
 
     @property
     def may_have_plan(self) -> bool:
-        return self.names_auto or self.plan is not None or not (self.specs or self.strategies)
+        is_unsaid = not (self.specs or self.strategies) and len(self.mesh) > bool(self.pipelining)
+        return self.names_auto or self.plan is not None or is_unsaid
 
     def record(self, program: Program) -> None:
         """A mesh of one device is checked, and then changes nothing."""
@@ -73,6 +87,9 @@ class ShardingRequest:
             target.set(STRATEGIES, dict(self.strategies))
         elif not self.plan and not _has_annotations(target):
             target.set(STRATEGIES, {axis.name: [AUTO] for axis in self.mesh})
+        if self.pipelining:
+            target.set(STRATEGIES, {**target.get(STRATEGIES, {}), self.pipelining.axis: [PIPELINE]})
+            self.pipelining.record(target)
 
 
 def plan_path(sharding: object) -> str | None:
@@ -97,7 +114,8 @@ def _checked_entries(sharding: object, mesh: Axes) -> tuple[dict[str, Spec], dic
     names = [axis.name for axis in mesh]
     if isinstance(sharding, str):
         is_auto = sharding.strip() == AUTO
-        sharding = dict.fromkeys(names, AUTO) if is_auto else _parse_strategies(sharding, names)
+        searched = dict.fromkeys((name for name in names if name != USUAL_AXIS), AUTO)
+        sharding = searched if is_auto else _parse_strategies(sharding, names)
     if not isinstance(sharding, Mapping | None):
         raise CompileError(
             "sharding must be a dict of patterns, a strategy, 'auto' or the path of a plan, "
@@ -120,6 +138,8 @@ def _parse_strategies(text: str, axes: list[str]) -> dict[str, str]:
     for _, _, names in entries:
         _checked_names(names)
     if not any(sign for _, sign, _ in entries):
+        if len(entries) == len(axes) - 1:
+            axes = [axis for axis in axes if axis != USUAL_AXIS]
         if len(entries) != len(axes):
             raise CompileError(
                 f"give a strategy for each of the axes {', '.join(axes)}, or name them as in "
@@ -140,9 +160,9 @@ def _parse_strategies(text: str, axes: list[str]) -> dict[str, str]:
 def _checked_names(text: str) -> list[str]:
     names = [name.strip() for name in text.split("+")]
     for name in names:
-        if name not in (*PRESETS, AUTO):
+        if name not in (*PRESETS, PIPELINE, AUTO):
             raise CompileError(
-                f"unknown strategy {name!r:.80}; choose from {', '.join(PRESETS)}, {AUTO}, "
-                "or give the path of a plan, such as ./plan.json"
+                f"unknown strategy {name!r:.80}; choose from {', '.join(PRESETS)}, {PIPELINE}, "
+                f"{AUTO}, or give the path of a plan, such as ./plan.json"
             )
     return names

@@ -18,6 +18,8 @@ from oarlock_dialects.sizes import Size
 
 # What starting a collective costs, as bytes.
 _LATENCY_BYTES = 4096
+# Micro-batches run in turn. They can add to a total, but anything else makes them wait for the last.
+_ACROSS_MICRO_BATCHES = 1e15
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,10 @@ def traffic(
     total = 0.0
     for step in steps:
         if step.kind not in ("slice", "scatter_terms"):
+            if step.kind != "all_reduce" and any(
+                axis.name == mesh.MICRO_BATCH for axis in step.axes
+            ):
+                total += _ACROSS_MICRO_BATCHES
             larger = step.result if step.kind == "all_gather" else step.source
             count = evaluate(sizes.product(larger.local_shape(shape)))
             share = 1 if step.kind == "permute" else 1 - 1 / device_count(step.axes)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.generation import is_for_step_only
-from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.sharding import annotating
+from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.projection import find_signature
+from oarlock_compiler.pipelining import PIPELINE
 from oarlock_dialects import dtypes, layouts, operations, ops, shardings, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axis
@@ -26,13 +27,15 @@ from oarlock_dialects.signatures import Blocks, Factor, Role, factors_in
 STRATEGIES = "oar.strategies"
 # The strategy that `search-shardings` carries out.
 AUTO = "auto"
+# Those that split the batch, and what a training step keeps, with their stages.
+_ZERO = {"zero1": 1, "zero2": 2, "zero3": 3}
 
 # A tensor and one of its dimensions.
 _Place = tuple[ir.Value, int]
 
 
 @dataclass(frozen=True)
-class ApplyStrategies(Pass):
+class ApplyStrategies(PlanningPass):
     """Writes the few annotations that each named strategy stands for.
 
     A strategy looks at the graph's structure, and at no name. It adds its axis to one dimension of
@@ -46,12 +49,14 @@ class ApplyStrategies(Pass):
         chosen = program.get(STRATEGIES, {})
         for axis in program.mesh():
             for name in chosen.get(axis.name, ()) if axis.size > 1 else ():
-                if name == AUTO:
+                if name in (AUTO, PIPELINE):
                     continue
                 if name not in PRESETS:
                     raise CompileError(
                         f"unknown strategy {name!r}; choose from {', '.join(PRESETS)}"
                     )
+                if name in _ZERO and not self.training:
+                    raise CompileError(f"the strategy {name} needs an optimizer; use data")
                 for function in program.entry_points():
                     places = list(dict.fromkeys(PRESETS[name](function)))
                     if not places and function == program.main():
@@ -62,6 +67,12 @@ class ApplyStrategies(Pass):
                         _add_axis(program, value, dimension, axis)
                     if function == program.main():
                         explain(program, self.name, _causes(name, axis, places))
+
+
+def zero_stages(program: Program) -> dict[Axis, int]:
+    chosen = program.get(STRATEGIES, {})
+    stages = {a: [_ZERO[n] for n in chosen.get(a.name, ()) if n in _ZERO] for a in program.mesh()}
+    return {axis: max(found) for axis, found in stages.items() if found and axis.size > 1}
 
 
 def _causes(strategy: str, axis: Axis, places: Sequence[_Place]) -> list[tuple[str, str]]:
@@ -217,6 +228,7 @@ def _expert(function: ir.Operation) -> Iterator[_Place]:
 
 PRESETS: Mapping[str, Callable[[ir.Operation], Iterable[_Place]]] = {
     "data": _data,
+    **dict.fromkeys(_ZERO, _data),
     "tensor": _tensor,
     "vocabulary": _vocabulary,
     "sequence": _sequence,

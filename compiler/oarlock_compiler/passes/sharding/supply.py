@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 
 from mlir import ir
@@ -17,7 +17,7 @@ from oarlock_compiler.passes.sharding.local_ops import LOCAL_OPS, Split, same_op
 from oarlock_compiler.passes.sharding.provenance import Provenance
 from oarlock_dialects import layouts, operations, ops, tensors
 from oarlock_dialects.dtypes import Number
-from oarlock_dialects.mesh import Axes
+from oarlock_dialects.mesh import Axes, Axis
 from oarlock_dialects.operations import producer
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import Kind, kind_of, signature_of
@@ -35,7 +35,7 @@ _BUILDERS: Mapping[str, Callable[[Split], ir.Value]] = {
 class Supply:
     def __init__(self, function: ir.Operation, mesh: Axes, ranges: Ranges) -> None:
         """It takes the shardings off the function's values."""
-        self._function, self._ranges = function, ranges
+        self._function, self._mesh, self._ranges = function, mesh, ranges
         self.provenance = Provenance(function)
         # The sharding that propagation gave each value.
         self.homes: dict[ir.Value, Sharding] = {}
@@ -57,6 +57,9 @@ class Supply:
 
     def home(self, value: ir.Value) -> Sharding:
         return self.homes.get(value) or Sharding.replicated(tensors.rank(value))
+
+    def in_mesh_order(self, axes: Container[Axis]) -> Axes:
+        return tuple(axis for axis in self._mesh if axis in axes)
 
     def is_lazy(self, value: ir.Value) -> bool:
         """Whether it is built anew for each sharding that is asked of it."""
@@ -201,6 +204,9 @@ class _Filling:
 
     def cost(self, value: ir.Value, sharding: Sharding) -> float:
         return self.supply.cost(value, sharding)
+
+    def in_mesh_order(self, axes: Container[Axis]) -> Axes:
+        return self.supply.in_mesh_order(axes)
 
 
 def build(split: Split) -> ir.Value:

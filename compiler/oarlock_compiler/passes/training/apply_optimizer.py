@@ -2,8 +2,7 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mlir import ir
@@ -13,14 +12,22 @@ from oarlock_compiler.optimizers import Change, Optimizer
 from oarlock_compiler.parameters import stored_ops
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.rewriting import clean_up
+from oarlock_compiler.passes.training.gradient_norm import joint_norm
 from oarlock_compiler.passes.training.loss_scaling import adjust_scale
-from oarlock_compiler.passes.training.step_parts import matching, number_state, set_outputs
+from oarlock_compiler.passes.training.placement import Placement, gather_for_use, moved, place
+from oarlock_compiler.passes.training.step_parts import (
+    matching,
+    number_state,
+    set_outputs,
+    trained_state,
+)
 from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, tensors
-from oarlock_dialects.dtypes import F32, F64, I64
+from oarlock_dialects.dtypes import I64
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.locations import Source
 from oarlock_dialects.program import Program, output_names, returned
+from oarlock_dialects.shardings import Sharding
 
 # As in `torch.nn.utils.clip_grad_norm_`.
 _CLIPPING_EPSILON = 1e-6
@@ -31,7 +38,7 @@ class ApplyOptimizer(Pass):
     """Replaces the gradients that a training step returns by updates of its state.
 
     The step then returns the loss and the gradients' norm. If that is not finite, no state changes
-    but the loss scale.
+    but the loss scale. On a mesh it follows propagation, and says itself where its tensors lie.
     """
 
     name = "apply-optimizer"
@@ -60,14 +67,24 @@ class _Update:
     ) -> None:
         self._optimizer, self._gradients = optimizer, dict(gradients)
         self._rate = Term(number_state(program, training.LEARNING_RATE, optimizer.lr))
-        scale = stored_ops(program.main()).get(training.LOSS_SCALE)
+        stored, self._mesh = stored_ops(program.main()), program.mesh()
+        self._states = {name: Term(stored[name].result) for name in gradients}
+        self._placements = {n: Placement.of(program, s.value) for n, s in self._states.items()}
+        for name, placement in self._placements.items() if self._mesh else ():
+            self._gradients[name] = _summed_at_once(gradients[name], placement.gradient)
+        for name, placement in self._placements.items() if self._mesh else ():
+            gather_for_use(self._states[name].value, placement)
+        scale = stored.get(training.LOSS_SCALE)
         self._scale = None if scale is None else Term(scale.result)
         # What the gradients are still to be multiplied by, if anything.
         self._factor = None if self._scale is None else 1 / self._scale
         self._sums: dict[str, Term] = {}
         if optimizer.accumulation_steps > 1:
             self._accumulate()
-        self.norm = _joint_norm(self._gradients.values())
+        self.norm = joint_norm(
+            ((g, self._placements[name].gradient) for name, g in self._gradients.items()),
+            self._mesh,
+        )
         if self._factor is not None:
             self.norm *= self._factor
         self.is_finite = self.norm < math.inf
@@ -75,7 +92,9 @@ class _Update:
     def _accumulate(self) -> None:
         for name, gradient in self._gradients.items():
             with _place_of(name):
-                self._sums[name] = _zeros(f"{name}#gradient", gradient)
+                self._sums[name] = _zeros(
+                    f"{name}#gradient", gradient, self._placements[name].gradient
+                )
                 self._gradients[name] = self._sums[name] + _scaled(gradient, self._factor)
         self._factor = self._rate.like(1 / self._optimizer.accumulation_steps)
 
@@ -103,22 +122,35 @@ class _Update:
                 self._change(name, _scaled(gradient, factor), steps + 1, decay, is_applied)
 
     def _change(self, name: str, gradient: Term, step: Term, decay: float, when: Term) -> None:
-        shape, kind = tensors.describe_type(gradient.value.type)
-        parameter = Term(ops.state(name, shape, kind))
-        moment = functools.cache(lambda key: _zeros(f"{name}#{key}", gradient))
+        kind, sharding = tensors.dtype(gradient.value), self._placements[name].optimizer
+        parameter = state = self._states[name]
+        if self._mesh:
+            parameter, gradient = (Term(moved(x.value, sharding)) for x in (state, gradient))
+        moment = functools.cache(lambda key: _zeros(f"{name}#{key}", state, sharding))
         change = Change(parameter, gradient, self._rate.cast(kind), step.cast(kind), decay, moment)
         new, moments = self._optimizer._update(change)
         for key, value in moments.items():
             _store(moment(key), value, when)
-        _store(parameter, new, when)
+        ops.update(state.value, new.where(_spread(when, new), parameter).value)
 
 
 def _place_of(parameter: str) -> ir.Location:
     return Source(parameter, "the optimizer").location()
 
 
-def _zeros(name: str, like: Term) -> Term:
-    return Term(ops.state(name, *tensors.describe_type(like.value.type), zeroed=True))
+def _summed_at_once(gradient: Term, sharding: Sharding) -> Term:
+    """So that it travels while the backward pass goes on."""
+    source = operations.producer(gradient.value)
+    with (
+        ir.InsertionPoint.after(source) if source else ir.InsertionPoint.current,
+        gradient.value.location,
+    ):
+        return Term(moved(gradient.value, sharding))
+
+
+def _zeros(name: str, like: Term, sharding: Sharding) -> Term:
+    state = trained_state(name, *tensors.describe_type(like.value.type), zeroed=True)
+    return Term(place(state, sharding))
 
 
 def _spread(scalar: Term, like: Term) -> Term:
@@ -133,22 +165,3 @@ def _scaled(tensor: Term, factor: Term | None) -> Term:
 
 def _store(state: Term, new: Term, when: Term) -> None:
     ops.update(state.value, new.where(_spread(when, state), state).value)
-
-
-def _joint_norm(gradients: Iterable[Term]) -> Term:
-    sums = []
-    for gradient in gradients:
-        with gradient.value.location:
-            sums.append(_sum_of_squares(gradient))
-    kind = F64 if any(tensors.dtype(total.value) == F64 for total in sums) else F32
-    return (
-        functools.reduce(operator.add, (total.cast(kind) for total in sums)).apply("sqrt").cast(F32)
-    )
-
-
-def _sum_of_squares(tensor: Term) -> Term:
-    """By rows first, which threads share."""
-    squares, axes = tensor * tensor, range(tensors.rank(tensor.value))
-    if len(axes) > 1:
-        return squares.sum(axes[1:]).sum([0])
-    return squares.sum(axes) if axes else squares

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -11,13 +10,15 @@ from oarlock_compiler import training
 from oarlock_compiler.parameters import Naming, stored_ops
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.remarks import remark
+from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.training import loss_scaling
-from oarlock_compiler.passes.training.step_parts import matching, set_outputs
+from oarlock_compiler.passes.training.step_parts import matching, set_outputs, trained_state
 from oarlock_compiler.training import Training
-from oarlock_dialects import dtypes, operations, ops, sizes, tensors
+from oarlock_dialects import dtypes, operations, ops, shardings, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.program import Program, output_names, returned
+from oarlock_dialects.ops.control import LEAVE
+from oarlock_dialects.program import Program, returned
 from oarlock_dialects.rules import Kind, kind_of
 
 
@@ -36,7 +37,8 @@ class RequestGradients(Pass):
         if (step := Training.of(program)) is None:
             return
         main = program.main()
-        loss = _find_loss(main)
+        _keep_annotations(main)
+        (loss,) = returned(main)
         weights = _trained_weights(program, step, loss)
         kinds = {tensors.dtype(op.result) for op in weights.values()}
         is_scaled = self.precision == "f16" or (not self.precision and dtypes.F16 in kinds)
@@ -47,15 +49,11 @@ class RequestGradients(Pass):
         }
         end = operations.ops_in(operations.body(main))[-1]
         with ir.InsertionPoint(end), loss.location:
-            loss = ops.cast(loss, dtypes.widened(tensors.dtype(loss)))
             seed = loss_scaling.first_scale(program) if is_scaled else ops.full_like(loss, 1)
             seed = ops.cast(seed, tensors.dtype(loss))
             gradients = {name: ops.gradient([loss], [seed], by) for name, by in variables.items()}
         set_outputs(main, [(training.LOSS, loss), *gradients.items()])
         dataclasses.replace(step, parameters=list(variables)).record(program)
-        if signature := program.get("oar.signature"):
-            result = {"result": {"tensor": training.LOSS}}
-            program.set("oar.signature", json.dumps(json.loads(signature) | result))
         if idle := _idle_weights(program, step, weights):
             more = f", nor are {len(idle) - 1} more" * (len(idle) > 1)
             cause = "no gradient of the loss reaches it"
@@ -64,23 +62,6 @@ class RequestGradients(Pass):
 
 def _name(op: ir.Operation) -> str:
     return str(attribute(op, "name"))
-
-
-def _find_loss(main: ir.Operation) -> ir.Value:
-    outputs = dict(zip(output_names(main), returned(main), strict=True))
-    if not outputs:
-        raise CompileError("a model that is trained must return its loss, but returns no tensor")
-    name = training.LOSS if training.LOSS in outputs else next(iter(outputs))
-    shape, kind = tensors.describe_type(outputs[name].type)
-    if shape:
-        remedy = "pass labels, or return a loss" if name == "logits" else "take its mean"
-        raise CompileError(
-            f"the loss must be a scalar, but the model's output {name!r} has the shape "
-            f"{sizes.format_shape(shape)}; {remedy}"
-        )
-    if not dtypes.is_float(kind):
-        raise CompileError(f"the loss must be a float, but the model's output {name!r} is {kind}")
-    return outputs[name]
 
 
 def _candidates(program: Program, step: Training) -> dict[str, ir.Operation]:
@@ -102,7 +83,8 @@ def _trained_weights(program: Program, step: Training, loss: ir.Value) -> dict[s
     while pending:
         op = operations.producer(pending.pop())
         if op is not None and op.name != "oar.stop_gradient":
-            found = {v for v in op.operands if dtypes.is_float(tensors.dtype(v))} - reached
+            floats = (v for v in op.operands if dtypes.is_float(tensors.dtype(v)))
+            found = set(op.operands if op.name == LEAVE else floats) - reached
             reached |= found
             pending += found
     candidates = _candidates(program, step)
@@ -135,7 +117,21 @@ def _make_variable(program: Program, weight: ir.Operation, number: int) -> ir.Va
     if wide != kind and name in program.weights:
         program.weights = {**program.weights, name: program.weights[name].astype(wide)}
     with ir.InsertionPoint(weight), weight.location:
-        variable = ops.variable(ops.state(name, shape, wide), number)
+        state = trained_state(name, shape, wide)
+        annotating.note(state, annotating.spelled_annotation(weight.result))
+        variable = ops.variable(state, number)
         weight.result.replace_all_uses_with(ops.cast(variable, kind))
     weight.erase()
     return variable
+
+
+def _keep_annotations(main: ir.Operation) -> None:
+    """A plan's notes on activations become constraints, which rewrites keep and gradients share."""
+    for op in operations.ops_in(operations.body(main)):
+        if shardings.SHARDING in op.attributes and kind_of(op) != Kind.STORED:
+            uses = [(use.owner, use.operand_number) for use in op.result.uses]
+            with ir.InsertionPoint.after(op), op.location:
+                constrained = ops.shard(op.result, op.attributes[shardings.SHARDING])
+            del op.attributes[shardings.SHARDING]
+            for user, position in uses:
+                user.operands[position] = constrained

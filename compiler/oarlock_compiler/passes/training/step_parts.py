@@ -11,9 +11,11 @@ from mlir import ir
 
 from oarlock_compiler.parameters import Naming, stored_ops
 from oarlock_dialects import operations, ops
-from oarlock_dialects.dtypes import F32
+from oarlock_dialects.dtypes import F32, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program, finish_function
+from oarlock_dialects.shardings import TRAINED
+from oarlock_dialects.sizes import Shape
 
 
 def set_outputs(function: ir.Operation, outputs: Sequence[tuple[str, ir.Value]]) -> None:
@@ -21,6 +23,12 @@ def set_outputs(function: ir.Operation, outputs: Sequence[tuple[str, ir.Value]])
     finish_function(function, [value for _, value in outputs])
     names = [{"oar.name": name} for name, _ in outputs]
     function.attributes["res_attrs"] = operations.to_attribute(names)
+
+
+def trained_state(name: str, shape: Shape, dtype: DType, zeroed: bool = False) -> ir.Value:
+    state = ops.state(name, shape, dtype, zeroed)
+    state.owner.attributes[TRAINED] = ir.UnitAttr.get()
+    return state
 
 
 def number_state(program: Program, name: str, initial: float) -> ir.Value:

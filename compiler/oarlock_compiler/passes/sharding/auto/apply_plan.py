@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.parameters import stored_ops
-from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.annotating import Spec, format_spec
 from oarlock_compiler.passes.sharding.auto.names import local_names
 from oarlock_compiler.passes.sharding.auto.plans import Plan
+from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_dialects import layouts, operations, shardings
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes
@@ -17,7 +17,7 @@ from oarlock_dialects.program import Program
 
 
 @dataclass(frozen=True)
-class ApplyPlan(Pass):
+class ApplyPlan(PlanningPass):
     """Writes the annotations of the plan that the module holds.
 
     A plan names activations, so it takes effect on the graph from which it was made.

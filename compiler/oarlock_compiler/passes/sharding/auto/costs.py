@@ -27,6 +27,8 @@ PENDING = Place(-1, "")
 
 # A ring's turn writes a partial result, and merging reads two and writes one.
 _RING_PASSES = 4
+# The backward pass has two products for each, and sends each tensor the other way.
+_TRAINING_WORK = 3
 
 
 class Costs:
@@ -87,7 +89,20 @@ class Costs:
             fraction *= _busiest(units, devices)
             exchanges += self._exchanges(node, choice, devices, moved)
         own = self._rates.compute(node.work.flops * fraction, node.work.is_wide, sum(moved))
+        if self._problem.trains:
+            own, exchanges = own * _TRAINING_WORK, exchanges * 2 + self._summing(node, split)
         return len(node.values) * (own + exchanges)
+
+    def _summing(self, node: Node, split: Split) -> float:
+        """Devices that share a matrix, and split the work on it, must add up its gradient."""
+        if node.matrix is None:
+            return 0
+        pairs = zip(self._mesh, split, strict=True)
+        devices = device_count(a for a, c in pairs if c.factor and not c.places[node.matrix])
+        size = node.call.byte_count(node.tensors[node.matrix]) * self.share(
+            node, split, node.matrix
+        )
+        return self._rates.collective("all_reduce", size, devices) if devices > 1 else 0
 
     def _exchanges(self, node: Node, choice: Choice, devices: int, moved: list[float]) -> float:
         """The collectives inside an op: a ring's, a dispatch's or a halo's."""
@@ -119,7 +134,7 @@ class Costs:
                 total += self._rates.compute(0, True, size)
             else:
                 total += self._rates.collective(step.kind, size, device_count(step.axes))
-        return total
+        return total * (1 + self._problem.trains)
 
     def _sharding(self, counts: Mapping[Place, Size], state: State) -> Sharding:
         def axes(place: Place) -> Axes:

@@ -12,6 +12,7 @@ from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.sharding.auto.footprints import Footprints, weight_bytes
 from oarlock_compiler.passes.sharding.auto.goal import Call, Goal, calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.traffic import sent_bytes
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
@@ -34,7 +35,8 @@ class PredictCost(Pass):
 
     def run(self, program: Program) -> None:
         limit = Goal.of(program).memory_limit
-        if not program.mesh() and limit is None:
+        # A pipeline's time and memory follow from its schedule.
+        if (not program.mesh() and limit is None) or Pipelining.of(program):
             return
         found = predict(program, rates_of(self.target))
         if limit is not None and found.memory_bytes > limit:

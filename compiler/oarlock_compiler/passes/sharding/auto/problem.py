@@ -26,8 +26,11 @@ from oarlock_compiler.passes.sharding.auto.places import (
 )
 from oarlock_compiler.passes.sharding.projection import find_signature
 from oarlock_compiler.passes.sharding.provenance import Provenance
+from oarlock_compiler.passes.sharding.strategies import zero_stages
+from oarlock_compiler.training import Training
 from oarlock_dialects import dtypes, operations, shardings, tensors
 from oarlock_dialects.locations import Source
+from oarlock_dialects.mesh import device_count
 from oarlock_dialects.operations import producer
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program
@@ -53,6 +56,8 @@ class Node:
     is_matrix: bool = False
     # Of all repeats: what stays in memory between calls.
     resident_bytes: int = 0
+    # The operand that is a matrix, if one is.
+    matrix: int | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,10 @@ class Flow:
 class Problem:
     def __init__(self, program: Program) -> None:
         """Gives each matrix that has no annotation an open one, as a plan will annotate it."""
-        calls = calls_of(program)
+        calls, step = calls_of(program), Training.of(program)
+        self.trains = step is not None
+        # How many tensors of a weight's size a device keeps for each weight.
+        self._copies = 1.0 if step is None else _training_copies(step, program)
         constants = [find_constants(call.function) for call in calls]
         readers = dict(_matrix_readers(calls[0], constants[0]))
         self._matrices = {annotating.name_of(weight) for weight in readers.values()}
@@ -152,7 +160,7 @@ class Problem:
             if op.name == "oar.weight" and annotating.name_of(op.result) in self._matrices:
                 self._node(op.result, call, uses).is_matrix = True
             elif kind_of(op) == Kind.STORED and is_main:
-                self.fixed_bytes += call.byte_count(op.result)
+                self.fixed_bytes += int(call.byte_count(op.result) * self._copies)
             if op.results:
                 if (
                     _is_passed_over(op.result, provenance)
@@ -162,6 +170,7 @@ class Problem:
                 node = self._node(op.result, call, uses)
                 node.work = node.work or footprints.work(op)
                 node.resident_bytes += caches.get(op.result, 0)
+                node.matrix = _matrix_operand(op, constants) if op in matrices else None
             for number, operand in enumerate(op.operands):
                 is_matrix = op in matrices and number == _matrix_operand(op, constants)
                 if operand in constants and not is_matrix:
@@ -174,10 +183,14 @@ class Problem:
                     if is_matrix and is_main:
                         held[source] = _held(call, operand, source)
         for value, count in held.items():
-            self.nodes[self.kinds[value]].resident_bytes += count
+            self.nodes[self.kinds[value]].resident_bytes += int(count * self._copies)
         for value, found in uses.items():
             self.flows[Flow(self.nodes[self.kinds[value]], tuple(dict.fromkeys(found)))] += 1
-        for alive in footprints.live_sets():
+        live_sets: Iterable[Collection[ir.Value]] = footprints.live_sets()
+        if self.trains:
+            # The backward pass needs most of them.
+            live_sets = [dict.fromkeys(value for alive in live_sets for value in alive)]
+        for alive in live_sets:
             counts = Counter(self.nodes[self.kinds[value]] for value in alive if value in uses)
             self.live_sets[tuple(counts.items())] = None
         self.fixed_bytes += footprints.boundary_bytes() if is_main else 0
@@ -237,6 +250,13 @@ class Problem:
             path.append((self.kinds[value], number := _leading_operand(op, provenance.constants)))
             value = op.operands[number]
         return value, tuple(path)
+
+
+def _training_copies(step: Training, program: Program) -> float:
+    """The optimizer's moments, the gradient and the parameter, as ZeRO's stages split them."""
+    stages = zero_stages(program).items()
+    counts = enumerate((step.optimizer._moments, 1, 1), 1)
+    return sum(n / device_count(a for a, last in stages if last >= stage) for stage, n in counts)
 
 
 def _is_passed_over(value: ir.Value, provenance: Provenance) -> bool:

@@ -16,8 +16,10 @@ from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
 from oarlock_compiler.passes.sharding.auto.solver import Solver
 from oarlock_compiler.passes.sharding.merge_collectives import MergeCollectives
 from oarlock_compiler.passes.sharding.partition import Partition
+from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.propagate import Graph, PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import AUTO, STRATEGIES
+from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 
@@ -25,7 +27,7 @@ _MOST_TRIALS = 3
 
 
 @dataclass(frozen=True)
-class SearchShardings(Pass):
+class SearchShardings(PlanningPass):
     """Chooses how the axes whose strategy is `auto` split each op, by an integer program.
 
     It keeps the annotations that there are, adds those of the cheapest plan, and records that plan.
@@ -34,12 +36,16 @@ class SearchShardings(Pass):
 
     name = "search-shardings"
     target: str = "cpu"
+    # The passes from here to the program of one device.
+    rest: tuple[Pass, ...] = (PropagateShardings(), Partition(), MergeCollectives())
 
     def run(self, program: Program) -> None:
         strategies = program.get(STRATEGIES, {})
         if not (searched := [axis for axis, names in strategies.items() if AUTO in names]):
             return
-        search = _Search(program, searched, rates_of(self.target))
+        if any(op.name == "oar.gradient" for op in operations.nested_ops(program.main())):
+            raise CompileError("auto cannot plan a loss that holds a derivative; name a strategy")
+        search = _Search(program, searched, rates_of(self.target), self.rest)
         kept = {
             axis: [name for name in names if name != AUTO] for axis, names in strategies.items()
         }
@@ -54,8 +60,10 @@ class SearchShardings(Pass):
 
 
 class _Search:
-    def __init__(self, program: Program, searched: list[str], rates: Rates) -> None:
-        self._program, self._rates = program, rates
+    def __init__(
+        self, program: Program, searched: list[str], rates: Rates, rest: tuple[Pass, ...]
+    ) -> None:
+        self._program, self._rates, self._rest = program, rates, rest
         mesh, problem = program.mesh(), Problem(program)
         graph = Graph(program.entry_points(), mesh, problem.folds())
         propagated, nodes = graph.trial({}), problem.nodes.values()
@@ -102,7 +110,7 @@ class _Search:
             return known
         copy = self._program.copy()
         apply_plan(copy, plan)
-        for step in (PropagateShardings(), Partition(), MergeCollectives()):
+        for step in self._rest:
             step.apply(copy)
         self._tried.append((plan, predict(copy, self._rates)))
         return self._tried[-1][1]
