@@ -6,7 +6,7 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,19 +21,30 @@ def interleaved_medians(
     runs: Mapping[Key, Callable[[], object]], rounds: int, calls_in_a_turn: int = 5
 ) -> dict[Key, float]:
     """The engines take short turns, so that a drift in the machine's speed touches all alike."""
-    names = list(runs)
-    times: dict[Key, list[float]] = {name: [] for name in names}
+    times: dict[Key, list[float]] = {name: [] for name in runs}
+    _wait_until_idle()
+    for name in rotations(list(runs), rounds):
+        times[name] += timed_turn(runs[name], calls_in_a_turn)
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def rotations(names: Sequence[Key], rounds: int) -> Iterator[Key]:
+    """Each round starts with the next name."""
     for round_number in range(rounds):
         first = round_number % len(names)
-        for name in names[first:] + names[:first]:
-            _wait_until_idle()
-            # One call, not timed, wakes the engine's threads and fills the caches.
-            runs[name]()
-            for _ in range(calls_in_a_turn):
-                start = time.perf_counter()
-                runs[name]()
-                times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(samples) for name, samples in times.items()}
+        yield from (*names[first:], *names[:first])
+
+
+def timed_turn(run: Callable[[], object], calls: int) -> list[float]:
+    # One call, not timed, wakes the engine's threads and fills the caches.
+    run()
+    times = []
+    for _ in range(calls):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    _wait_until_idle()
+    return times
 
 
 def _wait_until_idle() -> None:

@@ -31,6 +31,7 @@ from oarlock_compiler.passes.kernels.split_sums import SplitSums
 from oarlock_compiler.passes.kernels.tile_attention import TileAttention
 from oarlock_compiler.passes.kernels.widen_activations import WidenActivations
 from oarlock_compiler.passes.placement import DevicePass
+from oarlock_compiler.passes.plan.overwriting import shared_buffers
 from oarlock_compiler.passes.remarks import remark
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_dialects.errors import CompileError
@@ -75,6 +76,7 @@ __all__ = [
     "rename",
     "require_function",
     "run_upstream",
+    "shared_buffers",
     "slot_of_key",
     "terms_in_a_group",
     "value_name",

@@ -38,6 +38,8 @@ class Backend(ABC):
     custom_languages: ClassVar[tuple[str, ...]] = ()
     # Whether its kernels may store several results, each from a generic of its own.
     stores_several_results: ClassVar[bool] = False
+    # Whether an elementwise kernel or a scatter may be given an operand's memory for a result.
+    overwrites_operands: ClassVar[bool] = False
     # If it needs a variant, the one that `oarlock backend list` examines.
     example_variant: ClassVar[str] = ""
 
@@ -50,8 +52,9 @@ class Backend(ABC):
     def refuse_op(self, op: ir.Operation) -> str | None:
         """Why an op must run on the CPU, or None if the chip takes it.
 
-        It is asked about `oar.attention`, which is decomposed if no pass claims it, and about the
-        primitives. Views and `oar.full` join any kernel, and come here only if they are stored.
+        It is asked about `oar.attention` and `oar.attention_gradient`, which are decomposed if no
+        pass claims them, and about the primitives. Views and `oar.full` join any kernel, and come
+        here only if they are stored.
         """
         return None
 

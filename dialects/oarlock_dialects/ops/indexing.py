@@ -188,8 +188,11 @@ def _scatter_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> i
 
 
 def _scatter_signature(op: ir.Operation) -> Signature:
-    base, updates = _factors(op, op.operands[1], Role.WHOLE)
-    updates = [f if f in base else Factor(f.size, Role.WHOLE) for f in updates]
+    """Devices can share the updates of a wide sum, or each take those to its part of the base."""
+    adds = attribute(op, "kind") == "sum" and dtype(op.result).itemsize >= 4
+    base, updates = _factors(op, op.operands[1], Role.PARALLEL if adds else Role.WHOLE)
+    role = Role.REDUCED if adds else Role.WHOLE
+    updates = [f if f in base else Factor(f.size, role) for f in updates]
     return signature(base, *[updates] * (len(op.operands) - 1), base)
 
 

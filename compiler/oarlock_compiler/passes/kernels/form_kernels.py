@@ -122,7 +122,8 @@ def _refusals(members: Sequence[ir.Operation]) -> list[tuple[str, str, str]]:
 
 def snapshot_stored_value(update: ir.Operation) -> None:
     """Another update may overwrite an input or a state before this one has read it."""
-    if kind_of(operations.producer(update.operands[1])) in (None, Kind.STORED):
+    source = operations.producer(update.operands[1])
+    if source is None or kind_of(source) == Kind.STORED or source.name == "oar.append":
         with ir.InsertionPoint(update), update.location:
             update.operands[1] = ops.materialize(update.operands[1])
 

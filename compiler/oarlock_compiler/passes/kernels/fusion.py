@@ -24,6 +24,7 @@ from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.ops.attending import is_score_term, scores_shape, shares_kernel
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
+from oarlock_dialects.scopes import Scopes
 from oarlock_dialects.sizes import Size
 
 # Limits that keep a kernel's source, and the time to compile it, small.
@@ -61,6 +62,7 @@ class _Fusion:
         self._ranges = ranges
         self._accesses: dict[ir.Value, dict[Group, set[_Access]]] = defaultdict(dict)
         body = operations.ops_in(operations.body(function))
+        self._scopes = Scopes(function)
         self._times = {op: time for time, op in enumerate(body)}
         self._statistics = _find_statistics(body) if several_results else set()
         self._epilogues = _find_epilogues(body)
@@ -100,6 +102,8 @@ class _Fusion:
         if host.has_contraction or not (is_on_the_way or op.result in self._statistics):
             return None
         if op.result in results and results[op.result].is_before_in_block(host.ops[0]):
+            return None
+        if self._scopes.of(op) != self._scopes.of(host.ops[0]):
             return None
         places = accesses[host]
         is_whole = any(

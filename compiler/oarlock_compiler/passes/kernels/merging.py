@@ -17,11 +17,12 @@ from oarlock_compiler.passes.kernels.groups import MOST_OPS, Group
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.rules import RULES, Kind, kind_of
+from oarlock_dialects.scopes import Scopes
 from oarlock_dialects.sizes import Size
 
 _MOST_RESULTS = 6
-# Of the kernels that read one value, only the latest few are tried.
-_MOST_SIBLINGS = 4
+# Of the kernels that read one value, only the nearest few are tried.
+_MOST_READERS = 4
 _OWN_KERNELS = (Kind.SEQUENTIAL, Kind.ATTENTION, Kind.BARRIER)
 
 
@@ -48,6 +49,7 @@ def merge_groups(function: ir.Operation, groups: Sequence[Group]) -> list[Cluste
 class _Merging:
     def __init__(self, function: ir.Operation, groups: Sequence[Group]) -> None:
         body = operations.ops_in(operations.body(function))
+        self._scopes = Scopes(function)
         self._times = {op: time for time, op in enumerate(body)}
         # When something other than a kernel first needs a value. Updates wait for the call's end.
         self._deadlines: dict[ir.Value, int] = {}
@@ -72,7 +74,8 @@ class _Merging:
 
         self._open: set[Cluster] = set()
         self._in_step: dict[ir.Value, list[Cluster]] = defaultdict(list)
-        for cluster in waiting:
+        # From the last, so that an update is whole before a part of it could join its gradient.
+        for cluster in reversed(waiting):
             self._place(cluster)
 
     def clusters(self) -> list[Cluster]:
@@ -83,10 +86,9 @@ class _Merging:
 
     def _place(self, cluster: Cluster) -> None:
         shared = [value for value, in_step in self._operands[cluster].items() if in_step]
-        makers = [self._makers[value] for value in shared if value in self._makers]
-        siblings = [other for value in shared for other in self._in_step[value][-_MOST_SIBLINGS:]]
-        for others in (makers, siblings):
-            for other in sorted(set(others), key=self._time, reverse=True):
+        for values in (list(cluster.results), shared):
+            others = {c for value in values for c in self._in_step[value][-_MOST_READERS:]}
+            for other in sorted(others, key=self._time):
                 if other in self._open and (anchor := self._meeting_place(cluster, other)):
                     self._absorb(cluster, other, anchor)
         self._open.add(cluster)
@@ -102,6 +104,7 @@ class _Merging:
         if (
             len(ops) > 2 * MOST_OPS
             or sum(kind_of(op) == Kind.CONTRACTION for op in ops) > 1
+            or self._scopes.of(first.anchor) != self._scopes.of(second.anchor)
             or not _share_loops([*first.results, *second.results])
             or not all(operands.get(value, True) for value in first.results)
             or len(self._results_of(first, second)) > _MOST_RESULTS

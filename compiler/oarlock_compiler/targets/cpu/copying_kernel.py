@@ -11,11 +11,14 @@ so that each block of the right factor is copied once for all of them, and then 
           for each panel:
             for each tile of rows:
               accumulate in registers; after the last block, apply the epilogues and store
+
+While a tile accumulates, it prefetches for its own epilogues, and its share of the next copies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.contraction_kernel import (
     ONE_STEP,
@@ -23,7 +26,13 @@ from oarlock_compiler.targets.cpu.contraction_kernel import (
     UNROLL,
     store_rows,
 )
-from oarlock_compiler.targets.cpu.factor_copies import LeftStrip, RightBlock, Span, are_near
+from oarlock_compiler.targets.cpu.factor_copies import (
+    LeftStrip,
+    RightBlock,
+    Span,
+    are_near,
+    prefetch_run,
+)
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.panels import is_packed
 from oarlock_compiler.targets.cpu.processor import Processor
@@ -39,6 +48,7 @@ from oarlock_dialects.sizes import Size
 # A task copies the panels anew, so it has several strips, unless that would leave too few tasks.
 _STRIPS_IN_A_TASK = 4
 _FEWEST_TASKS = 16
+_SHORTEST_DYNAMIC_BLOCK = 512
 
 
 def needs_copies(product: Generic, processor: Processor) -> bool:
@@ -59,6 +69,17 @@ def build_copying_kernel(frame: Frame, product: Generic, *epilogues: Generic) ->
     return _CopyingKernel(frame, product, epilogues).build()
 
 
+@dataclass(frozen=True)
+class _Block:
+    """The panels that have been copied, and the rows that they serve."""
+
+    at: Position
+    rows: Span
+    terms: Span
+    first_panel: Lanes
+    panels: Lanes
+
+
 class _CopyingKernel:
     def __init__(self, frame: Frame, product: Generic, epilogues: Sequence[Generic]) -> None:
         left, right = product.inputs[:2]
@@ -73,7 +94,11 @@ class _CopyingKernel:
 
         extents = (self._row_count, self._depth, product.extent(column))
         largest = [max(1, ranges.interval(size)[1]) for size in extents]
-        tiles = self._tiles = choose_copied_tiles(frame.processor, product.dtype.itemsize, *largest)
+        # A dynamic sum is taken in blocks that suit its example, unless that is a small one.
+        depth = min(largest[1], max(ranges.example(self._depth), _SHORTEST_DYNAMIC_BLOCK))
+        tiles = self._tiles = choose_copied_tiles(
+            frame.processor, product.dtype.itemsize, largest[0], depth, largest[2]
+        )
         self._panels = sizes.ceil_div(product.extent(column), tiles.columns)
         self._is_blocked = largest[1] > tiles.block_depth
         self._kept_rows = min(tiles.block_strips, -(-largest[0] // tiles.strip_rows))
@@ -110,41 +135,86 @@ class _CopyingKernel:
         tiles, depth = self._tiles, at.size(self._depth)
         panels = minimum(at.size(self._panels) - first_panel, tiles.block_panels)
 
-        def block(first_term: Lanes, _: list[Lanes]) -> None:
+        def visit_block(first_term: Lanes, _: list[Lanes]) -> None:
             terms = (first_term, minimum(first_term + tiles.block_depth, depth))
+            block = _Block(at, rows, terms, first_panel, panels)
             self._right.fill(at, first_panel * tiles.columns, panels, terms)
-
-            def strip(first_row: Lanes, _: list[Lanes]) -> None:
-                own = (first_row, minimum(first_row + tiles.strip_rows, rows[1]))
-                self._left.fill(at, own, terms)
-
-                def panel(number: Lanes, _: list[Lanes]) -> None:
-                    column = (first_panel + number) * tiles.columns
-
-                    def tile(row: Lanes, _: list[Lanes]) -> None:
-                        kept = (number * self._kept_rows + (row - rows[0])) * tiles.columns
-                        sums = self._sums + kept if self._is_blocked else self._sums
-                        left = self._left.tile(at, (first_row, first_term), row, own[1])
-                        self._accumulate(*left, self._right.panel(number), terms, sums)
-                        done = (row, minimum(row + tiles.rows, own[1]))
-                        is_last = terms[1].equals(depth) if self._is_blocked else None
-                        lanes.when(is_last, lambda: self._store(at, done, column, sums))
-
-                    lanes.loop(*own, tiles.rows, tile)
-
-                lanes.loop(0, panels, 1, panel)
-
-            lanes.loop(*rows, tiles.strip_rows, strip)
+            lanes.loop(*rows, tiles.strip_rows, lambda first, _: self._strip(block, first))
 
         if self._is_blocked:
             # An empty sum still needs its epilogue.
-            lanes.loop(0, lanes.maximum(depth, 1), tiles.block_depth, block)
+            lanes.loop(0, lanes.maximum(depth, 1), tiles.block_depth, visit_block)
         else:
-            block(constant(0), [])
+            visit_block(constant(0), [])
+
+    def _strip(self, block: _Block, first_row: Lanes) -> None:
+        strip = (first_row, minimum(first_row + self._tiles.strip_rows, block.rows[1]))
+        self._left.fill(block.at, strip, block.terms)
+
+        def visit_panel(panel: Lanes, _: list[Lanes]) -> None:
+            lanes.loop(
+                *strip, self._tiles.rows, lambda row, _: self._tile(block, strip, panel, row)
+            )
+
+        lanes.loop(0, block.panels, 1, visit_panel)
+
+    def _tile(self, block: _Block, strip: Span, panel: Lanes, row: Lanes) -> None:
+        tiles, at, terms = self._tiles, block.at, block.terms
+        column = (block.first_panel + panel) * tiles.columns
+        kept = (panel * self._kept_rows + (row - block.rows[0])) * tiles.columns
+        sums = self._sums + kept if self._is_blocked else self._sums
+        is_last = terms[1].equals(at.size(self._depth)) if self._is_blocked else None
+        # The strip's pauses before this tile's.
+        paused = panel * tiles.strip_rows + (row - strip[0])
+
+        def pause(number: Lanes) -> None:
+            lanes.when(is_last, lambda: self._prefetch_row(at, row + number, column))
+            self._left.prefetch(at, strip[0] + tiles.strip_rows, terms, paused + number)
+            earlier = (strip[0] - block.rows[0]) * tiles.block_panels + paused + number
+            self._prefetch_right(block, earlier)
+
+        left = self._left.tile(at, (strip[0], terms[0]), row, strip[1])
+        self._accumulate(*left, self._right.panel(panel), terms, sums, pause)
+        done, generics = (
+            (row, minimum(row + tiles.rows, strip[1])),
+            (self._product, self._epilogues),
+        )
+        lanes.when(
+            is_last,
+            lambda: store_rows(at, *generics, self._rows, done, column, tiles.columns, sums),
+        )
+
+    def _prefetch_row(self, at: Position, row: Lanes, column: Lanes) -> None:
+        """What the epilogues will read and write there."""
+        loop, frame = self._product.parallel[-1], self._frame
+        streams = [(result, self._epilogues[-1].result_offset()) for result in frame.results]
+        accesses = (access for generic in self._epilogues for access in generic.inputs if access)
+        streams += [
+            (frame.operands[source], offset)
+            for source, offset in dict.fromkeys((a.source, a.offset) for a in accesses)
+            if sizes.slope(offset, loop) == 1 and not sizes.names(offset).isdisjoint(self._rows)
+        ]
+        here = at.unflatten(row, self._rows).at({loop: column})
+        for buffer, offset in streams:
+            prefetch_run(buffer + here.size(offset), self._tiles.columns)
+
+    def _prefetch_right(self, block: _Block, share: Lanes) -> None:
+        """Of the block that is copied next, if the next items are this thread's."""
+        tiles, (_, stop) = self._tiles, block.terms
+        goes_on = stop < block.at.size(self._depth)
+        panel = lanes.select(goes_on, block.first_panel, block.first_panel + tiles.block_panels)
+        self._right.prefetch(block.at, panel * tiles.columns, lanes.select(goes_on, stop, 0), share)
 
     def _accumulate(
-        self, rows: Sequence[Pointer], stride: Lanes, panel: Pointer, terms: Span, sums: Pointer
+        self,
+        rows: Sequence[Pointer],
+        stride: Lanes,
+        panel: Pointer,
+        terms: Span,
+        sums: Pointer,
+        pause: Callable[[Lanes], None],
     ) -> None:
+        """The sum pauses once for each row, so that prefetches come a few at a time."""
         tiles, count = self._tiles, terms[1] - terms[0]
         slots = [sums + n * tiles.lanes for n in range(tiles.rows * tiles.vectors)]
         values = [constant(0, self._product.dtype, tiles.lanes)] * len(slots)
@@ -168,12 +238,13 @@ class _CopyingKernel:
                 running = step(first + offset, running)
             return running
 
-        values = lanes.loop(0, count & -UNROLL, UNROLL, unrolled, values)
+        def stretch(number: Lanes, running: list[Lanes]) -> list[Lanes]:
+            pause(number)
+            ends = (n * (count // UNROLL) // tiles.rows * UNROLL for n in (number, number + 1))
+            return lanes.loop(next(ends), next(ends), UNROLL, unrolled, running)
+
+        values = lanes.loop(0, constant(tiles.rows), 1, stretch, values)
         if self._depth % UNROLL != 0:
             values = lanes.loop(count & -UNROLL, count, 1, step, values)
         for slot, value in zip(slots, values, strict=True):
             slot.store(value)
-
-    def _store(self, at: Position, rows: Span, column: Lanes, sums: Pointer) -> None:
-        generics = (self._product, self._epilogues)
-        store_rows(at, *generics, self._rows, rows, column, self._tiles.columns, sums)

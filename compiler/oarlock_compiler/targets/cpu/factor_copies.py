@@ -18,6 +18,14 @@ Span = tuple[Lanes, Lanes]
 
 # Terms that lie further apart than this many elements would each take a line of the cache.
 _LONGEST_STRIDE = 64
+_CACHE_LINE = 64
+# A block of the right factor is prefetched while this many rows use the one before it.
+_PREFETCHING_ROWS = 384
+
+
+def prefetch_run(start: Pointer, count: int) -> None:
+    for offset in range(0, count, _CACHE_LINE // start.dtype.itemsize):
+        (start + offset).prefetch()
 
 
 def are_near(access: Access, term: str) -> bool:
@@ -56,6 +64,30 @@ class RightBlock:
         self._copy_squares(at, first_column, panels, (first, stop & -side))
         if depth % side != 0:
             self._copy_lines(at, first_column, panels, first, (stop & -side, stop))
+
+    def prefetch(self, at: Position, first_column: Lanes, first_term: Lanes, share: Lanes) -> None:
+        """One of a block's shares, of which there is one for each panel and row, up to a limit."""
+        tiles, access = self._tiles, self._access
+        if self._is_transposed:
+            pieces = _PREFETCHING_ROWS // tiles.columns or 1
+            length = -(-tiles.block_depth // pieces)
+            column, terms = share // pieces, [share % pieces * length]
+            shares = pieces * tiles.columns * tiles.block_panels
+        elif sizes.slope(access.offset, self._column) == 1:
+            length, count = tiles.columns, -(-tiles.block_depth // _PREFETCHING_ROWS)
+            column = share % tiles.block_panels * length
+            terms = [share // tiles.block_panels * count + n for n in range(count)]
+            shares = -(-tiles.block_depth // count) * tiles.block_panels
+        else:
+            return
+
+        def fetch() -> None:
+            for term in terms:
+                here = at.unflatten(first_term + term, self._terms)
+                offset = here.at({self._column: first_column + column}).size(access.offset)
+                prefetch_run(at.frame.operands[access.source] + offset, length)
+
+        lanes.when(share < shares, fetch)
 
     def _copy_lines(
         self, at: Position, first_column: Lanes, panels: Lanes, origin: Lanes, terms: Span
@@ -144,6 +176,22 @@ class LeftStrip:
             lanes.loop(*spans[inner], side, vector)
 
         lanes.loop(*spans[outer], 1, line)
+
+    def prefetch(self, at: Position, first_row: Lanes, terms: Span, share: Lanes) -> None:
+        """One of a strip's shares. The processor itself foresees terms that are adjacent."""
+        if self._copy is None or not self._is_transposed:
+            return
+        tiles, source = self._tiles, at.frame.operands[self._access.source]
+        count = -(-tiles.block_depth // (tiles.strip_rows * tiles.block_panels))
+        here = at.unflatten(first_row, self._rows)
+
+        def fetch(term: Lanes, _: list[Lanes]) -> None:
+            start = source + here.unflatten(term, self._terms).size(self._access.offset)
+            prefetch_run(start, tiles.strip_rows)
+            (start + (tiles.strip_rows - 1)).prefetch()
+
+        first = terms[0] + share * count
+        lanes.loop(first, minimum(first + count, terms[1]), 1, fetch)
 
     def tile(
         self, at: Position, origin: tuple[Lanes, Lanes], first: Lanes, stop: Lanes

@@ -10,6 +10,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects import llvm
 
+from oarlock_compiler.backend import shared_buffers
 from oarlock_compiler.targets.cpu.processor import Processor
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.frame import record_failure
@@ -46,6 +47,7 @@ class Frame:
         self.dimensions: dict[str, Lanes] = {}
         self._name = symbol
         self._zero_bytes = 0
+        self._shared = shared_buffers(kernel)
 
         self._body = new_function(f"{self._name}.body", private=True)
         block = operations.body(self._body)
@@ -69,7 +71,10 @@ class Frame:
         finish_function(self._body, [])
         self._body.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
         kinds = [argument.type for argument in operations.body(self._body).arguments]
-        exclusive = [{"llvm.noalias": kind == pointer_type()} for kind in kinds[:-1]]
+        exclusive = [
+            {"llvm.noalias": kind == pointer_type() and number not in self._shared}
+            for number, kind in enumerate(kinds[:-1])
+        ]
         self._body.attributes["arg_attrs"] = operations.to_attribute([*exclusive, {}])
         self._build_entry()
         if self._zero_bytes:

@@ -35,6 +35,7 @@ class CpuTarget(Backend):
     listing_suffix = ".s"
     custom_languages = ("c",)
     stores_several_results = True
+    overwrites_operands = True
 
     def __post_init__(self) -> None:
         find_processor(self.variant)

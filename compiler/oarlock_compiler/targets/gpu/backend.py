@@ -34,6 +34,7 @@ class GpuBackend(Backend):
     """
 
     stores_several_results = True
+    overwrites_operands = True
     # A subclass of this brings matrix instructions, or tiers of its own.
     lowering_pass: ClassVar[type[LowerToGpu]] = LowerToGpu
 
