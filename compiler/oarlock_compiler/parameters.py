@@ -27,7 +27,7 @@ WEIGHTLESS = "oar.weightless"
 CHECKPOINT = "oar.checkpoint"
 
 _NAMING = "oar.naming"
-_MADE_BY_COMPILER = re.compile(r"constant#\d+|.*#prepared\d+", re.DOTALL)
+_MADE_BY_COMPILER = re.compile(r"constant#\d+|exact#.*|.*#prepared\d+", re.DOTALL)
 
 # A name under which a checkpoint holds the whole tensor, or pieces that have one name each.
 Spelling = str | Form
@@ -85,7 +85,7 @@ def stored_ops(function: ir.Operation) -> dict[str, ir.Operation]:
     """The function's weights, and the states that start as weights, by name."""
     body = operations.ops_in(operations.body(function))
     stored = (op for op in body if kind_of(op) == Kind.STORED and not is_zeroed(op))
-    return {attribute(op, "name"): op for op in stored}
+    return {attribute(op, "name"): op for op in stored if not op.operands}
 
 
 def entry_points_stored_ops(program: Program) -> dict[str, ir.Operation]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, cast
 
 from mlir import ir
@@ -14,15 +15,19 @@ from oarlock_compiler.generation import Generation
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan.insert_transfers import is_on_host
-from oarlock_compiler.passes.plan.plan_memory import appends_in_place, writes_results
+from oarlock_compiler.passes.plan.storage import Group, Storage, is_given
+from oarlock_compiler.pipelining import in_micro_batch
+from oarlock_compiler.step_list import StepList
 from oarlock_compiler.traffic import collective_step
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops import control
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.ops.sources import is_zeroed
-from oarlock_dialects.program import Program, input_attributes, output_names, returned
+from oarlock_dialects.program import Program, Role, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Dimension
+from oarlock_dialects.scopes import OUTERMOST, Loop, Scope
 from oarlock_dialects.sizes import Size
 
 _Space = Literal["input", "output", "weight", "state", "arena"]
@@ -64,7 +69,10 @@ class _Tables:
 
     def state_number(self, op: ir.Operation) -> int:
         name, dtype = attribute(op, "name"), tensors.dtype(op.result).name
-        weight = None if is_zeroed(op) else self.weights[name]
+        initial = operations.producer(op.operands[0], "oar.weight") if op.operands else op
+        if initial is None or initial.result.type != op.result.type:
+            raise CompileError(f"the state {name!r} must start as a weight of its own type")
+        weight = None if is_zeroed(op) else self.weights[attribute(initial, "name")]
         state = plan.State(name, dtype, tuple(op.result.type.shape), weight)
         number = self._state_numbers.setdefault(name, len(self.states))
         if number == len(self.states):
@@ -76,72 +84,107 @@ class _Tables:
 
 class _EntryBuilder:
     def __init__(self, program: Program, function: ir.Operation, tables: _Tables) -> None:
-        self._function, self._tables = function, tables
+        self._program, self._function, self._tables = program, function, tables
         self._generation, self._mesh = Generation.of(program), program.mesh()
-        self._appended = appends_in_place(function)
+        self._storage = Storage(function)
         self._inputs = list(operations.body(self._function).arguments)
         self._input_attributes = input_attributes(self._function)
         bound = (self._bind(dimension) for dimension in program.ranges().dimensions.values())
         self._dimensions = [dimension for dimension in bound if dimension is not None]
         self._expressions: dict[Size, plan.Expression] = {}
-        self._buffers: dict[ir.Value, plan.Buffer] = {}
+        self._buffers: dict[Group, plan.Buffer] = {}
+        self._steps = StepList()
+        # The step that each result on its way comes from.
+        self._travelling: dict[ir.Value, int] = {}
+        entrances = (op for op in self._storage.ops if op.name in (control.ENTER, control.MERGE))
+        self._predicates = {op.operands[len(op.operands) - 1] for op in entrances}
 
     def build(self) -> plan.EntryPoint:
-        outputs = returned(self._function)
-        for number, value in enumerate(self._inputs):
-            self._buffers[value] = self._buffer("input", number, value)
-        steps: list[plan.Step] = []
-        updates, caches = [], []
-        # The step that each result on its way comes from.
-        travelling: dict[ir.Value, int] = {}
-        for op in operations.ops_in(operations.body(self._function)):
-            for started in sorted({travelling[v] for v in op.operands if v in travelling}):
-                steps.append(plan.Wait(started))
-                travelling = {v: step for v, step in travelling.items() if step != started}
-            if op.name == "oar.update":
-                updates.append(tuple(op.operands))
-            elif op.name == "oar.append":
-                cache, rows = op.operands
-                if self._buffers[rows] != self._last_rows(op):
-                    steps.append(plan.Copy(self._buffers[rows], self._last_rows(op)))
-                self._buffers[op.result] = self._buffers[cache]
-                caches.append(cache)
-            elif op.name != "func.return":
-                for number, result in enumerate(op.results):
-                    self._buffers[result] = self._place(op, number, outputs)
-                if op.name == "oar.launch":
-                    steps += self._launches(op)
-                elif op.name == "oar.transfer":
-                    steps.append(plan.Copy(self._buffers[op.operands[0]], self._buffers[op.result]))
-                elif op.name in COLLECTIVES:
-                    if "overlapped" in op.attributes:
-                        travelling |= dict.fromkeys(op.results, len(steps))
-                    buffers = [self._buffers[value] for value in (*op.operands, *op.results)]
-                    steps.append(collective_step(op, self._mesh, buffers, self._expression))
+        outputs, body = returned(self._function), self._storage.ops
+        for op in body:
+            if op.name == "oar.state":
+                self._tables.state_number(op)
+        self._test(self._inputs, OUTERMOST)
+        self._add(self._storage.scopes.items()[:-1])
 
         # An output that is an input, a weight or another output is copied, before any is updated.
         for number, value in enumerate(outputs):
-            if (destination := self._buffer("output", number, value)) != self._buffers[value]:
-                steps.append(plan.Copy(self._buffers[value], destination))
-        steps += [plan.Copy(self._buffers[new], self._buffers[target]) for target, new in updates]
+            self._copy(self._place(value), self._buffer("output", number, value))
+        updates = [tuple(op.operands) for op in body if op.name == "oar.update"]
+        for target, new in updates:
+            self._copy(self._place(new), self._place(target))
 
+        caches = [op.operands[0] for op in body if op.name == "oar.append"]
         if caches and self._generation:
             # The kernels may rely on this bound, which those of `past` and `sequence` do not give.
             longest, first = self._generation.max_length, self._inputs.index(caches[0])
             self._dimensions.append(plan.Dimension("length", 1, longest, 1, first, axis=0))
         written = {*caches, *(target for target, _ in updates)}
         inputs = (
-            self._spec(entry["oar.name"], value, entry.get("oar.default"), value in written)
+            self._spec(
+                "inputs", entry["oar.name"], value, entry.get("oar.default"), value in written
+            )
             for entry, value in zip(self._input_attributes, self._inputs, strict=True)
         )
         return plan.EntryPoint(
             attribute(self._function, "sym_name"),
             tuple(self._dimensions),
             tuple(inputs),
-            tuple(map(self._spec, output_names(self._function), outputs)),
+            tuple(
+                map(functools.partial(self._spec, "outputs"), output_names(self._function), outputs)
+            ),
             self._expression(attribute(self._function, "oar.arena")[0]),
-            tuple(steps),
+            self._steps.finish(),
         )
+
+    def _add(self, items: Sequence[ir.Operation | Loop]) -> None:
+        scopes = self._storage.scopes
+        for item in items:
+            if isinstance(item, Loop):
+                predicate = self._place(control.parts_of(item.repeat)[2])
+                with self._steps.loop(scopes.of(item.repeat), predicate):
+                    self._add([*item.carries, *item.body])
+            else:
+                self._add_op(item, scopes.of(item))
+                self._test(item.results, scopes.of(item))
+
+    def _add_op(self, op: ir.Operation, scope: Scope) -> None:
+        travelling = self._travelling
+        for started in sorted({travelling[v] for v in op.operands if v in travelling}):
+            self._steps.add(plan.Wait(started))
+            self._travelling = {v: step for v, step in self._travelling.items() if step != started}
+        if op.name == "oar.launch":
+            for launch in self._launches(op):
+                self._steps.add(launch, scope)
+        elif op.name in ("oar.transfer", control.COPY):
+            self._copy(self._place(op.operands[0]), self._place(op.result), scope)
+        elif op.name == "oar.append":
+            self._copy(self._place(op.operands[1]), self._last_rows(op))
+        elif op.name == "oar.commit":
+            self._steps.add(plan.Commit())
+        elif op.name in COLLECTIVES:
+            buffers = [self._place(value) for value in (*op.operands, *op.results)]
+            index = self._steps.add(collective_step(op, self._mesh, buffers, self._expression))
+            if "overlapped" in op.attributes:
+                self._travelling |= dict.fromkeys(op.results, index)
+        elif op.name not in (
+            "oar.weight",
+            "oar.state",
+            "oar.update",
+            "oar.await",
+            *control.CONTROL,
+        ):
+            raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
+
+    def _copy(
+        self, source: plan.Buffer, destination: plan.Buffer, scope: Scope = OUTERMOST
+    ) -> None:
+        if source != destination:
+            self._steps.add(plan.Copy(source, destination), scope)
+
+    def _test(self, values: Iterable[ir.Value], scope: Scope) -> None:
+        for value in filter(self._predicates.__contains__, values):
+            self._steps.test(value, self._place(value), scope)
 
     def _bind(self, dim: Dimension) -> plan.Dimension | None:
         for number, (value, entry) in enumerate(
@@ -176,10 +219,17 @@ class _EntryBuilder:
         return self._expressions[size]
 
     def _spec(
-        self, name: str, value: ir.Value, default: int | None = None, written: bool = False
+        self,
+        role: Role,
+        name: str,
+        value: ir.Value,
+        default: int | None = None,
+        written: bool = False,
     ) -> plan.TensorSpec:
-        shape = tuple(map(self._expression, tensors.shape(value)))
-        return plan.TensorSpec(name, tensors.dtype(value).name, shape, default, written)
+        shape, dtype = self._program.outer_type(role, name, value)
+        return plan.TensorSpec(
+            name, dtype.name, tuple(map(self._expression, shape)), default, written
+        )
 
     def _buffer(self, space: _Space, index: int, value: ir.Value, offset: Size = 0) -> plan.Buffer:
         size = self._expression(tensors.byte_count(value))
@@ -187,7 +237,7 @@ class _EntryBuilder:
 
     def _seen_by(self, launch: ir.Operation) -> tuple[plan.Buffer, ...]:
         """Weights and inputs are read on the launch's own side."""
-        buffers = [self._buffers[value] for value in (*launch.operands, *launch.results)]
+        buffers = [self._place(value) for value in (*launch.operands, *launch.results)]
         if is_fallback(launch):
             buffers = [dataclasses.replace(buffer, on_host=True) for buffer in buffers]
         return tuple(buffers)
@@ -198,34 +248,51 @@ class _EntryBuilder:
         buffer = self._buffer("input", ir.BlockArgument(cache).arg_number, rows, offset)
         return dataclasses.replace(buffer, on_host=is_fallback(append))
 
-    def _place(self, op: ir.Operation, number: int, outputs: list[ir.Value]) -> plan.Buffer:
-        value = op.results[number]
-        if op.name == "oar.weight":
-            return self._buffer("weight", self._tables.weights[attribute(op, "name")], value)
-        if op.name == "oar.state":
-            return self._buffer("state", self._tables.state_number(op), value)
-        if value in self._appended:
-            return self._last_rows(self._appended[value])
-        is_computed = writes_results(op)
-        if is_computed and value in outputs:
-            return self._buffer("output", outputs.index(value), value)
-        if not is_computed or "offsets" not in op.attributes:
-            raise CompileError(f"{operations.where(op)} is not a launch with a place in the arena")
-        return self._buffer("arena", 0, value, attribute(op, "offsets")[number])
+    def _place(self, value: ir.Value) -> plan.Buffer:
+        group = self._storage.group(value)
+        if group not in self._buffers:
+            self._buffers[group] = self._home(group.values)
+        return self._buffers[group]
+
+    def _home(self, values: Sequence[ir.Value]) -> plan.Buffer:
+        """The memory of values that share it."""
+        for value in filter(is_given, values):
+            op = operations.producer(value)
+            if op is None:
+                return self._buffer("input", ir.BlockArgument(value).arg_number, value)
+            if op.name == "oar.weight":
+                return self._buffer("weight", self._tables.weights[attribute(op, "name")], value)
+            if op.name == "oar.state":
+                return self._buffer("state", self._tables.state_number(op), value)
+            return self._place(op.operands[0])
+        for value in values:
+            if value in self._storage.appended:
+                return self._last_rows(self._storage.appended[value])
+            if value in self._storage.outputs:
+                return self._buffer("output", returned(self._function).index(value), value)
+        for value in values:
+            if offsets := attribute(value.owner, "offsets"):
+                return self._buffer("arena", 0, value, offsets[ir.OpResult(value).result_number])
+        where = operations.where(values[0].owner.operation)
+        raise CompileError(f"{where} is not a launch with a place in the arena")
 
     def _launches(self, op: ir.Operation) -> list[plan.Launch]:
         first_code = 1 + len(self._tables.checks)
         self._tables.checks += [
             plan.Check(c["kind"], c["where"]) for c in attribute(op, "checks", ())
         ]
+
+        def express(size: Size) -> plan.Expression:
+            return self._expression(in_micro_batch(op, size))
+
         return [
             plan.Launch(
                 self._tables.kernels[shape.symbol],
                 self._seen_by(op),
-                (first_code, *map(self._expression, shape.scalars)),
-                self._expression(shape.work),
-                self._expression(shape.grain),
-                self._expression(shape.scratch_bytes),
+                (first_code, *map(express, shape.scalars)),
+                express(shape.work),
+                express(shape.grain),
+                express(shape.scratch_bytes),
                 operations.where(op),
                 is_fallback(op),
             )

@@ -19,12 +19,14 @@ from oarlock_compiler.passes.remarks import explanations_of, remarks_of
 from oarlock_compiler.passes.sharding.auto.plans import Plan
 from oarlock_compiler.passes.sharding.auto.prediction import recorded_prediction
 from oarlock_compiler.passes.sharding.propagate import SHARDINGS
+from oarlock_compiler.pipeline_layout import summarize_pipeline
 from oarlock_compiler.traffic import list_collectives
+from oarlock_compiler.training import Training
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.locations import Source
-from oarlock_dialects.mesh import is_coordinate
+from oarlock_dialects.mesh import MICRO_BATCH, is_coordinate
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.program import Program, input_attributes, output_names, returned
+from oarlock_dialects.program import Program, Role, input_attributes, output_names, returned
 
 _MATMULS = "oar.matmuls"
 
@@ -35,11 +37,16 @@ def record_graph(program: Program) -> None:
     program.set(_MATMULS, _matmuls(program))
 
 
+def _plain_ops(program: Program) -> list[ir.Operation]:
+    return [op for call in program.plain_calls() for op in operations.ops_in(operations.body(call))]
+
+
 def _matmuls(program: Program) -> list[dict[str, Any]]:
     """The distinct products of an activation and a constant matrix, at the example sizes."""
-    constants, example = find_constants(program.main()), program.ranges().example
+    constants = set[ir.Value]().union(*map(find_constants, program.plain_calls()))
+    example = program.ranges().example
     found: dict[tuple[int, ...], dict[str, Any]] = {}
-    for op in operations.ops_in(operations.body(program.main())):
+    for op in _plain_ops(program):
         if op.name not in ("oar.matmul", "oar.scaled_matmul") or op.result in constants:
             continue
         for side in (1, 0):
@@ -54,15 +61,27 @@ def _matmuls(program: Program) -> list[dict[str, Any]]:
     return list(found.values())
 
 
+def _training(program: Program) -> dict[str, Any] | None:
+    if (step := Training.of(program)) is None:
+        return None
+    return step.describe() | {"state_bytes": _state_bytes(program)}
+
+
+def _state_bytes(program: Program) -> int:
+    bodies = (operations.ops_in(operations.body(call)) for call in program.plain_calls())
+    states = ([op.result for op in body if op.name == "oar.state"] for body in bodies)
+    return max(program.ranges().example(sizes.total(map(tensors.byte_count, x))) for x in states)
+
+
 def count_ops(program: Program) -> dict[str, int]:
-    names = (op.name for op in operations.ops_in(operations.body(program.main())))
+    names = (op.name for op in _plain_ops(program))
     return dict(sorted(Counter(name for name in names if name != "func.return").items()))
 
 
 def summarize(program: Program) -> dict[str, Any]:
     """A figure that the program's stage has not decided yet is None."""
     main, ranges = program.main(), program.ranges()
-    body = operations.ops_in(operations.body(main))
+    body = _plain_ops(program)
     arguments = list(operations.body(main).arguments)
     stored = [op.result for op in stored_ops(main).values()]
     launches = [attribute(op, "kernel") for op in body if op.name == "oar.launch"]
@@ -78,19 +97,25 @@ def summarize(program: Program) -> dict[str, Any]:
         or _precision(stored)
         or _precision(arguments + returned(main)),
         "layers": program.get(LAYERS),
+        "training": _training(program),
         "matmuls": program.get(_MATMULS),
         # The frontend fills this in, since it takes running the model.
         "calibration": None,
         "inputs": [
-            _describe(entry["oar.name"], value) | {"optional": "oar.default" in entry}
+            _describe(program, "inputs", entry["oar.name"], value)
+            | {"optional": "oar.default" in entry}
             for entry, value in zip(input_attributes(main), arguments, strict=True)
             if not (generates and is_for_step_only(entry["oar.name"]))
         ],
-        "outputs": list(map(_describe, output_names(main), returned(main))),
+        "outputs": [
+            _describe(program, "outputs", name, value)
+            for name, value in zip(output_names(main), returned(main), strict=True)
+        ],
         "dimensions": {
             name: {"minimum": dim.minimum, "maximum": dim.maximum, "example": dim.example}
             for name, dim in ranges.dimensions.items()
             if not (generates and is_for_step_only(name)) and not is_coordinate(name)
+            if name != MICRO_BATCH
         },
         "ops": dict(program.get("oar.ops") or count_ops(program)),
         "kernels": len(set(launches)) if has_kernels else None,
@@ -108,8 +133,12 @@ def summarize(program: Program) -> dict[str, Any]:
             if op.name == "oar.transfer"
         ],
         "weight_bytes": sizes.total(map(tensors.byte_count, stored)),
+        "state_bytes": _state_bytes(program),
         "has_weights": not program.get(WEIGHTLESS),
-        "parameters": [_describe(name, op.result) for name, op in parameter_ops(program).items()],
+        "parameters": [
+            _describe(program, "weights", name, op.result)
+            for name, op in parameter_ops(program).items()
+        ],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
         "max_length": generation.max_length if generation and generates else None,
         "mesh": {axis.name: axis.size for axis in program.mesh()} or None,
@@ -120,6 +149,7 @@ def summarize(program: Program) -> dict[str, Any]:
         "plan": plan and plan.document(prediction),
         "remarks": remarks_of(program),
         "explanations": explanations_of(program),
+        **summarize_pipeline(program),
     }
 
 
@@ -145,9 +175,10 @@ def _origins(program: Program, names: set[str]) -> dict[str, int] | None:
     }
 
 
-def _describe(name: str, value: ir.Value) -> dict[str, Any]:
-    shape = [size if isinstance(size, int) else str(size) for size in tensors.shape(value)]
-    return {"name": name, "dtype": tensors.dtype(value).name, "shape": shape}
+def _describe(program: Program, role: Role, name: str, value: ir.Value) -> dict[str, Any]:
+    extents, dtype = program.outer_type(role, name, value)
+    shape = [size if isinstance(size, int) else str(size) for size in extents]
+    return {"name": name, "dtype": dtype.name, "shape": shape}
 
 
 def _precision(values: list[ir.Value]) -> str | None:

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects import complexes, operations, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.execution import steps
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.control import CONTROL
 from oarlock_dialects.ops.sources import is_zeroed
-from oarlock_dialects.program import Program, finish_function, new_function, returned
+from oarlock_dialects.program import (
+    COMPLEX,
+    Program,
+    finish_function,
+    new_function,
+    output_names,
+    returned,
+)
 from oarlock_dialects.rules import RULES, InvalidValueError
 
 
@@ -27,7 +36,16 @@ class Interpreter:
 
     def __call__(self, *inputs: Array) -> list[Array]:
         main = self.program.main()
-        return self.run(main, inputs, bind_dimensions(main, inputs))
+        if self.program.get(COMPLEX) is None:
+            return self.run(main, inputs, bind_dimensions(main, inputs))
+        held, paired = (
+            list(map(complexes.pairs_view, inputs)),
+            self.program.complex_names("outputs"),
+        )
+        results = zip(
+            output_names(main), self.run(main, held, bind_dimensions(main, held)), strict=True
+        )
+        return [complexes.complex_array(x) if name in paired else x for name, x in results]
 
     def run(
         self, function: ir.Operation, inputs: Sequence[Array], dimensions: Mapping[str, int]
@@ -36,16 +54,11 @@ class Interpreter:
         given = dict(zip(block.arguments, inputs, strict=True))
         values = dict(given)
         updates = []
-        for op, dying in with_last_uses(operations.ops_in(block)):
-            operands = [values[operand] for operand in op.operands]
-            if op.name == "func.return":
-                break
+        for op, operands in steps(function, values, bool):
             if op.name == "oar.update":
                 updates.append((op.operands[0], operands[1].copy()))
             else:
                 values.update(zip(op.results, self.results(op, operands, dimensions), strict=True))
-            for value in dying:
-                del values[value]
         results = [values[value] for value in returned(function)]
         results = [result.copy() for result in results] if updates else results
         self.apply_updates(updates, given)
@@ -73,7 +86,9 @@ class Interpreter:
         if op.name == "oar.state" and attribute(op, "name") in self.state:
             return self.state[attribute(op, "name")]
         if op.name in ("oar.weight", "oar.state"):
-            return stored_value(self.program, op)
+            return operands[0] if operands else stored_value(self.program, op)
+        if op.name in CONTROL:
+            return operands[0]
         if op.name == "oar.append":
             cache, rows = operands
             cache[len(cache) - len(rows) :] = rows
@@ -130,12 +145,6 @@ def stored_value(program: Program, op: ir.Operation) -> Array:
             f"but the program needs {dtype} {sizes.format_shape(shape)}"
         )
     return data
-
-
-def with_last_uses(ops: Sequence[ir.Operation]) -> Iterator[tuple[ir.Operation, list[ir.Value]]]:
-    last = {operand: position for position, op in enumerate(ops) for operand in op.operands}
-    for position, op in enumerate(ops):
-        yield op, [operand for operand in set(op.operands) if last[operand] == position]
 
 
 def bind_dimensions(function: ir.Operation, inputs: Sequence[Array]) -> dict[str, int]:

@@ -7,11 +7,11 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from mlir import ir
 
-from oarlock_dialects import operations, ops, parsing, sizes, tensors
+from oarlock_dialects import complexes, dtypes, operations, ops, parsing, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
@@ -19,13 +19,18 @@ from oarlock_dialects.mesh import Axes, Axis
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import sources
 from oarlock_dialects.ranges import Dimension, Ranges
-from oarlock_dialects.sizes import Size, Symbolic
+from oarlock_dialects.sizes import Shape, Size, Symbolic
 
 # The function that a plain call runs.
 MAIN = "forward"
 # The one that `generate` runs, for a prompt and then for each token.
 STEP = "step"
+# In a pipeline, on an entry point: its position on the axis. `@forward.1` follows `@forward`.
+POSITION = "oar.position"
 _SLACKS = "oar.slacks"
+# For each role, the names of the tensors that hold complex numbers, as pairs along a last axis.
+COMPLEX = "oar.complex"
+Role = Literal["inputs", "outputs", "weights"]
 
 
 @dataclass
@@ -64,6 +69,19 @@ class Program:
         origin: str | None = self.get("oar.weights")
         return origin
 
+    def complex_names(self, role: Role) -> Sequence[str]:
+        names: Sequence[str] = self.get(COMPLEX, {}).get(role, ())
+        return names
+
+    def outer_type(self, role: Role, name: str, value: ir.Value) -> tuple[Shape, DType]:
+        """The shape and dtype that a caller sees."""
+        shape, dtype = tensors.describe_type(value.type)
+        if name not in self.complex_names(role):
+            return shape, dtype
+        if shape[-1:] != (2,) or dtype not in (dtypes.F32, dtypes.F64):
+            raise CompileError(f"{COMPLEX} names {name!r}, which does not hold pairs of f32 or f64")
+        return shape[:-1], dtypes.complex_type(dtype)
+
     def ranges(self) -> Ranges:
         fields = ("name", "minimum", "maximum", "example")
         declared = (op for op in operations.ops_in(self.module.body) if op.name == "oar.dim")
@@ -87,9 +105,15 @@ class Program:
 
     def entry_points(self) -> list[ir.Operation]:
         """The functions that a runtime calls, the plain call first."""
+        if POSITION in self.main().attributes:
+            return [op for op in self.functions().values() if POSITION in op.attributes]
         step = self.functions().get(STEP)
         is_public = step is not None and "sym_visibility" not in step.attributes
         return [self.main(), step] if is_public else [self.main()]
+
+    def plain_calls(self) -> list[ir.Operation]:
+        """`@forward`, and in a pipeline its counterparts at the other positions."""
+        return [op for op in self.entry_points() if attribute(op, "sym_name").startswith(MAIN)]
 
 
 def input_attributes(function: ir.Operation) -> list[dict[str, Any]]:
@@ -148,6 +172,7 @@ class ProgramBuilder:
         self.ranges = Ranges()
         self._weights: dict[str, Array] = {}
         self._inputs: list[dict[str, object]] = []
+        self._complex: dict[Role, list[str]] = {}
         self._scopes = contextlib.ExitStack()
         with CONTEXT, ir.Location.unknown():
             self._module = ir.Module.create()
@@ -176,13 +201,20 @@ class ProgramBuilder:
     ) -> ir.Value:
         """An input with a default may be left out of a call, and is then filled with it."""
         self._inputs.append({"oar.name": name, "oar.default": default})
-        kind = tensors.tensor_type(tuple(shape), dtype)
-        return operations.body(self._main).add_argument(kind, ir.Location.current)
+        kind = tensors.tensor_type(*complexes.stored_type(shape, dtype))
+        argument = operations.body(self._main).add_argument(kind, ir.Location.current)
+        return self._read_as(dtype, "inputs", name, argument)
+
+    def _read_as(self, dtype: DType, role: Role, name: str, stored: ir.Value) -> ir.Value:
+        if not dtypes.is_complex(dtype):
+            return stored
+        self._complex.setdefault(role, []).append(name)
+        return complexes.from_pairs(stored)
 
     def weight(self, name: str, data: Array) -> ir.Value:
         """The data is not copied. Tied weights should share one name."""
-        self._weights[name] = data
-        return ops.weight(name, data.shape, data.dtype)
+        self._weights[name] = held = complexes.pairs_view(data)
+        return self._read_as(data.dtype, "weights", name, ops.weight(name, held.shape, held.dtype))
 
     def constant(self, data: Array) -> ir.Value:
         """A tensor that has no name in the source model."""
@@ -191,12 +223,16 @@ class ProgramBuilder:
         return self.weight(f"constant#{len(self._weights)}", data)
 
     def state(self, name: str, initial: Array) -> ir.Value:
-        self._weights[name] = initial
-        return sources.state(name, initial.shape, initial.dtype)
+        self._weights[name] = held = complexes.pairs_view(initial)
+        stored = sources.state(name, held.shape, held.dtype)
+        return self._read_as(initial.dtype, "weights", name, stored)
 
     def finish(self, outputs: Mapping[str, ir.Value], signature: object = None) -> Program:
         """`signature` says how Python nests the inputs and outputs: docs/artifact-format.md."""
-        finish_function(self._main, list(outputs.values()))
+        if names := [name for name, value in outputs.items() if complexes.is_complex(value)]:
+            self._complex["outputs"] = names
+        finish_function(self._main, list(map(complexes.to_pairs, outputs.values())))
+        complexes.erase_markers(self._main)
         self._main.attributes["arg_attrs"] = operations.to_attribute(self._inputs)
         self._main.attributes["res_attrs"] = operations.to_attribute(
             [{"oar.name": name} for name in outputs]
@@ -204,6 +240,8 @@ class ProgramBuilder:
         program = Program(self._module, self._weights)
         if self.ranges.slacks:
             program.set(_SLACKS, tensors.sizes_attribute(self.ranges.slacks))
+        if self._complex:
+            program.set(COMPLEX, self._complex)
         if signature is not None:
             program.set("oar.signature", json.dumps(signature))
         return program

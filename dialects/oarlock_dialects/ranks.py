@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from mlir import ir
 
 from oarlock_dialects import operations, sizes
 from oarlock_dialects.dtypes import Array
-from oarlock_dialects.interpreter import Interpreter, bind_dimensions, with_last_uses
+from oarlock_dialects.execution import steps
+from oarlock_dialects.interpreter import Interpreter, bind_dimensions
 from oarlock_dialects.mesh import Axes, devices, position
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops.collectives import COLLECTIVES, receive
 from oarlock_dialects.program import Program, returned
+from oarlock_dialects.shardings import SHARE
 
 
 @dataclass(frozen=True)
@@ -45,23 +48,31 @@ def run_on_mesh(
     interpreter: Interpreter | None = None,
     prepared: Mapping[str, Shards] = {},
 ) -> list[Shards]:
-    """Work that no coordinate bears on is done once. Updates are those of the last device.
+    """Work that no coordinate bears on is done once. Updates are those of the last device,
+    but a split state is kept with a first axis that counts the ranks.
 
     `prepared` holds the results of `@prepare`, by name.
     """
     mesh, block = program.mesh(), operations.body(function)
     interpreter, updates = interpreter or Interpreter(program), []
+    split: dict[str, Shards] = {}
     values = dict(zip(block.arguments, inputs, strict=True))
     given = {value: shards.parts[-1] for value, shards in values.items()}
-    for op, dying in with_last_uses(operations.ops_in(block)):
+    for op, operands in steps(function, values, lambda shards: bool(shards.parts[-1])):
         if op.name == "oar.update":
-            updates.append((op.operands[0], values[op.operands[1]].parts[-1].copy()))
+            new = Shards(operands[1].axes, [part.copy() for part in operands[1].parts])
+            if state := _split_state(op.operands[0]):
+                split[state] = new
+            else:
+                updates.append((op.operands[0], new.parts[-1]))
         if not op.results:
             continue
         if op.name == "oar.weight" and attribute(op, "name") in prepared:
             values[op.result] = prepared[attribute(op, "name")]
             continue
-        operands = [values[operand] for operand in op.operands]
+        if (state := _split_state(op.results[0])) in interpreter.state:
+            values[op.result] = _unstacked(interpreter.state[state], mesh)
+            continue
         group = axes_named(op, mesh) if op.name in COLLECTIVES else ()
         bearing = {*group, *(axis for operand in operands for axis in operand.axes)}
         mentioned = _mentioned_by_step(program, op) if mesh else frozenset()
@@ -77,13 +88,23 @@ def run_on_mesh(
                 parts.append(interpreter.results(op, local, {**dimensions, **device}))
         for number, result in enumerate(op.results):
             values[result] = Shards(axes, [part[number] for part in parts])
-        for value in dying:
-            del values[value]
     results = [values[value] for value in returned(function)]
     if updates:
         results = [Shards(each.axes, [part.copy() for part in each.parts]) for each in results]
     interpreter.apply_updates(updates, given)
+    for name, shards in split.items():
+        interpreter.state[name] = np.stack([shards.on(device) for device in devices(mesh)])
     return results
+
+
+def _split_state(value: ir.Value) -> str:
+    op = operations.producer(value, "oar.state")
+    is_share = op is not None and SHARE in op.attributes
+    return str(attribute(value.owner, "name")) if is_share else ""
+
+
+def _unstacked(data: Array, mesh: Axes) -> Shards:
+    return Shards(mesh, [data[rank, ...] for rank in range(len(data))])
 
 
 def axes_named(collective: ir.Operation, mesh: Axes) -> Axes:

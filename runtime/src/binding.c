@@ -44,8 +44,10 @@ static const char *step_problem(const oar_plan *plan, const oar_entry_point *ent
                       (size_t)offset + (size_t)size > space_bytes(plan, entry, values, buffer)))
       return "has a buffer outside its memory";
   }
-  if (step->kind == OAR_WAIT)
+  if (step->kind == OAR_WAIT || step->kind == OAR_JUMP || step->kind == OAR_COMMIT)
     return NULL;
+  if (step->kind == OAR_TEST)
+    return values[step->buffers[0].size] == 1 ? NULL : "does not read one byte";
   if (step->kind == OAR_COLLECTIVE)
     return oar_collective_problem(step, values);
   if (step->kind == OAR_COPY)

@@ -25,8 +25,10 @@ static oar_status create_frame(const oar_entry_point *entry, oar_frame *frame, o
   frame->buffers = zeroed(most_buffers, sizeof *frame->buffers);
   frame->scalars = zeroed(most_scalars, sizeof *frame->scalars);
   frame->seconds = zeroed(entry->step_count, sizeof *frame->seconds);
+  frame->earlier_seconds = zeroed(entry->step_count, sizeof *frame->earlier_seconds);
+  frame->truths = zeroed(entry->step_count, sizeof *frame->truths);
   if (!frame->binding.dimensions || !frame->binding.values || !frame->buffers || !frame->scalars ||
-      !frame->seconds)
+      !frame->seconds || !frame->earlier_seconds || !frame->truths)
     return oar_fail_to_allocate(error);
   return oar_arguments_create(entry, &frame->arguments, error);
 }
@@ -38,6 +40,8 @@ static void destroy_frame(const oar_driver *driver, oar_frame *frame) {
   free(frame->buffers);
   free(frame->scalars);
   free(frame->seconds);
+  free(frame->earlier_seconds);
+  free(frame->truths);
 }
 
 /* The mapping is of a file, so a page that is dropped comes back if anything reads it again. */

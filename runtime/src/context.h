@@ -13,8 +13,11 @@ typedef struct oar_frame {
   /* Room for the operands of any one step. */
   oar_device_buffer *buffers;
   int64_t *scalars;
-  /* Each step's duration, in a profiled call. */
+  /* In a profiled call, each step's latest duration, or -1, and the sum of those before it. */
   double *seconds;
+  double *earlier_seconds;
+  /* For each step that is a test, the byte that it last read. */
+  unsigned char *truths;
 } oar_frame;
 
 struct oar_context {

@@ -82,8 +82,7 @@ static void *space_memory(const oar_context *context, const oar_frame *frame,
 }
 
 static bool has_work(const oar_step *step, const int64_t *values) {
-  return step->kind != OAR_WAIT &&
-         values[step->kind == OAR_LAUNCH ? step->work : step->buffers[0].size] > 0;
+  return values[step->kind == OAR_LAUNCH ? step->work : step->buffers[0].size] > 0;
 }
 
 static void find_buffers(const oar_context *context, const oar_frame *frame, const oar_step *step) {
@@ -172,19 +171,75 @@ static oar_status take_turn(oar_context *context, oar_side side, oar_progress *p
   return OAR_OK;
 }
 
+static void agree(oar_job *job, oar_topic topic, uint64_t print, oar_progress *progress) {
+  oar_vote vote = {
+      .topic = topic, .status = progress->status, .step = progress->step, .fingerprint = print};
+  progress->status = oar_agree(job, &vote, &progress->cause);
+}
+
+static void test(oar_context *context, oar_frame *frame, size_t index, oar_progress *progress) {
+  oar_device_error cause;
+  find_buffers(context, frame, &frame->entry->steps[index]);
+  oar_device_status status = context->model->driver.api->download(context->queue, frame->buffers,
+                                                                  &frame->truths[index], &cause);
+  oar_note_outcome(progress, status, &cause);
+  oar_synchronize(context, progress);
+}
+
+/* A GPU runs on after a failed check, and so do the other ranks, unless they are stopped here. */
+static oar_status commit(oar_context *context, oar_progress *progress, oar_error *error) {
+  oar_job *job = context->model->ranks.job;
+  OAR_TRY(oar_settle_device(context, error));
+  oar_synchronize(context, progress);
+  if (!job)
+    return OAR_OK;
+  oar_progress shared = *progress;
+  agree(job, OAR_ENDING_A_CALL, 0, &shared);
+  if (job->is_broken)
+    return oar_fail(error, OAR_JOB_FAILED, "%s", shared.cause.message);
+  /* The rank that failed first says why, when the call ends. */
+  if (shared.status != OAR_OK && progress->status == OAR_OK) {
+    *progress = shared;
+    progress->step = INT64_MAX;
+  }
+  return OAR_OK;
+}
+
+/* A loop has waited for its test since the step last ran, so that duration is known by now. */
+static double *start_timing(oar_frame *frame, size_t index) {
+  if (frame->seconds[index] > 0)
+    frame->earlier_seconds[index] += frame->seconds[index];
+  frame->seconds[index] = 0;
+  return &frame->seconds[index];
+}
+
 /* It fails only if the job breaks. Any other failure goes to `progress`. */
 static oar_status submit_steps(oar_context *context, oar_frame *frame, bool timed,
                                oar_progress *progress, oar_error *error) {
   const oar_model *model = context->model;
-  for (size_t i = 0; i < frame->entry->step_count; ++i) {
+  for (size_t i = 0; timed && i < frame->entry->step_count; ++i) {
+    frame->seconds[i] = -1;
+    frame->earlier_seconds[i] = 0;
+  }
+  for (size_t next = 0; next < frame->entry->step_count;) {
+    size_t i = next++;
     const oar_step *step = &frame->entry->steps[i];
+    if (step->kind == OAR_JUMP) {
+      if (progress->status == OAR_OK && (frame->truths[step->awaited] != 0) == step->when)
+        next = step->target;
+      continue;
+    }
     OAR_TRY(take_turn(context, step->side, progress, error));
     progress->step += progress->status == OAR_OK;
     if (step->kind == OAR_COLLECTIVE || step->kind == OAR_WAIT) {
       OAR_TRY(communicate(context, frame, i, timed, progress, error));
+    } else if (step->kind == OAR_COMMIT) {
+      OAR_TRY(commit(context, progress, error));
+    } else if (progress->status == OAR_OK && step->kind == OAR_TEST) {
+      test(context, frame, i, progress);
     } else if (progress->status == OAR_OK && has_work(step, frame->binding.values)) {
       oar_device_error cause;
-      double *seconds = timed ? &frame->seconds[i] : NULL;
+      double *seconds = timed ? start_timing(frame, i) : NULL;
       oar_note_outcome(progress, submit_step(context, frame, step, seconds, &cause), &cause);
       if (model->plan.last_ticket > 0)
         OAR_TRY(oar_nudge_flights(context, error));
@@ -203,11 +258,11 @@ static void report_profile(const oar_plan *plan, const oar_frame *frame,
                            const oar_profile *profile) {
   for (size_t i = 0; i < frame->entry->step_count; ++i) {
     const oar_step *step = &frame->entry->steps[i];
-    if (step->kind != OAR_COPY && has_work(step, frame->binding.values))
+    if (step->kind != OAR_COPY && frame->seconds[i] >= 0 && has_work(step, frame->binding.values))
       profile->report(profile->user_data,
                       step->collective ? oar_collective_name(step->collective->kind)
                                        : plan->kernels[step->kernel],
-                      step->label, frame->seconds[i]);
+                      step->label, frame->earlier_seconds[i] + frame->seconds[i]);
   }
 }
 
@@ -234,12 +289,6 @@ static uint64_t fingerprint(const oar_plan *plan, const oar_frame *frame) {
       plan->artifact.identity, (uint64_t)(entry - plan->entry_points),
       oar_checksum(frame->binding.dimensions, entry->dimension_count * sizeof(int64_t))};
   return oar_checksum(parts, sizeof parts);
-}
-
-static void agree(oar_job *job, oar_topic topic, uint64_t print, oar_progress *progress) {
-  oar_vote vote = {
-      .topic = topic, .status = progress->status, .step = progress->step, .fingerprint = print};
-  progress->status = oar_agree(job, &vote, &progress->cause);
 }
 
 static void run(oar_context *context, const oar_call *call, oar_progress *progress) {

@@ -7,6 +7,7 @@
 #include "dtype.h"
 #include "error.h"
 #include "expression.h"
+#include "ranks/stages.h"
 
 static const char *const OPERATORS[] = {"constant", "dimension", "coordinate", "add",
                                         "mul",      "floordiv",  "min",        "max"};
@@ -14,7 +15,8 @@ static const char *const OPERATORS[] = {"constant", "dimension", "coordinate", "
 static const char *const SPACES[] = {"input",      "output",     "weight",      "state",
                                      "arena",      "host input", "host output", "host weight",
                                      "host state", "host arena"};
-static const char *const STEP_KINDS[] = {"launch", "copy", "collective", "wait"};
+static const char *const STEP_KINDS[] = {"launch", "copy", "collective", "wait",
+                                         "test",   "jump", "commit"};
 static const char *const CHECK_KINDS[] = {"index", "divisor", "finite", "status", "size"};
 
 static bool read_flag(oar_reader *reader) {
@@ -95,6 +97,8 @@ static void read_tensor(oar_reader *reader, const oar_entry_point *entry, oar_te
   info->written = read_flag(reader);
   info->optional = read_flag(reader);
   tensor->default_element = oar_read_integer(reader);
+  if (info->optional && oar_dtype_size(info->dtype) > sizeof tensor->default_element)
+    oar_refuse(reader, "dtype for an optional input", oar_dtype_name(info->dtype));
 }
 
 static oar_tensor_spec *read_tensors(oar_reader *reader, const oar_entry_point *entry,
@@ -176,6 +180,29 @@ static void read_collective(oar_reader *reader, oar_plan *plan, const oar_entry_
   step->label = oar_read_string(reader);
 }
 
+static void read_test(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                      oar_step *step) {
+  step->buffers = oar_reader_allocate(reader, 1, sizeof *step->buffers);
+  oar_buffer predicate = read_buffer(reader, plan, entry, step);
+  if (reader->status == OAR_OK)
+    step->buffers[step->buffer_count++] = predicate;
+  step->label = "a test";
+}
+
+static void read_jump(oar_reader *reader, const oar_plan *plan, const oar_entry_point *entry,
+                      oar_step *step) {
+  size_t own = (size_t)(step - entry->steps);
+  step->awaited = oar_read_index(reader, own, "a jump names no earlier test");
+  oar_require(reader, reader->status != OAR_OK || entry->steps[step->awaited].kind == OAR_TEST,
+              "a jump names no earlier test");
+  step->when = read_flag(reader);
+  step->target = oar_read_index(reader, entry->step_count + 1, "a jump leads to no step");
+  oar_require(reader, step->target > own || step->target <= step->awaited,
+              "a loop does not repeat its test");
+  if (plan->artifact.mesh.axis_count > 0)
+    oar_refuse(reader, "ability", "jumps on a mesh");
+}
+
 static void read_placement(oar_reader *reader, const oar_entry_point *entry, oar_step *step) {
   int64_t device = oar_read_integer(reader);
   step->side = device == OAR_ON_HOST && step->kind == OAR_LAUNCH ? OAR_ON_HOST : OAR_ON_DEVICE;
@@ -201,6 +228,10 @@ static void read_step(oar_reader *reader, oar_plan *plan, const oar_entry_point 
     read_copy(reader, plan, entry, step);
   else if (step->kind == OAR_COLLECTIVE)
     read_collective(reader, plan, entry, step);
+  else if (step->kind == OAR_TEST)
+    read_test(reader, plan, entry, step);
+  else if (step->kind == OAR_JUMP)
+    read_jump(reader, plan, entry, step);
 }
 
 static void describe_shape(oar_reader *reader, const oar_entry_point *entry,
@@ -326,11 +357,12 @@ oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
                        .error = error};
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
+  OAR_TRY(oar_keep_own_stages(plan, error));
   OAR_TRY(oar_read_fallback(plan, error));
   OAR_TRY(oar_read_generation_settings(plan, error));
   OAR_TRY(oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error));
   keep_computed_starts(plan);
-  return OAR_OK;
+  return oar_keep_own_weights(plan, error);
 }
 
 oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_error *error) {

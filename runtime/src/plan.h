@@ -70,7 +70,15 @@ typedef struct oar_buffer {
   oar_expression_id size;
 } oar_buffer;
 
-typedef enum oar_step_kind { OAR_LAUNCH, OAR_COPY, OAR_COLLECTIVE, OAR_WAIT } oar_step_kind;
+typedef enum oar_step_kind {
+  OAR_LAUNCH,
+  OAR_COPY,
+  OAR_COLLECTIVE,
+  OAR_WAIT,
+  OAR_TEST,
+  OAR_JUMP,
+  OAR_COMMIT,
+} oar_step_kind;
 
 typedef struct oar_step {
   oar_step_kind kind;
@@ -82,8 +90,11 @@ typedef struct oar_step {
   /* NULL in any other kind of step. */
   oar_collective *collective;
   bool is_overlapped;
-  /* The index of the step that a wait completes. */
+  /* The index of the step that a wait completes, or of the test that a jump goes by. */
   size_t awaited;
+  /* A jump goes on at `target` if its test has read `when`. */
+  bool when;
+  size_t target;
   const char *label;
   /* The rest is a launch's. */
   size_t kernel;

@@ -26,6 +26,7 @@ NOT_IN_THE_GRAPH = {
     "check",
     "extern",
     "axis",
+    *("enter", "merge", "carry", "repeat", "leave", "copy", "commit"),
     *(name.removeprefix("oar.") for name in COLLECTIVES),
 }
 NEEDED_RULES = {

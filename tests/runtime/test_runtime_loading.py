@@ -12,7 +12,7 @@ import safetensors.numpy
 from hand_built import N, affine, launch, with_entry_point, with_plan
 
 import oarlock_runtime
-from oarlock_compiler.artifact import FORMAT_VERSION, writer
+from oarlock_compiler.artifact import FORMAT_VERSION, plan, writer
 from oarlock_compiler.artifact.plan import (
     Arithmetic,
     Buffer,
@@ -135,6 +135,11 @@ def one_launch(*buffers, work=1):
         (steps(Copy(Buffer("arena", 0, 0, 4), Buffer("weight", 0, 0, 4))), "read-only"),
         (steps(Copy(Buffer("arena", 0, 0, 4), Buffer("input", 0, 0, 4))), "read-only"),
         (steps(Copy(Buffer("arena", 0, 0, 4), Buffer("output", 0, 0, 8))), "different sizes"),
+        (steps(plan.Test(Buffer("arena", 0, 0, 4))), "does not read one byte"),
+        (steps(plan.Jump(0, True, 1)), "names no earlier test"),
+        (steps(plan.Commit(), plan.Jump(0, True, 2)), "names no earlier test"),
+        (steps(plan.Test(Buffer("arena", 0, 0, 1)), plan.Jump(0, True, 3)), "leads to no step"),
+        (steps(plan.Test(Buffer("arena", 0, 0, 1)), plan.Jump(0, True, 1)), "repeat its test"),
         ({"arena_bytes": -1}, "arena a negative size"),
         ({"outputs": (TensorSpec("y", "int64", (2**31, 2**31)),)}, "output 'y' .* too large"),
         ({"outputs": (TensorSpec("y", "bool", (1,) * 17),)}, "too many axes"),

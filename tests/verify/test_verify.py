@@ -151,15 +151,12 @@ def test_a_wrong_kernel_is_named(verify, model, monkeypatch, target):
 
 
 def test_a_wrong_plan_shows_in_the_artifact(verify, model, monkeypatch):
-    right = plan_memory._find_blocks
+    right = plan_memory._lay_out
 
-    def without_rivals(*arguments):
-        blocks = right(*arguments)
-        for block in blocks:
-            block.rivals.clear()
-        return blocks
+    def without_rivals(blocks, lives, ranges):
+        return right(blocks, [(n, n) for n in range(len(lives))], ranges)
 
-    monkeypatch.setattr(plan_memory, "_find_blocks", without_rivals)
+    monkeypatch.setattr(plan_memory, "_lay_out", without_rivals)
     assert "Each kernel is right alone, but the artifact is wrong" in verify(model, status=1)
 
 

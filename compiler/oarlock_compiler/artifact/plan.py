@@ -123,7 +123,10 @@ class Collective:
     The buffers share no byte, except that an all-reduce may have the same on both sides.
     """
 
-    kind: Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"]
+    # The last two are the ends of a permute of one pair, and have one buffer on both sides.
+    kind: Literal[
+        "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send", "recv"
+    ]
     axes: tuple[int, ...]
     dtype: str
     source: Buffer
@@ -144,7 +147,28 @@ class Wait:
     step: int
 
 
-Step = Launch | Copy | Collective | Wait
+@dataclass(frozen=True)
+class Test:
+    """Waits for the earlier steps, and reads one bool from the device."""
+
+    predicate: Buffer
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Goes on at the step `target` if the `Test` of this index last read `when`."""
+
+    test: int
+    when: bool
+    target: int
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Waits for the earlier steps. If a check has failed, on any rank, no later step writes."""
+
+
+Step = Launch | Copy | Collective | Wait | Test | Jump | Commit
 
 
 @dataclass(frozen=True)

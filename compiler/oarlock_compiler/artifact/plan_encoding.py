@@ -16,19 +16,19 @@ from oarlock_compiler.artifact.plan import (
     DimValue,
     EntryPoint,
     Expression,
+    Jump,
     Launch,
     Plan,
     State,
     Step,
     TensorSpec,
+    Test,
     Wait,
 )
 from oarlock_compiler.artifact.words import WordWriter
 
 # An operator and its two operands.
 _Row = tuple[str, int, int]
-
-_STEP_KINDS = {Launch: "launch", Copy: "copy", Collective: "collective", Wait: "wait"}
 
 
 def encode_plan(plan: Plan) -> bytes:
@@ -145,7 +145,7 @@ class _EntryPointEncoder:
         self._expression(buffer.size)
 
     def _step(self, step: Step) -> None:
-        self._body.string(_STEP_KINDS[type(step)])
+        self._body.string(type(step).__name__.lower())
         # The device, its queue, and the events to wait for.
         self._body.integer(isinstance(step, Launch) and step.on_host)
         self._body.integer(isinstance(step, Collective) and step.overlapped)
@@ -157,6 +157,11 @@ class _EntryPointEncoder:
         elif isinstance(step, Copy):
             self._buffer(step.source)
             self._buffer(step.destination)
+        elif isinstance(step, Test):
+            self._buffer(step.predicate)
+        elif isinstance(step, Jump):
+            for number in (step.test, step.when, step.target):
+                self._body.integer(number)
 
     def _launch(self, step: Launch) -> None:
         self._body.integer(step.kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from oarlock_compiler.backend.code import is_declared, launches_of
 from oarlock_compiler.inspection.work import Work
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
 from oarlock_compiler.passes.placement import is_fallback
-from oarlock_compiler.passes.plan.plan_memory import arena_lives, writes_results
+from oarlock_compiler.passes.plan.storage import Storage, writes_results
 from oarlock_compiler.traffic import kind_of_collective, sent_size
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.locations import Source
@@ -82,7 +83,8 @@ class _Describer:
             return entry | {"kind": "collective", "name": kind_of_collective(op), "bytes": sent}
         written = sizes.total(map(tensors.byte_count, op.results))
         if op.name != "oar.launch":
-            return entry | {"kind": "transfer", "name": "transfer", "bytes": self._size(written)}
+            name = op.name.removeprefix("oar.")
+            return entry | {"kind": "transfer", "name": name, "bytes": self._size(written)}
         work = self._work.get(attribute(op, "kernel"))
         reads = work.reads if work else tuple(map(tensors.byte_count, op.operands))
         stored = (
@@ -100,26 +102,25 @@ class _Describer:
         }
 
     def arena(self, function: ir.Operation) -> list[Entry]:
-        body = operations.ops_in(operations.body(function))
+        storage = Storage(function)
         # For each op, the number of the last step that is not after it.
-        steps, count = [], -1
-        for op in body:
-            count += writes_results(op)
-            steps.append(count)
-        return [
-            {
-                "first": steps[first],
-                "last": steps[min(last, len(body) - 1)],
-                "offset": self._size(
-                    attribute(body[first], "offsets")[ir.OpResult(value).result_number]
-                ),
-                "bytes": self._size(tensors.byte_count(value)),
-                "dtype": tensors.dtype(value).name,
-                "shape": [self._size(size) for size in tensors.shape(value)],
-            }
-            for value, (first, last) in arena_lives(function).items()
-            if not is_fallback(body[first]) and "offsets" in body[first].attributes
-        ]
+        steps = [count - 1 for count in itertools.accumulate(map(writes_results, storage.ops))]
+        blocks = []
+        for group, (first, last) in storage.arena_lives().items():
+            value, op = min(group.values, key=storage.birth), storage.ops[first]
+            if not is_fallback(op) and "offsets" in op.attributes:
+                offset = attribute(op, "offsets")[ir.OpResult(value).result_number]
+                blocks.append(
+                    {
+                        "first": steps[first],
+                        "last": steps[min(last, len(steps) - 1)],
+                        "offset": self._size(offset),
+                        "bytes": self._size(tensors.byte_count(value)),
+                        "dtype": tensors.dtype(value).name,
+                        "shape": [self._size(size) for size in tensors.shape(value)],
+                    }
+                )
+        return blocks
 
     def _place(self, location: ir.Location) -> int:
         if (key := location.attr) not in self._numbers:

@@ -30,7 +30,9 @@ def WeightOp : StoredOp<"weight"> {
 
 def StateOp : StoredOp<"state"> {
   let summary = "A tensor that lasts from call to call, as it was when this call began";
-  let description = "Its first value is the weight of the same name.";
+  let description = "Its first value is the weight of the same name, unless it is `zeroed` or has the constant `initial`.";
+  let arguments = (ins StrAttr:$name, UnitAttr:$zeroed, Optional<AnyOarTensor>:$initial);
+  let assemblyFormat = "$name (`from` $initial^ `:` type($initial))? attr-dict `:` type($result)";
 }
 
 def UpdateOp : OarOp<"update", [SameTypeOperands, MemoryEffects<[MemWrite]>]> {

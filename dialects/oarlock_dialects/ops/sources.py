@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import dtypes, operations, scalars, sizes, tensors
+from oarlock_dialects import complexes, dtypes, operations, scalars, sizes, tensors
 from oarlock_dialects.dtypes import Array, DType, Number
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.rules import Kind, Rules, define
@@ -32,7 +32,7 @@ def is_zeroed(op: ir.Operation) -> bool:
 
 
 def update(target: ir.Value, value: ir.Value) -> None:
-    operations.create("oar.update", [target, value], [])
+    operations.create("oar.update", [complexes.to_pairs(target), complexes.to_pairs(value)], [])
 
 
 def append(cache: ir.Value, rows: ir.Value) -> ir.Value:
@@ -43,7 +43,7 @@ define("weight", Rules(Kind.STORED))
 define("state", Rules(Kind.STORED))
 
 
-def full(shape: Sequence[Size], value: Number, dtype: DType) -> ir.Value:
+def full(shape: Sequence[Size], value: Number | complex, dtype: DType) -> ir.Value:
     return build("full", [], shape, dtype, value=operations.scalar_attribute(value, dtype))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -85,9 +86,13 @@ class Profile:
 
 
 def median_samples(runs: Iterable[Sequence[Sample]]) -> list[Sample]:
+    """State may send calls down different branches. Those that took the most steps count."""
+    paths: dict[tuple[tuple[str, str], ...], list[Sequence[Sample]]] = defaultdict(list)
+    for run in runs:
+        paths[tuple((name, label) for name, label, _ in run)].append(run)
     return [
         (samples[0][0], samples[0][1], statistics.median(sample[2] for sample in samples))
-        for samples in zip(*runs, strict=True)
+        for samples in zip(*paths[max(paths, key=len, default=())], strict=True)
     ]
 
 

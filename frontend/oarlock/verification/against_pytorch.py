@@ -17,6 +17,7 @@ from oarlock.verification.interpreting import Results, interpret
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.dtypes import F8E4M3FN, Array
 from oarlock_dialects.interpreter import Interpreter, stored_value
+from oarlock_dialects.ops.control import CONTROL
 from oarlock_dialects.program import Program
 
 if TYPE_CHECKING:
@@ -35,6 +36,8 @@ def check_import(program: Program, call: Call, witness: Witness) -> tuple[Result
     def observe(
         op: ir.Operation, operands: Sequence[Array], results: list[Array], _: Mapping[str, int]
     ) -> None:
+        if op.name in CONTROL:
+            return
         values.update(zip(op.operands, operands, strict=True))
         if op.results[0] in nodes:
             members = cone([op.result], lambda other: other == op or _is_part(other, nodes))
@@ -48,7 +51,9 @@ def check_import(program: Program, call: Call, witness: Witness) -> tuple[Result
 
 
 def _is_part(op: ir.Operation, nodes: Mapping[ir.Value, str]) -> bool:
-    return len(op.results) == 1 and op.result not in nodes and op.name != "oar.state"
+    return (
+        len(op.results) == 1 and op.result not in nodes and op.name not in ("oar.state", *CONTROL)
+    )
 
 
 def _divergence(

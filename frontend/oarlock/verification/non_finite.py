@@ -70,7 +70,7 @@ def _earliest(
 ) -> ir.Value | None:
     """Follows the latest of the affected values back, as far as it has affected operands."""
     found, candidates = None, ends
-    while affected := [value for value in candidates if test(values[value])]:
+    while affected := [value for value in candidates if value in values and test(values[value])]:
         found = max(affected, key=lambda value: order.get(value, -1))
         op = operations.producer(found)
         candidates = list(op.operands) if op else []

@@ -9,9 +9,11 @@ from oarlock_compiler.passes.base import Pass
 from oarlock_dialects import limits, operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
+from oarlock_dialects.ops.control import CONTROL
 from oarlock_dialects.program import Program, input_attributes, output_names, returned
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Kind, kind_of
+from oarlock_dialects.scopes import Scopes
 from oarlock_dialects.sizes import Size
 
 
@@ -21,7 +23,8 @@ class CheckProgram(Pass):
 
     `@forward` may hold only graph ops, and its inputs and outputs need distinct names. Every
     dimension must be declared once. At the ends of the dimensions' ranges, no size may be negative
-    and no slice may leave its operand. The limits on ops and axes hold.
+    and no slice may leave its operand. The limits on ops and axes hold. Nothing leaves a branch
+    or a loop but through its end.
     """
 
     name = "check-program"
@@ -47,8 +50,9 @@ class CheckProgram(Pass):
                 _require_axes(op.result, limits.MOST_AXES, "a tensor")
                 for size, fault in _nonnegative_sizes(op):
                     _require_nonnegative(size, fault, op, ranges, checked)
-            elif op.name not in ("oar.update", "func.return"):
+            elif op.name not in ("oar.update", "func.return", *CONTROL):
                 raise CompileError(f"{operations.where(op)} is not an op of the graph")
+        Scopes(main).check()
 
 
 def _require_axes(value: ir.Value, most: int, what: str) -> None:

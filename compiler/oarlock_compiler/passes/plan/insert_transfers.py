@@ -8,6 +8,7 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.placement import is_fallback, mark_fallback
 from oarlock_dialects import operations
+from oarlock_dialects.ops import control
 from oarlock_dialects.program import Program
 
 _WRITES = ("oar.update", "oar.append")
@@ -18,7 +19,8 @@ class InsertTransfers(Pass):
     """Copies each value that crosses between the chip and the CPU, once, before its first use.
 
     Weights, and inputs that are only read, are on both sides already. A state, a cache or a written
-    input lives on the CPU if nothing on the chip reads it.
+    input lives on the CPU if nothing on the chip reads it. Predicates, merges and the variables of
+    loops live on the chip.
     """
 
     name = "insert-transfers"
@@ -33,6 +35,7 @@ class InsertTransfers(Pass):
 
 def is_on_host(value: ir.Value) -> bool | None:
     """None for a value that is on both sides."""
+    value = control.behind_entrances(value)
     op = operations.producer(value) or next(iter(_writers(value)), None)
     return None if op is None or op.name == "oar.weight" else is_fallback(op)
 
@@ -65,7 +68,8 @@ def _insert_transfers(body: list[ir.Operation]) -> None:
     *steps, end = body
     for op in steps:
         for position, value in enumerate(op.operands):
-            if is_on_host(value) in (None, is_fallback(op)):
+            is_passed_on = op.name == control.ENTER and position == 0
+            if is_passed_on or is_on_host(value) in (None, is_fallback(op)):
                 continue
             if value not in copies:
                 with ir.InsertionPoint(op), op.location:

@@ -1,11 +1,12 @@
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
-from oarlock_dialects import operations
+from oarlock_dialects import operations, tensors
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.program import Program
 
@@ -20,6 +21,8 @@ class OverlapCollectives(Pass):
     name = "overlap-collectives"
     # How many places an op may move up. Its result takes memory for that much longer.
     reach: int = 12
+    # Each holds on to what it sends. Past this many, a user of the oldest may move up any distance.
+    most_travelling: int = 2
 
     def run(self, program: Program) -> None:
         for function in program.entry_points() if program.mesh() else ():
@@ -39,6 +42,8 @@ class OverlapCollectives(Pass):
             ready = [op for op in steps[: self.reach] if unmade.isdisjoint(op.operands)]
             free = [op for op in ready if travelling.keys().isdisjoint(op.operands)]
             op = next(filter(_starts_traffic, free), (free or ready)[0])
+            if len(travelling) > self.most_travelling:
+                op = _first_user(travelling, unmade) or op
             for collective, before in (travelling.pop(v) for v in op.operands if v in travelling):
                 if launches > before:
                     collective.attributes["overlapped"] = ir.UnitAttr.get()
@@ -49,6 +54,17 @@ class OverlapCollectives(Pass):
             steps.remove(op)
             order.append(op)
         return order
+
+
+def _first_user(results: Iterable[ir.Value], unmade: set[ir.Value]) -> ir.Operation | None:
+    """One that can run now, and adds less to memory than it reads."""
+    for value in results:
+        for user in operations.users(value):
+            counts = [tensors.element_count(each) for each in (value, *user.results)]
+            shrinks = all(isinstance(n, int) for n in counts) and sum(counts[1:]) < counts[0]
+            if user.name == "oar.launch" and shrinks and unmade.isdisjoint(user.operands):
+                return user
+    return None
 
 
 def _starts_traffic(op: ir.Operation) -> bool:

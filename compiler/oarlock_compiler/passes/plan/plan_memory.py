@@ -1,25 +1,32 @@
 from __future__ import annotations
 
-import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from mlir import ir
+from numpy.typing import NDArray
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.placement import is_fallback
+from oarlock_compiler.passes.plan.storage import (
+    ALIGNMENT,
+    DEFAULT_ALIGNMENT,
+    Storage,
+    writes_results,
+)
 from oarlock_dialects import operations, sizes, tensors
-from oarlock_dialects.ops.collectives import COLLECTIVES
-from oarlock_dialects.program import Program, returned
+from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Ranges
-from oarlock_dialects.sizes import Atom, Size
+from oarlock_dialects.sizes import Size
 
 _CACHE_LINE = 64
-_ALIGNMENT = "oar.alignment"
+_Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class PlanMemory(Pass):
-    """Places the results of launches and collectives in one arena, but for outputs and caches.
+    """Places the results of steps in one arena, but for outputs, caches and updates in place.
 
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
@@ -28,120 +35,81 @@ class PlanMemory(Pass):
 
     name = "plan-memory"
     # What a kernel assumes of each of its buffers.
-    alignment: int = 16
+    alignment: int = DEFAULT_ALIGNMENT
 
     def run(self, program: Program) -> None:
         for function in program.entry_points():
             self._plan(function, program.ranges())
 
     def _plan(self, function: ir.Operation, ranges: Ranges) -> None:
-        if self.alignment != PlanMemory.alignment:
-            function.attributes[_ALIGNMENT] = operations.to_attribute(self.alignment)
-        blocks = _find_blocks(function, ranges, max(self.alignment, _CACHE_LINE))
-        _place_at_example_sizes(blocks)
-        for block in sorted(blocks, key=lambda block: block.example_offset):
-            below = (other for other in block.rivals if other.example_offset < block.example_offset)
-            block.offset = _upper_bound({other.offset + other.size for other in below}, ranges)
-        offsets = {block.value: block.offset for block in blocks}
-        for launch in (block.value.owner.operation for block in blocks):
-            places = [offsets.get(result, 0) for result in launch.results]
-            launch.attributes["offsets"] = tensors.sizes_attribute(places)
-        arena = _upper_bound({b.offset + b.size for b in blocks if not b.is_on_host}, ranges)
+        if self.alignment != DEFAULT_ALIGNMENT:
+            function.attributes[ALIGNMENT] = operations.to_attribute(self.alignment)
+        storage, unit = Storage(function), max(self.alignment, _CACHE_LINE)
+        lives, offsets = storage.arena_lives(), {}
+        for on_host in (True, False):
+            groups = [group for group in lives if is_fallback(group.values[0].owner) == on_host]
+            counts = (tensors.byte_count(group.values[0]) for group in groups)
+            padded = [sizes.ceil_div(count, unit) * unit for count in counts]
+            places, arena = _lay_out(padded, [lives[group] for group in groups], ranges)
+            offsets |= dict(zip(groups, places, strict=True))
+        for op in filter(writes_results, storage.ops):
+            groups = [storage.group(result) for result in op.results]
+            if not offsets.keys().isdisjoint(groups):
+                places = [offsets.get(group, 0) for group in groups]
+                op.attributes["offsets"] = tensors.sizes_attribute(places)
         function.attributes["oar.arena"] = tensors.sizes_attribute([arena])
 
 
-class _Block:
-    def __init__(self, value: ir.Value, ranges: Ranges, alignment: int) -> None:
-        self.value, self.is_on_host = value, is_fallback(value.owner)
-        size = tensors.byte_count(value)
-        self.size = sizes.ceil_div(size, alignment) * alignment
-        # Never empty, so that rivals always have distinct example offsets.
-        self.example_size = max(ranges.example(self.size), 1)
-        # The blocks that are alive at some same time.
-        self.rivals: list[_Block] = []
-        self.example_offset = -1
-        self.offset: Size = 0
+def _lay_out(
+    blocks: Sequence[Size], lives: Sequence[tuple[int, int]], ranges: Ranges
+) -> tuple[list[Size], Size]:
+    """Each block's offset, and the end of them all."""
+    if not blocks:
+        return [], 0
+    firsts, lasts = np.array(lives, np.int64).T
+
+    def rivals(block: int) -> NDArray[np.bool_]:
+        found: NDArray[np.bool_] = (firsts <= lasts[block]) & (lasts >= firsts[block])
+        return found
+
+    # Never empty, so that rivals always have distinct example offsets.
+    examples = [max(ranges.example(size), 1) for size in blocks]
+    if sum(examples) >> 63:
+        raise OverflowError("the intermediate results need more bytes than 64 bits can count")
+    lengths, starts = np.array(examples, np.int64), np.full(len(blocks), -1, np.int64)
+    for block in np.argsort(-lengths, kind="stable"):
+        placed = rivals(block) & (starts >= 0)
+        starts[block] = _lowest_gap(starts[placed], lengths[placed], lengths[block])
+
+    # An upper bound of several sizes is taken term by term, since nested maxima grow fast.
+    terms, coefficients = _as_vectors(blocks, ranges)
+    offsets = np.zeros_like(coefficients)
+    for block in np.argsort(starts, kind="stable"):
+        if (below := rivals(block) & (starts < starts[block])).any():
+            offsets[block] = (offsets[below] + coefficients[below]).max(axis=0)
+
+    def size_of(row: _Integers) -> Size:
+        return sizes.total(n * term for n, term in zip(row.tolist(), terms, strict=True) if n)
+
+    return list(map(size_of, offsets)), size_of((offsets + coefficients).max(axis=0))
 
 
-def writes_results(op: ir.Operation) -> bool:
-    """Whether the op is a step that needs memory for its results."""
-    return op.name in ("oar.launch", "oar.transfer") or op.name in COLLECTIVES
+def _lowest_gap(starts: _Integers, lengths: _Integers, wanted: int) -> int:
+    order = np.argsort(starts)
+    # Each candidate is the end of all the blocks before one.
+    candidates = np.concatenate([[0], np.maximum.accumulate((starts + lengths)[order])])
+    fits = np.append(candidates[:-1] + wanted <= starts[order], True)
+    return int(candidates[fits.argmax()])
 
 
-def appends_in_place(function: ir.Operation) -> dict[ir.Value, ir.Operation]:
-    """The results that their launches write straight to a cache, and each one's `oar.append`."""
-    found: dict[ir.Value, ir.Operation] = {}
-    alignment = operations.attribute(function, _ALIGNMENT, PlanMemory.alignment)
-    for op in operations.ops_in(operations.body(function)):
-        if op.name == "oar.append" and operations.producer(
-            rows := op.operands[1], "oar.launch", "oar.transfer"
-        ):
-            row_bytes = sizes.product(tensors.shape(rows)[1:]) * tensors.dtype(rows).itemsize
-            if row_bytes % alignment == 0:
-                found.setdefault(rows, op)
-    return found
+def _as_vectors(blocks: Sequence[Size], ranges: Ranges) -> tuple[list[Size], _Integers]:
+    """Terms that are never negative, and for each size its coefficient of each."""
+    found = {size: dict(_terms(size, ranges)) for size in dict.fromkeys(blocks)}
+    terms = list(dict.fromkeys(term for parts in found.values() for term in parts))
+    rows = {size: [parts.get(term, 0) for term in terms] for size, parts in found.items()}
+    return terms, np.array([rows[size] for size in blocks], np.int64)
 
 
-def arena_lives(function: ir.Operation) -> dict[ir.Value, tuple[int, int]]:
-    """For each result in the arena, the positions of the first and the last op that need it."""
-    body = operations.ops_in(operations.body(function))
-    outputs = {*returned(function), *appends_in_place(function)}
-    times = {op: time for time, op in enumerate(body)}
-    last_use: dict[ir.Value, int] = {}
-    for time, op in enumerate(body):
-        # Updates take effect when the call ends.
-        until = len(body) if op.name == "oar.update" else time
-        if "overlapped" in op.attributes:
-            until = min(times[user] for result in op.results for user in operations.users(result))
-        # A collective writes even a result that nothing reads.
-        touched = (*op.operands, *op.results)
-        last_use.update({value: max(until, last_use.get(value, 0)) for value in touched})
-    return {
-        result: (time, last_use[result])
-        for time, op in enumerate(body)
-        if writes_results(op)
-        for result in op.results
-        if result not in outputs
-    }
-
-
-def _find_blocks(function: ir.Operation, ranges: Ranges, alignment: int) -> list[_Block]:
-    lives = arena_lives(function)
-    blocks: list[_Block] = []
-    alive: list[_Block] = []
-    for value, (first, _) in lives.items():
-        alive = [other for other in alive if lives[other.value][1] >= first]
-        block = _Block(value, ranges, alignment)
-        for other in (other for other in alive if other.is_on_host == block.is_on_host):
-            other.rivals.append(block)
-            block.rivals.append(other)
-        alive.append(block)
-        blocks.append(block)
-    return blocks
-
-
-def _place_at_example_sizes(blocks: list[_Block]) -> None:
-    for block in sorted(blocks, key=lambda block: -block.example_size):
-        offset = 0
-        placed = [other for other in block.rivals if other.example_offset >= 0]
-        for other in sorted(placed, key=lambda other: other.example_offset):
-            if offset + block.example_size <= other.example_offset:
-                break
-            offset = max(offset, other.example_offset + other.example_size)
-        block.example_offset = offset
-
-
-def _upper_bound(ends: set[Size], ranges: Ranges) -> Size:
-    """At least each size. Term by term where that is sound, since nested maxima grow fast."""
-    coefficients: dict[tuple[Atom, ...], list[int]] = {}
-    for end in ends:
-        for coefficient, factors in sizes.terms(end):
-            coefficients.setdefault(factors, []).append(coefficient)
-    bound: Size = 0
-    for factors, found in coefficients.items():
-        found += [0] * (len(found) < len(ends))
-        monomial = sizes.from_term((1, factors))
-        if len(set(found)) > 1 and not ranges.at_most(0, monomial):
-            return functools.reduce(sizes.maximum, sorted(ends, key=str))
-        bound += max(found) * monomial
-    return bound
+def _terms(size: Size, ranges: Ranges) -> Iterator[tuple[Size, int]]:
+    parts = [(sizes.from_term((1, factors)), number) for number, factors in sizes.terms(size)]
+    yield from parts if all(ranges.at_most(0, term) for term, _ in parts) else [(size, 1)]

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.backend import LaunchShape
+from oarlock_compiler.backend import LaunchShape, shared_buffers
 from oarlock_compiler.targets.gpu.description import Gpu
 from oarlock_compiler.targets.gpu.image import KernelInfo, TensorMap
 from oarlock_compiler.targets.loops import lanes
@@ -31,7 +31,7 @@ PRIVATE, GLOBAL, SHARED, CONSTANT = 0, 1, 3, 4
 # The function of the source language that gives the start of a block's shared memory.
 SHARED_MEMORY = "shared_memory"
 # Attributes of a parameter.
-NAME, ELEMENT = "oar.name", "oar.element"
+NAME, ELEMENT, MAY_ALIAS = "oar.name", "oar.element", "oar.may_alias"
 _BYTE: DType = np.dtype(np.int8)
 
 
@@ -83,6 +83,8 @@ class Frame:
         ]
         self.result = self._buffer("result", tensors.dtype(result))
         self.results.append(self.result)
+        for number in shared_buffers(kernel.op):
+            self._parameters[number][MAY_ALIAS] = True
         self.scratch = self._buffer("scratch", _BYTE)
         self._error = self._buffer("error", I64)
         self.tensor_maps = [

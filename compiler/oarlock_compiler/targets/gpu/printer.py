@@ -22,7 +22,15 @@ from oarlock_compiler.targets.gpu.expressions import (
     signed,
     size_of,
 )
-from oarlock_compiler.targets.gpu.frame import CONSTANT, ELEMENT, GLOBAL, NAME, PRIVATE, describe
+from oarlock_compiler.targets.gpu.frame import (
+    CONSTANT,
+    ELEMENT,
+    GLOBAL,
+    MAY_ALIAS,
+    NAME,
+    PRIVATE,
+    describe,
+)
 from oarlock_compiler.targets.gpu.spellings import Spellings
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
 from oarlock_dialects import operations
@@ -81,7 +89,7 @@ class _Printer:
 
     def kernel(self, function: ir.Operation) -> str:
         info, block = describe(function), operations.body(function)
-        given = zip(block.arguments, function.attributes["arg_attrs"], strict=True)
+        given = list(zip(block.arguments, function.attributes["arg_attrs"], strict=True))
         parameters = "".join(f"\n    {self._parameter(*pair)}," for pair in given).rstrip(",")
         if origin := str(Source.of(function.location)):
             # Quoted and escaped, so that no name in a model can end the comment.
@@ -91,10 +99,9 @@ class _Printer:
         )
         with self._nested(head):
             if prologue := self._spellings.buffer_prologue:
-                for buffer in (value for value in block.arguments if _space(value) == GLOBAL):
-                    self._write(
-                        prologue.format(pointer=self._type(buffer), name=self._texts[buffer])
-                    )
+                for value, attributes in given:
+                    if _space(value) == GLOBAL:
+                        self._write(self._buffer(prologue, value, attributes))
             self._block(block)
         return "".join(self._lines)
 
@@ -106,7 +113,13 @@ class _Printer:
             self._texts[value] = f"&{name}"
             return self._spellings.tensor_map_parameter.format(name=name)
         self._pointees[value] = c_type(attributes[ELEMENT].value)
-        return self._spellings.buffer_parameter.format(pointer=self._type(value), name=name)
+        return self._buffer(self._spellings.buffer_parameter, value, attributes)
+
+    def _buffer(self, spelling: str, value: ir.Value, attributes: ir.DictAttr) -> str:
+        restrict = "" if MAY_ALIAS in attributes else self._spellings.restrict
+        return spelling.format(
+            pointer=self._type(value), restrict=restrict, name=self._texts[value]
+        )
 
     def _write(self, line: str) -> None:
         self._lines.append(f"{_INDENT * self._depth}{line}\n")

@@ -14,7 +14,7 @@ class Spellings:
     kernel: str
     # By address space. Takes type.
     pointer: Mapping[int, str]
-    # Takes pointer and name.
+    # Takes pointer, restrict and name.
     buffer_parameter: str
     # Comes before a loop that must be unrolled.
     unroll: str
@@ -28,8 +28,10 @@ class Spellings:
     # By the name of the op, and for a float op also with the C type: "math.sqrt float". Each takes
     # the operands by position.
     ops: Mapping[str, str]
-    # A statement for each buffer, if its parameter is not yet the pointer. Takes pointer and name.
+    # A statement for each buffer, if its parameter is not yet the pointer. Takes the same.
     buffer_prologue: str = ""
+    # Fills `{restrict}` for each buffer that shares no memory with one that the kernel writes.
+    restrict: str = ""
     # Makes an integer literal one of 64 bits.
     long_suffix: str = "ll"
     # For loops and branches with a barrier inside, which all threads take together: the test of a

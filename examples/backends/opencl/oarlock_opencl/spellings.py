@@ -17,7 +17,8 @@ OPENCL = Spellings(
     pointer={PRIVATE: "{type}*", GLOBAL: "__global {type}*", SHARED: "__local {type}*"},
     # The host has only handles, and a sub-buffer would need more alignment than a tensor has.
     buffer_parameter="__global u8* {name}_memory, u64 {name}_offset",
-    buffer_prologue="{pointer} restrict {name} = ({pointer})({name}_memory + {name}_offset);",
+    buffer_prologue="{pointer} {restrict}{name} = ({pointer})({name}_memory + {name}_offset);",
+    restrict="restrict ",
     long_suffix="l",
     unroll="UNROLL",
     bit_cast="as_{type}(({from_type})({value}))",
