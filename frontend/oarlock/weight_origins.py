@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from oarlock.assets import CONFIG
-from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.artifact.plan import Contents, Weight
 from oarlock_compiler.parameters import parameter_ops
 from oarlock_compiler.training import Training
 from oarlock_dialects.program import Program
@@ -23,7 +23,8 @@ def frozen_sections(program: Program, contents: Contents) -> dict[str, bytes]:
     """
     if Training.of(program) is None:
         return {}
-    held = {weight.name for weight in contents.weights}
+    held = {w.name for w in contents.weights if not (isinstance(w, Weight) and w.axes)}
+    held |= {state.name for state in contents.plan.states}
     return {
         _FROZEN + name: np.ascontiguousarray(program.weights[name]).tobytes()
         for name in parameter_ops(program)

@@ -74,30 +74,31 @@ def shapes_in(folder):
         return {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
 
 
-@pytest.mark.parametrize(
-    ("tiny", "frozen"),
-    [
-        pytest.param(*case, id=case[0].architecture, marks=[pytest.mark.slow] * (index > 0))
-        for index, case in enumerate(CASES)
-    ],
-)
-def test_transformers_and_an_inference_artifact_take_the_weights(tiny, frozen, tmp_path):
-    source, step = trained(tiny, frozen, tmp_path, torch.bfloat16)
-    assert shapes_in(tmp_path / "trained") == shapes_in(tmp_path / "source")
-    model = reloaded(source, step, tmp_path / "trained")
+def check_saved_folder(tiny, frozen, root):
+    source, step = trained(tiny, frozen, root, torch.bfloat16)
+    assert shapes_in(root / "trained") == shapes_in(root / "source")
+    step.save_state(root / "run")
+    words = [root / "run", root / "exported", "--export", root / "step.oar"]
+    assert main(["checkpoint", "convert", *map(str, words)]) == 0
+    for path in (root / "trained").iterdir():
+        assert (root / "exported" / path.name).read_bytes() == path.read_bytes()
+    return reloaded(source, step, root / "trained")
 
+
+def test_tied_frozen_and_stacked_weights_are_saved_as_transformers_does(tmp_path):
+    check_saved_folder(CASES[0][0], ["*.self_attn", "*.gate", "*norm", "*.embed_tokens"], tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tiny", "frozen"), CASES, ids=[tiny.architecture for tiny, _ in CASES])
+def test_transformers_and_an_inference_artifact_take_the_weights(tiny, frozen, tmp_path):
+    model = check_saved_folder(tiny, frozen, tmp_path)
     oarlock.compile(tmp_path / "source", weights=False).save(tmp_path / "inference.oar")
     inference = oarlock.load(tmp_path / "inference.oar", weights=tmp_path / "trained")
     inputs = made_up(inference)
     with torch.no_grad():
         expected = model(**{name: torch.tensor(data) for name, data in inputs.items()}).logits
     np.testing.assert_allclose(inference(**inputs)["logits"], expected, rtol=0, atol=1e-4)
-
-    step.save_state(tmp_path / "run")
-    words = [tmp_path / "run", tmp_path / "exported", "--export", tmp_path / "step.oar"]
-    assert main(["checkpoint", "convert", *map(str, words)]) == 0
-    for path in (tmp_path / "trained").iterdir():
-        assert (tmp_path / "exported" / path.name).read_bytes() == path.read_bytes()
 
 
 @pytest.mark.slow

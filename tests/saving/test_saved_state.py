@@ -18,7 +18,7 @@ from small_step import RATE, Small, batches, listing, save_small, train, whole_s
 
 import oarlock
 import oarlock_runtime
-from oarlock_runtime import Error, _saving, load
+from oarlock_runtime import Error, _checkpoint_series, load
 
 SHARD = "shard-00000.safetensors"
 EXAMPLES = Path(__file__).parents[2] / "examples" / "c"
@@ -136,7 +136,9 @@ def test_a_resumed_run_is_the_undisturbed_one(step, tmp_path, target):
         optimizer = oarlock.optim.SGD(RATE, 0.9, accumulation_steps=2)
         step = save_small(tmp_path / "step.oar", optimizer, target=target, precision="f16")
     first, second = load(step, seed=7), load(step)
-    with contextlib.nullcontext() if target == "cpu" else pytest.warns(RuntimeWarning, match="scale"):
+    with (
+        contextlib.nullcontext() if target == "cpu" else pytest.warns(RuntimeWarning, match="scale")
+    ):
         first.learning_rate = 0.02
         train(first, 0, 5)
         first.save_state(tmp_path / "run")
@@ -236,16 +238,16 @@ def test_a_full_disk_loses_no_earlier_checkpoint(step, tmp_path):
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(step, tmp_path, monkeypatch):
-    trained, add_checkpoint = threading.Event(), _saving.add_checkpoint
+    trained, write = threading.Event(), _checkpoint_series.write_shard
     monkeypatch.setattr(
-        _saving, "add_checkpoint", lambda *given: trained.wait(60) and add_checkpoint(*given)
+        _checkpoint_series, "write_shard", lambda *given: trained.wait(60) and write(*given)
     )
     model = load(step)
     train(model, 0, 2)
     saved = whole_state(model)
     model.save_state(tmp_path, wait=False)
     train(model, 2, 6)
-    assert not listing(tmp_path)
+    assert not any(tmp_path.glob("checkpoint-*"))
     trained.set()
     assert model.load_state(tmp_path) == 2 and whole_state(model) == saved
 

@@ -148,8 +148,9 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         metavar="P",
-        help="f32, tf32, bf16 or f16; or a recipe: fp8, fp8-tensor, fp8-delayed, mxfp8, nvfp4, int8, "
-        "fp8-weights, int8-weights or nvfp4-weights (default: f32 for a Hub model, else its own)",
+        help="f32, tf32, bf16 or f16; or a recipe: fp8, fp8-tensor, fp8-delayed, mxfp8, nvfp4, "
+        "int8, fp8-weights, int8-weights or nvfp4-weights "
+        "(default: f32 for a Hub model, else its own)",
     )
     parser.add_argument(
         "--override",

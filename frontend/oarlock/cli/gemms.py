@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _precisions(target: str) -> list[str]:
-    """A CPU computes tf32 as it does f32, and only training tells the two per-tensor recipes apart."""
+    """A CPU computes tf32 as it does f32, and only training delays a scale."""
     repeats = ["fp8-delayed", *["tf32"] * target.startswith("cpu")]
     return [name for name in PRECISIONS if name not in repeats]
 

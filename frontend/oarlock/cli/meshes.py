@@ -18,6 +18,17 @@ def mesh_line(summary: Mapping[str, Any]) -> str:
     return f"{axes}, for {math.prod(mesh.values())} processes"
 
 
+def pipeline_line(pipeline: Mapping[str, Any]) -> str:
+    count, chunks, idle = (pipeline[key] for key in ("micro_batches", "chunks", "idle_share"))
+    parts = [
+        f"{pipeline['schedule']} on {pipeline['axis']}",
+        chunks > 1 and f"{chunks} stages on each rank",
+        count and f"{count} micro-batch{'es' * (count != 1)}",
+        idle is not None and f"{idle:.0%} idle by the cost model",
+    ]
+    return ", ".join(filter(None, parts))
+
+
 def collective_lines(collectives: Sequence[Mapping[str, Any]]) -> list[str]:
     totals: dict[str, list[int]] = {}
     for each in collectives:

@@ -101,6 +101,7 @@ class _Session:
     def run(self) -> int:
         """Returns the exit status."""
         options, first = self._options, self._position
+        failures = []
         with TrainingLog(first, options.steps, options.log_every) as log:
             try:
                 while self._position < options.steps and not self._is_stopping():
@@ -108,9 +109,12 @@ class _Session:
             except BrokenPipeError:
                 self.request_stop(signal.SIGPIPE)
             except Error as error:
-                raise Error(f"step {self._position + 1}: {error}{self._what_is_kept()}") from None
+                failures.append(f"step {self._position + 1}: {error}")
+        # A step that is refused, or meets a bad index, leaves the state as it was.
+        if failures and (self._position == first or self._model._state.is_doubtful):
+            raise Error(failures[0] + self._what_is_kept())
         is_finished = self._position >= options.steps
-        saved, failures = self._save(self._position > first, is_finished)
+        saved = self._save(self._position > first, is_finished, failures)
         # Only now, since nobody may be reading any more.
         with contextlib.suppress(BrokenPipeError) if failures else contextlib.nullcontext():
             log.flush()
@@ -119,7 +123,7 @@ class _Session:
             print(log.summary() if self._position > first else "Made no step", *saved, sep="\n")
             sys.stdout.flush()
         if failures:
-            raise Error("\n".join(failures) + self._what_is_kept())
+            raise Error("\n".join(failures) + ("" if saved else self._what_is_kept()))
         return 0 if is_finished else SIGNALLED + (self._stop or signal.SIGTERM)
 
     def _is_stopping(self) -> bool:
@@ -139,11 +143,10 @@ class _Session:
         loss, norm = float(outputs["loss"]), float(outputs["gradient_norm"])
         log.add(self._position, loss, norm, model.learning_rate)
 
-    def _save(self, has_trained: bool, is_finished: bool) -> tuple[list[str], list[str]]:
-        """What was saved, and what failed. A failure of one does not prevent the other."""
+    def _save(self, has_trained: bool, is_finished: bool, failures: list[str]) -> list[str]:
+        """Returns what was saved, and adds to `failures`. One does not prevent the other."""
         options, model, step = self._options, self._model, self._position
         saved: list[str] = []
-        failures: list[str] = []
 
         def attempt(write: Callable[[], None], report: str) -> None:
             self._heartbeat.beat()
@@ -164,10 +167,9 @@ class _Session:
                 lambda: model.save_weights(options.export),
                 f"Wrote the weights of step {step} to {options.export}",
             )
-        return saved, failures
+        return saved
 
     def _what_is_kept(self) -> str:
-        """The state after a failed step may be half updated, so it is not saved."""
         if self._position == 0:
             return ""
         self._model._saver.finish()

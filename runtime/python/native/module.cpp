@@ -172,6 +172,8 @@ public:
 
   // Counted here, so that no Python, not even a signal's handler, sees it lag behind the state.
   uint64_t calls = 0;
+  // A call has failed in a way that may have left the state half updated.
+  bool is_doubtful = false;
 
 private:
   const oar_tensor_info &state_info(size_t index) const {
@@ -195,7 +197,12 @@ private:
     if (oar_error error; oar_infer_outputs(context_.get(), &call, &error) != OAR_OK)
       throw Refusal(error.message);
     nb::list results = allocate_outputs();
-    call_without_gil([&](oar_error *error) { return oar_run(context_.get(), &call, error); });
+    call_without_gil([&](oar_error *error) {
+      oar_status status = oar_run(context_.get(), &call, error);
+      is_doubtful |=
+          status != OAR_OK && status != OAR_INVALID_ARGUMENT && status != OAR_CHECK_FAILED;
+      return status;
+    });
     ++calls;
     return results;
   }
@@ -279,6 +286,14 @@ NB_MODULE(_native, module) {
                    [](const Model &self) { return oar_model_max_length(self.model.get()); })
       .def_prop_ro("rank", [](const Model &self) { return oar_model_rank(self.model.get()); })
       .def_prop_ro("is_sharded", [](const Model &self) { return self.model->ranks.job != nullptr; })
+      .def_prop_ro("mesh",
+                   [](const Model &self) {
+                     const oar_mesh &mesh = self.model->plan.artifact.mesh;
+                     nb::dict sizes;
+                     for (size_t axis = 0; axis < mesh.axis_count; ++axis)
+                       sizes[decode(mesh.names[axis])] = mesh.sizes[axis];
+                     return sizes;
+                   })
       .def("section", &Model::section)
       .def("sections", [](const Model &self) { return sections_of(self.model->plan.artifact); });
 
@@ -289,6 +304,7 @@ NB_MODULE(_native, module) {
            nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("profile", &Context::profile)
       .def_rw("calls", &Context::calls)
+      .def_rw("is_doubtful", &Context::is_doubtful)
       .def("read_state", &Context::read_state)
       .def("write_state", &Context::write_state);
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import errno
+import itertools
 import json
 import math
 import os
@@ -74,18 +76,19 @@ def write_shard(
     boxes: Sequence[tuple[Entry, Box]],
     read: Callable[[str, Box], NDArray[Any]],
 ) -> dict[str, Any]:
-    """Writes at most one box of each tensor, and returns the shard's part of the index."""
+    """Returns the shard's part of the index."""
+    keys = [_key(tensor, box) for tensor, box in boxes]
     checksums: dict[str, list[str]] = {}
 
     def contents() -> Iterator[tuple[str, NDArray[Any]]]:
-        for tensor, box in boxes:
+        for key, (tensor, box) in zip(keys, boxes, strict=True):
             data = bytes_of(read(tensor.name, box))
             blocks = range(0, len(data), _BLOCK_BYTES)
-            checksums[tensor.name] = [_checksum(data[at : at + _BLOCK_BYTES]) for at in blocks]
-            yield tensor.name, data
+            checksums[key] = [_checksum(data[at : at + _BLOCK_BYTES]) for at in blocks]
+            yield key, data
 
     file = f"shard-{number:05}.safetensors"
-    entries = [tensor._replace(shape=box.shape) for tensor, box in boxes]
+    entries = [Entry(key, t.dtype, box.shape) for key, (t, box) in zip(keys, boxes, strict=True)]
     header, starts, size = write_safetensors(folder / file, entries, contents())
     return {
         "file": file,
@@ -93,10 +96,22 @@ def write_shard(
         "header_bytes": len(header),
         "header_checksum": _checksum(header),
         "pieces": [
-            {"name": name, **box._asdict(), "start": starts[name], "checksums": checksums[name]}
-            for (name, _, _), box in boxes
+            {
+                "name": tensor.name,
+                **box._asdict(),
+                "start": starts[key],
+                "checksums": checksums[key],
+            }
+            for key, (tensor, box) in zip(keys, boxes, strict=True)
         ],
     }
+
+
+def _key(tensor: Entry, box: Box) -> str:
+    """Other readers of safetensors must not take a part for the whole."""
+    if box == Box.whole(tensor.shape):
+        return tensor.name
+    return f"{tensor.name}@{','.join(map(str, box.offset))}"
 
 
 def write_index(
@@ -144,27 +159,35 @@ class Checkpoint:
 
     def read(self, name: str, box: Box | None = None) -> NDArray[Any]:
         """A new array of a box of the tensor, or of all of it."""
-        tensor = self.tensors[name]
-        box = box or Box.whole(tensor.shape)
-        if math.prod(box.shape) and box.overlap(Box.whole(tensor.shape)) != box:
-            raise Error(f"{name} has the shape {list(tensor.shape)}, so it has no {box}")
-        result = np.empty(box.shape, tensor.dtype)
-        for piece in self._pieces[name]:
-            if box == piece.box:
-                self._read_blocks(name, piece, 0, bytes_of(result))
-            elif part := box.overlap(piece.box):
-                result[part.within(box)] = self._read_part(tensor, piece, part)
+        box = box or Box.whole(self.tensors[name].shape)
+        result = np.empty(box.shape, self.tensors[name].dtype)
+        self.read_into(name, box, result)
         return result
 
+    def read_into(self, name: str, box: Box, into: NDArray[Any]) -> None:
+        for piece, part in self._overlaps(name, box):
+            place = into[(*part.within(box), ...)]
+            if part == piece.box and place.flags.c_contiguous:
+                self._read_blocks(name, piece, 0, bytes_of(place))
+                continue
+            blocks, first, strides = self._locate(name, piece, part)
+            span = np.empty(blocks.stop - blocks.start, np.uint8)
+            self._read_blocks(name, piece, blocks.start, span)
+            place[...] = np.ndarray(part.shape, into.dtype, span, first - blocks.start, strides)
+
+    def check(self, name: str, box: Box) -> None:
+        """Checks all that reading the box would, in the memory of one block."""
+        for piece, part in self._overlaps(name, box):
+            blocks, _, _ = self._locate(name, piece, part)
+            block = np.empty(min(blocks.step, blocks.stop - blocks.start), np.uint8)
+            for at in blocks:
+                self._read_blocks(name, piece, at, block[: blocks.stop - at])
+
     def verify(self) -> None:
-        """Checks every byte, in the memory of one block."""
+        """Checks every byte."""
         self.check_shards()
-        block = np.empty(self._block_bytes, np.uint8)
-        for name, pieces in self._pieces.items():
-            for piece in pieces:
-                size = math.prod(piece.box.shape) * self.tensors[name].dtype.itemsize
-                for at in range(0, size, self._block_bytes):
-                    self._read_blocks(name, piece, at, block[: size - at])
+        for name, _, shape in self.tensors.values():
+            self.check(name, Box.whole(shape))
 
     def check_shards(self) -> None:
         """Checks only their sizes and headers."""
@@ -200,13 +223,7 @@ class Checkpoint:
             self._check_pieces(self.tensors[name], pieces)
 
     def _check_pieces(self, tensor: Entry, pieces: Sequence[_Piece]) -> None:
-        whole = Box.whole(tensor.shape)
-        boxes = [piece.box for piece in pieces if math.prod(piece.box.shape)]
-        if (
-            any(len(box.shape) != len(tensor.shape) or box.overlap(whole) != box for box in boxes)
-            or any(a.overlap(b) for count, a in enumerate(boxes) for b in boxes[:count])
-            or sum(math.prod(box.shape) for box in boxes) != math.prod(tensor.shape)
-        ):
+        if not _tile([piece.box for piece in pieces], tensor.shape):
             raise ValueError(f"the pieces of {tensor.name} do not make up the tensor")
         for piece in pieces:
             size = math.prod(piece.box.shape) * tensor.dtype.itemsize
@@ -214,18 +231,21 @@ class Checkpoint:
             if not fits or len(piece.checksums) != -(-size // self._block_bytes):
                 raise ValueError(f"a piece of {tensor.name} does not fit its shard or checksums")
 
-    def _read_part(self, tensor: Entry, piece: _Piece, part: Box) -> NDArray[Any]:
-        """Reads the blocks from that of its first element to that of its last."""
-        size, shape = tensor.dtype.itemsize, piece.box.shape
+    def _overlaps(self, name: str, box: Box) -> list[tuple[_Piece, Box]]:
+        shape = self.tensors[name].shape
+        if math.prod(box.shape) and box.overlap(Box.whole(shape)) != box:
+            raise Error(f"{name} has the shape {list(shape)}, so it has no {box}")
+        return [(piece, part) for piece in self._pieces[name] if (part := box.overlap(piece.box))]
+
+    def _locate(self, name: str, piece: _Piece, part: Box) -> tuple[range, int, list[int]]:
+        """In the piece's bytes: the part's blocks, its first element and its strides."""
+        size, shape = self.tensors[name].dtype.itemsize, piece.box.shape
         strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         sides = list(zip(part.within(piece.box), strides, strict=True))
         first = sum(side.start * stride for side, stride in sides)
-        last = sum((side.stop - 1) * stride for side, stride in sides)
-        begin = first - first % self._block_bytes
-        end = min(last + size + -(last + size) % self._block_bytes, size * math.prod(shape))
-        span = np.empty(end - begin, np.uint8)
-        self._read_blocks(tensor.name, piece, begin, span)
-        return np.ndarray(part.shape, tensor.dtype, span, first - begin, strides)
+        end = size + sum((side.stop - 1) * stride for side, stride in sides)
+        end = min(end + -end % self._block_bytes, size * math.prod(shape))
+        return range(first - first % self._block_bytes, end, self._block_bytes), first, strides
 
     def _read_blocks(self, name: str, piece: _Piece, begin: int, into: NDArray[np.uint8]) -> None:
         for at in range(0, len(into), self._block_bytes):
@@ -262,6 +282,25 @@ class Checkpoint:
 
     def _damage(self, cause: str) -> DamageError:
         return DamageError(f"the checkpoint {self.folder} is damaged: {cause}")
+
+
+def _tile(boxes: Sequence[Box], shape: Sequence[int]) -> bool:
+    """Whether they hold each element once. Then their signed corners add up to the whole's."""
+    if any(len(box.offset) != len(shape) for box in boxes):
+        return False
+    whole = Box.whole(shape)
+    cut = [
+        axis
+        for axis, size in enumerate(shape)
+        if any((box.offset[axis], box.end[axis]) != (0, size) for box in boxes)
+    ]
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for sign, box in [(-1, whole), *((1, box) for box in boxes)]:
+        for ends in itertools.product((False, True), repeat=len(cut)):
+            sides = zip(cut, ends, strict=True)
+            corner = tuple((box.end if is_end else box.offset)[axis] for axis, is_end in sides)
+            corners[corner] += sign * (-1) ** sum(ends)
+    return not any(corners.values()) or not math.prod(shape)
 
 
 def _count(value: object, least: int = 0) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from oarlock_runtime._checkpoint import (
     INDEX,
@@ -20,12 +22,14 @@ from oarlock_runtime._checkpoint import (
 )
 from oarlock_runtime._drafts import discard, draft_in, publish, writing
 from oarlock_runtime._native import Error
+from oarlock_runtime._ranks import Ranks
 from oarlock_runtime._safetensors import Entry
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _NAME = re.compile(r"checkpoint-([0-9]+)-step-[0-9]+")
+_LOOK_SECONDS = 0.002
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -68,6 +72,83 @@ def _serial(path: Path) -> int:
     return int(path.name.split("-")[1])
 
 
+class NewCheckpoint:
+    """A draft in the folder, to which each rank adds its shards. It appears whole or not at all.
+
+    Only making one involves the other ranks. After that they report through files in the draft,
+    so that the writing may go on in a thread, beside the collectives of later calls.
+    """
+
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = folder, ranks
+        self._shards: list[dict[str, Any]] = []
+        with contextlib.ExitStack() as cleanup:
+            name = None
+            with ranks.together(), writing(folder):
+                if ranks.own == 0:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    name = cleanup.enter_context(draft_in(folder)).name
+            self._draft: Path = folder / ranks.first(name)
+            with ranks.together():
+                if not os.path.isdir(self._draft):
+                    raise Error(f"{folder} is not the folder that rank 0 has; all ranks need one")
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def add_shard(
+        self, boxes: Sequence[tuple[Entry, Box]], read: Callable[[str, Box], NDArray[Any]]
+    ) -> None:
+        number = self._ranks.own + len(self._shards) * self._ranks.count
+        with writing(self._folder):
+            try:
+                self._shards += [write_shard(self._draft, number, boxes, read)] if boxes else []
+            except Exception as error:
+                # The text of a short link takes no block, which a full disk would not have.
+                cause = getattr(error, "strerror", None) or repr(error)
+                with contextlib.suppress(OSError):
+                    self._report(self._ranks.own).symlink_to(cause)
+                raise
+
+    def finish(self, tensors: Sequence[Entry], position: int) -> Path | None:
+        """Rank 0 waits for the others' shards, and returns the checkpoint's path."""
+        with writing(self._folder):
+            if self._ranks.own > 0:
+                report = self._report(self._ranks.own)
+                report.with_suffix(".new").write_text(json.dumps(self._shards))
+                report.with_suffix(".new").rename(report)
+                return None
+            for rank in range(1, self._ranks.count):
+                self._shards += self._await_report(rank)
+            write_index(self._draft, tensors, self._shards, position)
+            serial = 1 + max(map(_serial, list_checkpoints(self._folder)), default=0)
+            path = self._folder / f"checkpoint-{serial:06}-step-{position}"
+            publish(self._draft, path)
+            return path
+
+    def _report(self, rank: int) -> Path:
+        return self._draft / f"rank-{rank}.json"
+
+    def _await_report(self, rank: int) -> list[dict[str, Any]]:
+        report, deadline = self._report(rank), time.monotonic() + self._ranks.timeout
+        while not os.path.lexists(report):
+            if time.monotonic() > deadline:
+                raise Error(
+                    f"rank {rank} has not written its shard in {self._ranks.timeout:g} s more; "
+                    "if the disk is only slow, raise the time-out"
+                )
+            time.sleep(_LOOK_SECONDS)
+        if report.is_symlink():
+            raise Error(f"rank {rank} cannot write {self._folder}: {os.readlink(report)}")
+        shards: list[dict[str, Any]] = json.loads(report.read_text())
+        report.unlink()
+        return shards
+
+
 def add_checkpoint(
     folder: Path,
     tensors: Sequence[Entry],
@@ -75,15 +156,12 @@ def add_checkpoint(
     read: Callable[[str, Box], NDArray[Any]],
     position: int,
 ) -> Path:
-    """`shards` lists the boxes of each. The checkpoint appears whole or not at all."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with draft_in(folder) as draft:
-            parts = [write_shard(draft, number, each, read) for number, each in enumerate(shards)]
-            write_index(draft, tensors, parts, position)
-            serial = 1 + max(map(_serial, list_checkpoints(folder)), default=0)
-            path = folder / f"checkpoint-{serial:06}-step-{position}"
-            publish(draft, path)
+    """One process writes all. `shards` lists the boxes of each."""
+    with NewCheckpoint(folder, Ranks()) as checkpoint:
+        for boxes in shards:
+            checkpoint.add_shard(boxes, read)
+        path = checkpoint.finish(tensors, position)
+    assert path is not None
     return path
 
 
@@ -101,20 +179,34 @@ def remove_oldest(folder: Path, keep: int, damaged: Collection[Path]) -> None:
 
 
 @contextlib.contextmanager
-def newest_whole(folder: Path, damaged: set[Path] | None = None) -> Iterator[Checkpoint]:
-    """`folder` is a series or a checkpoint. Any passed over is reported, and joins `damaged`."""
-    paths = list_checkpoints(folder) or [folder] * os.path.exists(folder / INDEX)
-    if not paths:
-        state = "holds no checkpoint" if os.path.isdir(folder) else "is not a folder"
-        raise Error(f"cannot load a checkpoint: {folder} {state}")
+def newest_whole(
+    folder: Path,
+    check: Callable[[Checkpoint], None] = Checkpoint.verify,
+    damaged: set[Path] | None = None,
+    ranks: Ranks | None = None,
+) -> Iterator[Checkpoint]:
+    """The newest in which no rank's `check` finds damage. `folder` may also be one checkpoint.
+
+    Each that is passed over is warned of, and joins `damaged`.
+    """
+    ranks = ranks or Ranks()
+    with ranks.together():
+        names = [path.name for path in list_checkpoints(folder)]
+        if not names and not os.path.exists(folder / INDEX):
+            state = "holds no checkpoint" if os.path.isdir(folder) else "is not a folder"
+            raise Error(f"cannot load a checkpoint: {folder} {state}")
     causes: list[str] = []
-    for path in paths:
+    for path in [folder / name for name in ranks.first(names)] or [folder]:
         with contextlib.ExitStack() as stack:
-            try:
-                checkpoint = stack.enter_context(Checkpoint(path))
-                checkpoint.verify()
-            except DamageError as error:
-                causes.append(str(error))
+            own_cause = None
+            with ranks.together():
+                try:
+                    checkpoint = stack.enter_context(Checkpoint(path))
+                    check(checkpoint)
+                except DamageError as error:
+                    own_cause = str(error)
+            if found := next(filter(None, ranks.gather(own_cause)), None):
+                causes.append(found)
                 if damaged is not None:
                     damaged.add(path)
                 continue

@@ -6,12 +6,14 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from oarlock_runtime._native import Error
 
 _PREFIX = ".oarlock-draft-"
+_SECONDS_TO_LOCK = 60
 
 
 @contextlib.contextmanager
@@ -63,10 +65,11 @@ def _unused_name(parent: Path) -> Path:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Those whose writers were killed. An empty one may be about to be locked."""
+    """Those whose writers were killed. A new one may be about to be locked."""
     for draft in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), _opened(draft) as descriptor:
-            if os.listdir(descriptor) and _try_to_lock(descriptor):
+            is_new = time.time() - os.fstat(descriptor).st_mtime < _SECONDS_TO_LOCK
+            if (os.listdir(descriptor) or not is_new) and _try_to_lock(descriptor):
                 shutil.rmtree(draft)
 
 

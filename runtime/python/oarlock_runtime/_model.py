@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import numbers
 import os
 import threading
@@ -20,9 +19,11 @@ from oarlock_runtime._export import Exporter, write_weights
 from oarlock_runtime._generation import Sampling, checked_count, checked_prompt
 from oarlock_runtime._native import Error
 from oarlock_runtime._paths import checked_path, encode_path
+from oarlock_runtime._ranks import Ranks
 from oarlock_runtime._safetensors import Lazy
 from oarlock_runtime._saving import Saver
 from oarlock_runtime._sections import assets_of
+from oarlock_runtime._shares import Shares
 from oarlock_runtime._signature import Signature
 from oarlock_runtime._state import State, is_models_own
 
@@ -49,7 +50,9 @@ class Model:
 
     _CALLERS_STACKLEVEL = 2
 
-    def __init__(self, native: _native.Model, weights: bytes | None = None) -> None:
+    def __init__(
+        self, native: _native.Model, weights: bytes | None = None, ranks: Ranks | None = None
+    ) -> None:
         self._native = native
         self._input_names = [tensor.name for tensor in self.inputs]
         self._output_names = [tensor.name for tensor in self.outputs]
@@ -61,13 +64,15 @@ class Model:
         self._training: _training.Training | None = None
         if isinstance(self._contexts, SharedContext):
             self._own_state = State(native, self._contexts)
-            self._saver = Saver(self._own_state)
+        description = {}
         if (section := native.section(_training.SECTION)) is not None:
             self._training = _training.Training(section, self._state, self._output_names)
-            native.host_output = self._training.norm_output
-            self._exporter = Exporter(
-                _native.SourceParameters(native, weights), self._training.description
-            )
+            native.host_output, description = self._training.norm_output, self._training.description
+            self._exporter = Exporter(_native.SourceParameters(native, weights), description)
+        if self._own_state is not None:
+            ranks = ranks or Ranks()
+            self._shares = Shares(self._state, description.get("shardings", {}), native.mesh, ranks)
+            self._saver = Saver(self._state, self._shares, ranks)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -104,7 +109,7 @@ class Model:
         if (state := self._own_state) is None:
             return {}
         with state.lock:
-            own = {name: state[name] for name in state.shapes if is_models_own(name)}
+            own = {n: self._shares.whole(n) for n in self._shares.tensors if is_models_own(n)}
         # Complex numbers are held as pairs along a last axis.
         paired = self._training.description.get("complex", ()) if self._training else ()
         return {
@@ -118,15 +123,13 @@ class Model:
         them; or else it ends in `.safetensors`. A failure leaves the weights there as they were.
         """
         self._require_training("trained weights")
-        target, state = checked_path(path, "path"), self._state
-        own = {
-            name: Lazy(dtype, tuple(shape), functools.partial(state.__getitem__, name))
-            for name, dtype, shape in state.entries.values()
-            if is_models_own(name)
-        }
-        tensors, companions = self._exporter.tensors(own), assets_of(self._native.sections())
-        with state.lock:
-            self._on_first_rank(lambda: write_weights(target, tensors, companions))
+        target = checked_path(path, "path")
+
+        def write(own: Mapping[str, Lazy]) -> None:
+            write_weights(target, self._exporter.tensors(own), assets_of(self._native.sections()))
+
+        with self._state.lock:
+            self._shares.lend_to_first_rank(write)
 
     def save_state(self, path: str | os.PathLike[str], *, keep: int = 3, wait: bool = True) -> None:
         """Adds to a folder a checkpoint of all that calls change, the optimizer's state included.
@@ -141,7 +144,7 @@ class Model:
         if isinstance(keep, bool) or not isinstance(keep, int | np.integer) or keep < 1:
             raise Error(f"keep must be an integer of 1 or more, not {keep!r:.80}")
         with self._state.lock:
-            self._on_first_rank(lambda: self._saver.save(folder, int(keep), wait))
+            self._saver.save(folder, int(keep), wait)
 
     def load_state(self, path: str | os.PathLike[str]) -> int:
         """Restores a folder's newest whole checkpoint, and warns of newer ones that are damaged.
@@ -151,9 +154,6 @@ class Model:
         folder = checked_path(path, "path")
         with self._state.lock:
             return self._saver.load(folder)
-
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        action()
 
     @property
     def _state(self) -> State:
@@ -258,8 +258,8 @@ class _ShardedModel(Model):
     _CALLERS_STACKLEVEL = 3
 
     def __init__(self, native: _native.Model, weights: bytes | None, timeout: float) -> None:
-        super().__init__(native, weights)
         self._job = _native.Job(timeout)
+        super().__init__(native, weights, Ranks(self._job, timeout))
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
@@ -289,21 +289,12 @@ class _ShardedModel(Model):
             super().save_state(*args, **kwargs)
 
     def load_state(self, path: str | os.PathLike[str]) -> int:
-        with self._together(), self._state.lock:
-            self._on_first_rank(self._saver.finish)
         with self._together():
-            position = super().load_state(path)
-            first = self._job.share(position)
-        with self._together():
-            if position != first:
-                raise Error(f"rank 0 has loaded step {first}, but rank {self.rank} step {position}")
-            return self._job.share(position)
+            return super().load_state(path)
 
-    def _on_first_rank(self, action: Callable[[], None]) -> None:
-        """Each rank holds all of the state, so one writes it and the others wait."""
-        if self.rank == 0:
-            action()
-        self._job.share(0)
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        with self._together():
+            return super().state_dict()
 
 
 def load(

@@ -50,9 +50,13 @@ class State:
         """How many calls have led to this state."""
         return self._context.calls
 
-    @calls.setter
-    def calls(self, count: int) -> None:
-        self._context.calls = count
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether a call has failed in a way that may have left the state half updated."""
+        return self._context.is_doubtful
+
+    def note_restored(self, calls: int) -> None:
+        self._context.calls, self._context.is_doubtful = calls, False
 
     def _index(self, name: str) -> int:
         if name not in self._indices:
