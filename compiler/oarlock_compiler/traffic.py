@@ -11,8 +11,8 @@ from oarlock_compiler.artifact import plan
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.mesh import Axes, device_count
 from oarlock_dialects.operations import attribute
-from oarlock_dialects.ops.collectives import COLLECTIVES, RAGGED, pairs_of
-from oarlock_dialects.program import Program
+from oarlock_dialects.ops.collectives import COLLECTIVES, RAGGED, RECV, SEND, pairs_of
+from oarlock_dialects.program import POSITION, Program
 from oarlock_dialects.ranks import axes_named
 from oarlock_dialects.sizes import Size
 
@@ -20,8 +20,11 @@ _Express = Callable[[Size], plan.Expression]
 
 
 def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
-    """The plain call's deliveries, or its other collectives. Bytes are of the larger side."""
-    example, body = program.ranges().example, operations.ops_in(operations.body(program.main()))
+    """The plain call's deliveries, or its other collectives. Bytes are of the larger side.
+
+    A pipeline has those of each position in turn.
+    """
+    example = program.ranges().example
     return [
         {
             "kind": kind_of_collective(op),
@@ -29,7 +32,9 @@ def list_collectives(program: Program, delivery: bool) -> list[dict[str, Any]]:
             "bytes": sent_bytes(op, example),
             "where": operations.where(op),
         }
-        for op in body
+        | ({"position": attribute(function, POSITION)} if POSITION in function.attributes else {})
+        for function in program.plain_calls()
+        for op in operations.ops_in(operations.body(function))
         if op.name in COLLECTIVES and attribute(op, "delivery", False) == delivery
     ]
 
@@ -44,6 +49,8 @@ def sent_bytes(op: ir.Operation, example: Callable[[Size], int]) -> int:
 
 def sent_size(op: ir.Operation) -> Size:
     """The blocks of a ragged all-to-all hold, on average over the devices, one block's rows."""
+    if op.name == RECV:
+        return tensors.byte_count(op.result)
     most = sizes.maximum(*(tensors.byte_count(v) for v in (op.operands[0], op.results[0])))
     return most // tensors.shape(op.operands[0])[0] if op.name == RAGGED else most
 
@@ -63,16 +70,16 @@ def collective_step(
     op: ir.Operation, mesh: Axes, buffers: Sequence[plan.Buffer], express: _Express
 ) -> plan.Collective:
     """`buffers` are those of its operands, and then of its results."""
-    axes = axes_named(op, mesh)
+    axes, is_message = axes_named(op, mesh), op.name in (SEND, RECV)
     return plan.Collective(
         cast(Any, kind_of_collective(op)),
         tuple(map(mesh.index, axes)),
-        tensors.dtype(op.operands[0]).name,
+        tensors.dtype(op.results[0]).name,
         buffers[0],
-        buffers[len(op.operands)],
+        buffers[0 if is_message else len(op.operands)],
         operations.where(op),
         attribute(op, "kind", "sum"),
-        tuple(pairs_of(op, device_count(axes))) if op.name == "oar.permute" else (),
+        tuple(pairs_of(op, device_count(axes))) if is_message or op.name == "oar.permute" else (),
         _row_counts(op, buffers, express),
         overlapped=attribute(op, "overlapped", False),
     )

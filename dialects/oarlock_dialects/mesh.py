@@ -11,6 +11,8 @@ from oarlock_dialects import sizes
 from oarlock_dialects.sizes import Size
 
 _COORDINATE = "rank."
+# The micro-batches of a pipeline: an axis until the program is partitioned, and then a dimension.
+MICRO_BATCH = "micro_batch_index"
 
 
 @dataclass(frozen=True)

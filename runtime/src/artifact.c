@@ -47,7 +47,7 @@ struct oar_entry {
   /* A sharded weight's axes, and how many of its shards have been listed. */
   oar_axes axes;
   int32_t shard_count;
-  /* A shard's weight, and its position on that weight's axes. */
+  /* A weight's own index. A shard's weight, and its position on that weight's axes. */
   size_t weight;
   const oar_axes *split;
   int32_t position;
@@ -187,7 +187,7 @@ static void read_entry(directory *self, oar_entry *entry) {
   } else if (kind == SECTION) {
     artifact->sections[artifact->section_count++] = entry->region;
   } else {
-    self->weights[artifact->weight_count] = entry;
+    self->weights[entry->weight = artifact->weight_count] = entry;
     artifact->weights[artifact->weight_count++] = entry->region;
   }
 }
@@ -259,7 +259,14 @@ static oar_status verify_entry(const oar_entry *entry, oar_error *error) {
                   ENTRY_KINDS[entry->kind], *region->name ? " " : "", region->name);
 }
 
-static bool is_used_by(const oar_artifact *artifact, const oar_entry *entry, int32_t rank) {
+static bool is_weight(const oar_entry *entry) {
+  return entry->kind == WEIGHT || entry->kind == SHARD;
+}
+
+static bool is_used_by(const oar_artifact *artifact, const oar_entry *entry, int32_t rank,
+                       const bool *needed) {
+  if (needed && is_weight(entry) && !needed[entry->weight])
+    return false;
   if (entry->kind != SHARD)
     return entry->region.data != NULL;
   return rank == OAR_EVERY_RANK ||
@@ -277,11 +284,12 @@ static oar_status unmap_whole_pages(uintptr_t begin, uintptr_t end, oar_error *e
   return OAR_OK;
 }
 
-static oar_status unmap_other_shards(const oar_artifact *artifact, int32_t rank, oar_error *error) {
+static oar_status unmap_unused(const oar_artifact *artifact, int32_t rank, const bool *needed,
+                               oar_error *error) {
   uintptr_t file_end = (uintptr_t)artifact->file + artifact->file_size, used_end = file_end;
   for (size_t i = 0; i < artifact->entry_count; ++i) {
     const oar_entry *entry = &artifact->entries[i];
-    if (!is_used_by(artifact, entry, rank))
+    if (!is_used_by(artifact, entry, rank, needed))
       continue;
     OAR_TRY(unmap_whole_pages(used_end, (uintptr_t)entry->region.data - entry->padding, error));
     used_end = (uintptr_t)entry->region.data + entry->region.size;
@@ -290,14 +298,25 @@ static oar_status unmap_other_shards(const oar_artifact *artifact, int32_t rank,
 }
 
 oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *error) {
-  OAR_TRY(unmap_other_shards(artifact, rank, error));
   for (size_t i = 0; i < artifact->entry_count; ++i) {
     const oar_entry *entry = &artifact->entries[i];
-    if (!is_used_by(artifact, entry, rank))
+    if (!is_used_by(artifact, entry, rank, NULL))
       continue;
-    OAR_TRY(verify_entry(entry, error));
     if (entry->kind == SHARD)
       artifact->weights[entry->weight].data = entry->region.data;
+    if (!is_weight(entry))
+      OAR_TRY(verify_entry(entry, error));
+  }
+  return OAR_OK;
+}
+
+oar_status oar_artifact_verify_weights(const oar_artifact *artifact, int32_t rank,
+                                       const bool *needed, oar_error *error) {
+  OAR_TRY(unmap_unused(artifact, rank, needed, error));
+  for (size_t i = 0; i < artifact->entry_count; ++i) {
+    const oar_entry *entry = &artifact->entries[i];
+    if (is_weight(entry) && is_used_by(artifact, entry, rank, needed))
+      OAR_TRY(verify_entry(entry, error));
   }
   return OAR_OK;
 }

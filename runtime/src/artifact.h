@@ -38,8 +38,13 @@ typedef struct oar_artifact {
  * status. */
 oar_status oar_artifact_open(const char *path, oar_artifact *artifact, oar_error *error);
 
-/* Verifies all that the rank uses, and unmaps the shards of the others. */
+/* Verifies all but the weights, and finds the rank's own shards. */
 oar_status oar_artifact_verify(oar_artifact *artifact, int32_t rank, oar_error *error);
+
+/* Verifies the rank's part of each weight that is `needed`, or of all if that is NULL. It unmaps
+ * the other weights and shards. */
+oar_status oar_artifact_verify_weights(const oar_artifact *artifact, int32_t rank,
+                                       const bool *needed, oar_error *error);
 
 /* NULL if there is none. */
 const oar_region *oar_find_section(const oar_artifact *artifact, const char *name);

@@ -18,6 +18,8 @@ from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
 
 RAGGED = "oar.ragged_all_to_all"
+# The ends of a message between two stages of a pipeline.
+SEND, RECV = "oar.send", "oar.recv"
 
 
 def shard(value: ir.Value, sharding: ir.Attribute) -> ir.Value:
@@ -73,7 +75,9 @@ def permute(value: ir.Value, axes: Axes, shift: int, cyclic: bool = False) -> ir
 
 
 def pairs_of(op: ir.Operation, devices: int) -> list[tuple[int, int]]:
-    """The senders and receivers of an `oar.permute`."""
+    """The senders and receivers of an `oar.permute` or of a message."""
+    if op.name in (SEND, RECV):
+        return [(attribute(op, "sender"), attribute(op, "receiver"))]
     moves = ((sender, sender + attribute(op, "shift")) for sender in range(devices))
     return [(a, b % devices) for a, b in moves if attribute(op, "cyclic") or 0 <= b < devices]
 
@@ -96,7 +100,7 @@ _DENSE: Mapping[str, Callable[[ir.Operation, Sequence[Array], int], Array]] = {
     "oar.all_to_all": lambda op, sent, device: np.stack([x[device] for x in sent]),
     "oar.permute": _permuted,
 }
-COLLECTIVES = frozenset({*_DENSE, RAGGED})
+COLLECTIVES = frozenset({*_DENSE, RAGGED, SEND, RECV})
 
 
 def receive(op: ir.Operation, sent: Sequence[Sequence[Array]], device: int) -> list[Array]:

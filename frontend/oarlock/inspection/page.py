@@ -27,7 +27,7 @@ _WEB = Path(__file__).with_name("web")
 # They become one script, in this order.
 _SCRIPTS = (
     *("elements", "model", "colours", "tree", "details", "graph_layout", "graph"),
-    *("pane", "stages", "chart", "arena", "roofline", "remarks", "main"),
+    *("pane", "stages", "chart", "arena", "schedule", "roofline", "remarks", "main"),
 )
 _LONGEST_LINE = 2000
 
@@ -75,6 +75,7 @@ class _Collector:
             "name": subject.name,
             "facts": self._facts(dimensions),
             "mesh": list(subject.summary.get("mesh") or ()),
+            "pipeline": subject.summary.get("pipeline"),
             "stages": [self._stage(name, member) for name, member in subject.stages.items()],
             "patterns": PATTERNS,
             "sources": list(record.source_lines.items()),

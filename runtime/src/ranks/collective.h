@@ -11,6 +11,9 @@ typedef enum oar_collective_kind {
   OAR_REDUCE_SCATTER,
   OAR_ALL_TO_ALL,
   OAR_PERMUTE,
+  /* The two ends of a permute of one pair. Each has one buffer, as source and destination. */
+  OAR_SEND,
+  OAR_RECEIVE,
 } oar_collective_kind;
 
 typedef enum oar_combiner { OAR_SUM, OAR_PRODUCT, OAR_MAXIMUM, OAR_MINIMUM } oar_combiner;
@@ -55,6 +58,10 @@ const char *oar_collective_name(oar_collective_kind kind);
 const char *oar_combiner_name(oar_combiner combiner);
 
 bool oar_is_reduction(oar_collective_kind kind);
+
+static inline bool oar_is_message(oar_collective_kind kind) {
+  return kind == OAR_SEND || kind == OAR_RECEIVE;
+}
 
 /* Reads what precedes the step's buffers. */
 oar_collective *oar_read_collective(oar_reader *reader, struct oar_plan *plan);

@@ -123,9 +123,9 @@ static oar_status move(const oar_mpi *mpi, oar_exchange *exchange, pattern way, 
 oar_pair oar_partners(const oar_collective *collective, int32_t position) {
   oar_pair partners = {-1, -1};
   for (size_t i = 0; i < collective->pair_count; ++i) {
-    if (collective->pairs[i].from == position)
+    if (collective->pairs[i].from == position && collective->kind != OAR_RECEIVE)
       partners.to = collective->pairs[i].to;
-    if (collective->pairs[i].to == position)
+    if (collective->pairs[i].to == position && collective->kind != OAR_SEND)
       partners.from = collective->pairs[i].from;
   }
   return partners;
@@ -137,7 +137,7 @@ static oar_status start_permute(const oar_mpi *mpi, oar_exchange *exchange, oar_
   oar_pair partners = oar_partners(order->collective, order->group->position);
   if (partners.from >= 0)
     OAR_TRY(receive_from(mpi, exchange, partners.from, order->destination, bytes, error));
-  else
+  else if (order->collective->kind == OAR_PERMUTE)
     memset(order->destination, 0, bytes);
   return partners.to < 0 ? OAR_OK
                          : send_to(mpi, exchange, partners.to, order->source, bytes, bytes, error);

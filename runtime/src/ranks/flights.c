@@ -55,6 +55,9 @@ static bool runs_on_device(const trip *t) {
 
 /* The counts are always copied, so that they can be checked and mended. */
 static bool is_staged(const trip *t, size_t buffer) {
+  oar_collective_kind kind = t->collective->kind;
+  if (oar_is_message(kind) && buffer != (kind == OAR_SEND ? OAR_SOURCE : OAR_DESTINATION))
+    return false;
   return buffer >= OAR_SENT_COUNTS || !(t->driver->uses_host_memory || runs_on_device(t));
 }
 
@@ -213,7 +216,7 @@ static oar_status finish_on_host(const trip *t, oar_progress *progress, oar_erro
 static void list_transfers(const trip *t, oar_device_collective *command) {
   oar_device_transfer *transfers = t->flight->transfers.memory;
   size_t count = 0;
-  if (t->collective->kind == OAR_PERMUTE) {
+  if (t->collective->kind == OAR_PERMUTE || oar_is_message(t->collective->kind)) {
     oar_pair partners = oar_partners(t->collective, t->circle->group.position);
     if (partners.to >= 0)
       transfers[count++] = (oar_device_transfer){partners.to, true, command->source};
@@ -232,12 +235,11 @@ static void list_transfers(const trip *t, oar_device_collective *command) {
 }
 
 static oar_status start_on_device(const trip *t, oar_progress *progress, oar_error *error) {
-  static const oar_device_collective_kind KINDS[] = {[OAR_ALL_REDUCE] = OAR_DEVICE_ALL_REDUCE,
-                                                     [OAR_ALL_GATHER] = OAR_DEVICE_ALL_GATHER,
-                                                     [OAR_REDUCE_SCATTER] =
-                                                         OAR_DEVICE_REDUCE_SCATTER,
-                                                     [OAR_ALL_TO_ALL] = OAR_DEVICE_SEND_RECEIVE,
-                                                     [OAR_PERMUTE] = OAR_DEVICE_SEND_RECEIVE};
+  static const oar_device_collective_kind KINDS[] = {
+      [OAR_ALL_REDUCE] = OAR_DEVICE_ALL_REDUCE,         [OAR_ALL_GATHER] = OAR_DEVICE_ALL_GATHER,
+      [OAR_REDUCE_SCATTER] = OAR_DEVICE_REDUCE_SCATTER, [OAR_ALL_TO_ALL] = OAR_DEVICE_SEND_RECEIVE,
+      [OAR_PERMUTE] = OAR_DEVICE_SEND_RECEIVE,          [OAR_SEND] = OAR_DEVICE_SEND_RECEIVE,
+      [OAR_RECEIVE] = OAR_DEVICE_SEND_RECEIVE};
   const oar_collective *collective = t->collective;
   if (collective->is_ragged) {
     OAR_TRY(start_on_host(t, progress, error));

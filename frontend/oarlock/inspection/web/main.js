@@ -8,6 +8,7 @@ function showModel(data) {
     ["Graph", new GraphView(model, colours)],
     ["Stages", new StagesView(model)],
     ["Arena", new ArenaView(model)],
+    ...(data.pipeline?.positions ? [["Schedule", new ScheduleView(model)]] : []),
     ["Roofline", new RooflineView(model)],
     ["Remarks", new RemarksView(model)],
   ]);

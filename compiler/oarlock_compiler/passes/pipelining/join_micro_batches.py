@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+
+from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.pipelining.stages import mark_of
+from oarlock_compiler.passes.rewriting import rewrite
+from oarlock_compiler.passes.sharding.partition import PARTITIONED
+from oarlock_compiler.passes.sharding.split_state import split_states
+from oarlock_dialects import dtypes, operations, ops, sizes, tensors
+from oarlock_dialects.errors import CompileError
+from oarlock_dialects.mesh import MICRO_BATCH, Axes, Axis
+from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.ops import collectives, pipelining, reductions
+from oarlock_dialects.program import Program
+from oarlock_dialects.ranks import axes_named, mentioned_dimensions
+
+_ELEMENTWISE = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_LOGICAL = {"sum": "or", "prod": "and", "max": "or", "min": "and"}
+_REARRANGING = ("oar.reshape", "oar.transpose")
+
+
+@dataclass(frozen=True)
+class JoinMicroBatches(Pass):
+    """Takes the axis of micro-batches out of a partitioned program's mesh, since they run in turn.
+
+    An all-reduce over it becomes a running total, and an all-gather a concatenation. What they do
+    on other axes is done once, afterwards. The position on the axis becomes a dimension.
+    """
+
+    name = "join-micro-batches"
+
+    def run(self, program: Program) -> None:
+        mesh = program.mesh()
+        axis = next((axis for axis in mesh if axis.name == MICRO_BATCH), None)
+        if axis is None or not program.get(PARTITIONED):
+            return
+        for name, state in split_states(program).items():
+            if any(axis.name in run["axes"] for runs in state["runs"] for run in runs):
+                raise refusal(f"the parameter {name} has a row for each example")
+        for op in operations.ops_in(operations.body(program.main())):
+            if op.name in collectives.COLLECTIVES and axis.name in attribute(op, "axes"):
+                with ir.InsertionPoint(op), op.location:
+                    op.results[0].replace_all_uses_with(_join(op, axis, axes_named(op, mesh)))
+                op.erase()
+        _make_dimension(program, axis)
+        rewrite(program, *SIMPLIFICATIONS)
+
+
+def refusal(cause: str) -> CompileError:
+    return CompileError(
+        f"the batch cannot be cut into micro-batches, because {cause}. "
+        "Pass --micro-batches 1 (in Python, micro_batches=1)."
+    )
+
+
+def _join(op: ir.Operation, axis: Axis, axes: Axes) -> ir.Value:
+    value, others = op.operands[0], tuple(other for other in axes if other != axis)
+    if op.name == "oar.all_reduce":
+        total = _total(attribute(op, "kind"), value, axis.size)
+        total = collectives.all_reduce(attribute(op, "kind"), total, others) if others else total
+        return ops.cast(total, tensors.dtype(op.result))
+    if op.name != "oar.all_gather":
+        raise refusal(f"{operations.where(op)} moves data from one example to another")
+    shape, each = tensors.shape(value), pipelining.finish(value)
+    rows = [ops.reshape(pipelining.instance(each, n), [1, *shape]) for n in range(axis.size)]
+    joined = ops.concat(rows, 0)
+    if not others:
+        return joined
+    joined = collectives.all_gather(joined, others, attribute(op, "delivery", False))
+    held = (*others, axis)
+    grid = ops.reshape(joined, [*(each.size for each in held), *shape])
+    order = [*map(held.index, axes), *range(len(held), tensors.rank(grid))]
+    return ops.reshape(ops.transpose(grid, order), tensors.shape(op.result))
+
+
+def _total(kind: str, term: ir.Value, count: int) -> ir.Value:
+    """In a wide type. The terms of a tied weight's gradient each stay on their own stage."""
+    op, wide = producer(term), dtypes.widened(tensors.dtype(term))
+    if op is not None and op.name in _REARRANGING:
+        with op.location:
+            total = _total(kind, op.operands[0], count)
+            return operations.rebuild(op, [total], tensors.shape(term), wide)
+    if op is not None and kind == "sum" and len(_marks_of_terms(term)) > 1:
+        with op.location:
+            totals = [ops.cast(_total(kind, each, count), wide) for each in op.operands]
+            return ops.elementwise("add", *totals) if op.name == "oar.add" else totals[0]
+    place = ir.InsertionPoint.after(op) if op else ir.InsertionPoint.current
+    with place, op.location if op else ir.Location.current:
+        first = ops.full(tensors.shape(term), reductions.identity(kind, wide), wide)
+        so_far = pipelining.running(first)
+        name = (_LOGICAL if wide == dtypes.BOOL else _ELEMENTWISE)[kind]
+        each = pipelining.finish(ops.elementwise(name, so_far, ops.cast(term, wide)), so_far)
+    return pipelining.instance(each, count - 1)
+
+
+def _marks_of_terms(value: ir.Value) -> set[int | None]:
+    if (op := producer(value)) is None:
+        return set()
+    between_floats = all(dtypes.is_float(tensors.dtype(v)) for v in (*op.operands, value))
+    is_linear = between_floats and op.name in ("oar.add", "oar.cast", *_REARRANGING)
+    if is_linear and len(operations.users(value)) == 1:
+        return {mark for each in op.operands for mark in _marks_of_terms(each)}
+    return {mark_of(op)}
+
+
+def _make_dimension(program: Program, axis: Axis) -> None:
+    renamed = {axis.coordinate: sizes.dimension(MICRO_BATCH)}
+    for op in operations.ops_in(operations.body(program.main())):
+        if axis.coordinate in mentioned_dimensions(op):
+            for name, stored in operations.attributes_of(op).items():
+                items = operations.from_attribute(stored)
+                if isinstance(items, tuple) and any(isinstance(x, sizes.Symbolic) for x in items):
+                    new = [sizes.substitute(item, renamed) for item in items]
+                    op.attributes[name] = tensors.sizes_attribute(new)
+    top = operations.ops_in(program.module.body)
+    old = next(op for op in top if op.name == "oar.axis" and attribute(op, "name") == axis.name)
+    with ir.InsertionPoint(old):
+        bounds = {"minimum": 0, "maximum": axis.size - 1, "example": 0}
+        operations.create("oar.dim", [], [], name=MICRO_BATCH, **bounds)
+    old.erase()
