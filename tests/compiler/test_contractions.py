@@ -60,6 +60,32 @@ def test_every_size_dynamic_and_both_operands_transposed(target):
     )
 
 
+def test_factors_that_are_copied(target):
+    """Every layout, with more rows than are kept at once, and a last panel and square in part."""
+    with ProgramBuilder() as builder:
+        m, k, n = builder.dimension("m", 1, 1000, 8), 147, 150
+        shapes = {"a": [m, k], "at": [k, m], "b": [k, n], "bt": [n, k], "few": [20, k]}
+        a, at, b, bt, few = (builder.input(*named, dtypes.F32) for named in shapes.items())
+        at, bt = (ops.transpose(value, [1, 0]) for value in (at, bt))
+        narrow = ops.slice(b, [0, 0], [k, 20])
+        pairs = [(a, bt), (at, b), (few, narrow)]
+        program = finish(builder, [ops.matmul(*pair) for pair in pairs])
+    fixed = [normal(k, n), normal(n, k), normal(20, k)]
+    calls = [[normal(m, k), normal(k, m), *fixed] for m in (1, 49, 650)]
+    assert_matches_interpreter(program, calls, target)
+
+
+def test_convolutions_whose_kernels_are_inputs():
+    def layers(x, kernel):
+        stored = ops.transpose(kernel, [2, 3, 1, 0])
+        return [
+            ops.conv(x, stored, [s] * 2, [1] * 2, [p] * 2, [p] * 2) for s, p in [(1, 1), (2, 0)]
+        ]
+
+    inputs = [normal(2, 9, 7, 96), normal(40, 96, 3, 3)]
+    assert_matches_interpreter(program_of(layers, *inputs), [inputs])
+
+
 @pytest.mark.parametrize("dtype", ["float64", dtypes.BF16, "float16", "int64", "int32", "uint8"])
 def test_other_types(dtype):
     a, b = normal(23, 40, dtype=dtype), normal(40, 37, dtype=dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,12 +12,14 @@ from mlir import ir
 from oarlock_dialects import dtypes, scalars, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
+from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build, producer, rebuild
 from oarlock_dialects.ops.arithmetic import cast, elementwise
 from oarlock_dialects.ops.piecewise import pad
 from oarlock_dialects.ops.reductions import combine, reduce
 from oarlock_dialects.ops.sources import fill_value, full_like
 from oarlock_dialects.ops.views import (
+    among_zeros,
     broadcast,
     reshape,
     reverse,
@@ -39,6 +42,9 @@ from oarlock_dialects.signatures import (
 )
 from oarlock_dialects.sizes import Size, format_shape
 from oarlock_dialects.tensors import dtype, shape
+
+# With more, as for patches, there would be too many small convolutions.
+_MOST_PHASES = 9
 
 
 def _multiply_add(op: ir.Operation, values: Sequence[ir.Value]) -> ir.Value:
@@ -111,7 +117,10 @@ def _is_stored_transposed(matrices: ir.Value) -> bool:
     while step := producer(matrices, "oar.cast"):
         matrices = step.operands[0]
     view = producer(matrices, "oar.transpose")
-    return view is not None and attribute(view, "permutation")[-2] == tensors.rank(matrices) - 1
+    if view is None:
+        return False
+    rows, columns = attribute(view, "permutation")[-2:]
+    return bool(rows > columns)
 
 
 def _swap_last_axes(value: ir.Value) -> ir.Value:
@@ -242,18 +251,45 @@ def _decompose_conv(op: ir.Operation) -> ir.Value:
 
 def _conv_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
     cotangent = cast(cotangent, dtype(op.operands[0]))
-    return _kernel_gradient(op, cotangent) if position else _image_gradient(op, cotangent)
+    if position:
+        return _kernel_gradient(op, cotangent)
+    phases = math.prod(attribute(op, "strides"))
+    has_phases = 1 < phases <= _MOST_PHASES and set(attribute(op, "dilations")) == {1}
+    return (_image_gradient_by_phases if has_phases else _image_gradient)(op, cotangent)
+
+
+def _turned(kernel: ir.Value, groups: int) -> ir.Value:
+    """With its window reversed, and its channels and features swapped."""
+    *window, depth, features = kernel.type.shape
+    count = len(window)
+    turned = reshape(reverse(kernel, range(count)), [*window, depth, groups, features // groups])
+    turned = transpose(turned, [*range(count), count + 2, count + 1, count])
+    return reshape(turned, [*window, features // groups, groups * depth])
+
+
+def _image_gradient_by_phases(op: ir.Operation, cotangent: ir.Value) -> ir.Value:
+    """Pixels that are a stride apart meet the same taps. Each such set has its own convolution."""
+    image, kernel = op.operands
+    *window, depth, features = kernel.type.shape
+    strides, low, high, groups = (attribute(op, n) for n in ("strides", "low", "high", "groups"))
+    whole = [length + a + b for length, a, b in zip(shape(image)[1:-1], low, high, strict=True)]
+    ones, parts = [1] * len(window), []
+    for phase in itertools.product(*map(range, map(min, strides, window))):
+        taps = [len(range(*steps)) for steps in zip(phase, window, strides, strict=True)]
+        own = slice(kernel, [*phase, 0, 0], [*taps, depth, features], [*strides, 1, 1])
+        reach = [count - 1 for count in taps]
+        part = conv(cotangent, _turned(own, groups), ones, ones, reach, reach, groups)
+        padded = [shape(image)[0], *whole, shape(image)[-1]]
+        parts.append(Term(among_zeros(part, padded, [0, *phase, 0], [1, *strides, 1])))
+    return slice(sum(parts[1:], parts[0]).value, [0, *low, 0], shape(image))
 
 
 def _image_gradient(op: ir.Operation, cotangent: ir.Value) -> ir.Value:
     """A convolution of the cotangent, spread out by the strides, with the kernel turned round."""
     image, kernel = op.operands
-    *window, depth, features = kernel.type.shape
+    window = kernel.type.shape[:-2]
     groups, count, dilations = attribute(op, "groups"), len(window), attribute(op, "dilations")
-    turned = reshape(reverse(kernel, range(count)), [*window, depth, groups, features // groups])
-    turned = transpose(turned, [*range(count), count + 2, count + 1, count])
-    turned = reshape(turned, [*window, features // groups, groups * depth])
-
+    turned = _turned(kernel, groups)
     lows, highs, starts = [], [], []
     for axis, stride in enumerate(attribute(op, "strides")):
         reach = (window[axis] - 1) * dilations[axis]
@@ -279,7 +315,13 @@ def _kernel_gradient(op: ir.Operation, cotangent: ir.Value) -> ir.Value:
     patches = reshape(patches, [positions, groups, depth, math.prod(window)])
     rows = reshape(transpose(patches, [1, 3, 2, 0]), [groups, math.prod(window) * depth, positions])
     columns = transpose(reshape(cotangent, [positions, groups, features // groups]), [1, 0, 2])
-    return reshape(transpose(matmul(rows, columns), [1, 0, 2]), shape(op.operands[1]))
+    if groups > 1:
+        return reshape(transpose(matmul(rows, columns), [1, 0, 2]), shape(op.operands[1]))
+    rows, columns = (reshape(value, shape(value)[1:]) for value in (rows, columns))
+    if math.prod(window) == 1 and _is_stored_transposed(op.operands[1]):
+        flipped = matmul(_swap_last_axes(columns), _swap_last_axes(rows))
+        return _swap_last_axes(reshape(flipped, [*window, features, depth]))
+    return reshape(matmul(rows, columns), shape(op.operands[1]))
 
 
 def _conv_signature(op: ir.Operation) -> Signature:

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_dialects import dtypes, tensors
+from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formulas import Term
-from oarlock_dialects.operations import attribute, build
+from oarlock_dialects.operations import attribute, build, producer
 from oarlock_dialects.ops.reductions import UFUNCS
 from oarlock_dialects.ops.sources import iota, positions_along, result_shape
-from oarlock_dialects.ops.views import broadcast, reshape
+from oarlock_dialects.ops.views import broadcast, changes_only_unit_axes, long_axes, reshape
 from oarlock_dialects.rules import InvalidValueError, Kind, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature
 from oarlock_dialects.sizes import Size
@@ -91,23 +91,56 @@ class _Places:
         )
 
 
+def _counted_axis(index: ir.Value) -> int | None:
+    """The axis along which the indices run from 0 up, if that is all that they do."""
+    op = producer(index, "oar.iota", "oar.broadcast", "oar.reshape")
+    if op is None or op.name == "oar.iota":
+        return op and attribute(op, "axis")
+    if (axis := _counted_axis(op.operands[0])) is None:
+        return None
+    if op.name == "oar.broadcast":
+        return int(attribute(op, "axes")[axis])
+    moved = zip(long_axes(op.operands[0]), long_axes(index), strict=True)
+    return dict(moved).get(axis) if changes_only_unit_axes(op) else None
+
+
+def _simplify_gather(op: ir.Operation) -> ir.Value | None:
+    """In `x[arange(n), labels]`, the first axis is followed and not indexed."""
+    source, *indices = op.operands
+    positions: list[ir.Value | int] = []
+    for length, axis in zip(shape(source), attribute(op, "axes"), strict=True):
+        index = indices.pop(0) if axis == -1 else None
+        counted = axis if index is None else _counted_axis(index)
+        positions.append(
+            index if counted is None or shape(op.result)[counted] != length else counted
+        )
+    left = sum(not isinstance(position, int) for position in positions)
+    is_simpler = 0 < left < len(op.operands) - 1
+    return gather(source, positions, attribute(op, "wrap", False)) if is_simpler else None
+
+
 def picked_axis(op: ir.Operation) -> int | None:
     """The axis along which a gather takes one element of every line, as a loss does of logits."""
     axes, source = attribute(op, "axes"), shape(op.operands[0])
     axis: int = axes.index(-1)
-    follows = all(target == own for own, target in enumerate(axes) if own != axis)
-    is_one = shape(op.result) == (*source[:axis], 1, *source[axis + 1 :])
-    return axis if follows and is_one else None
+    followed = [*axes[:axis], *axes[axis + 1 :]]
+    lines = sizes.product(source[:axis] + source[axis + 1 :])
+    is_in_order = -1 not in followed and followed == sorted(set(followed))
+    return axis if is_in_order and tensors.element_count(op.result) == lines else None
 
 
 def _gather_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
     if (axis := picked_axis(op)) is not None:
         # A comparison fuses with what reads it, where a scatter would fill memory with zeros.
-        whole, own = shape(op.operands[0]), range(tensors.rank(cotangent))
+        whole = shape(op.operands[0])
+        lines = [*whole[:axis], 1, *whole[axis + 1 :]]
         # Looking each index up checks it, and counts it from the start.
         index = gather(iota([whole[axis]], 0), [op.operands[1]], attribute(op, "wrap", False))
-        is_picked = Term(iota(whole, axis)).equals(Term(broadcast(index, whole, own)))
-        return Term(broadcast(cotangent, whole, own)).where(is_picked).value
+        picked, slope = (
+            Term(broadcast(reshape(value, lines), whole, range(len(whole))))
+            for value in (index, cotangent)
+        )
+        return slope.where(Term(iota(whole, axis)).equals(picked)).value
     zeros = Term(op.operands[0]).wide().like(0)
     return _Places(op).write("sum", zeros, Term(cotangent).wide()).cast(dtype(cotangent)).value
 
@@ -123,6 +156,7 @@ define(
     Rules(
         Kind.GATHER,
         _gather_reference,
+        simplify=_simplify_gather,
         gradient=_gather_gradient,
         signature=_gather_signature,
         check=lambda op: "index",

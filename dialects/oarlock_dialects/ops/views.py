@@ -286,7 +286,7 @@ def reverse(value: ir.Value, axes: Sequence[int]) -> ir.Value:
     return slice(value, starts, shape(value), steps) if axes else value
 
 
-def _among_zeros(
+def among_zeros(
     value: ir.Value, whole: Sequence[Size], starts: Sequence[Size], steps: Sequence[int]
 ) -> ir.Value:
     """A tensor of the shape `whole`, of which the value is this slice. The steps are positive."""
@@ -302,7 +302,7 @@ def _slice_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
     places = zip(attribute(op, "starts"), shape(cotangent), steps, strict=True)
     lowest = [start + (count - 1) * min(step, 0) for start, count, step in places]
     rising = reverse(cotangent, [axis for axis, step in enumerate(steps) if step < 0])
-    return _among_zeros(rising, shape(op.operands[0]), lowest, list(map(abs, steps)))
+    return among_zeros(rising, shape(op.operands[0]), lowest, list(map(abs, steps)))
 
 
 def _slice_signature(op: ir.Operation) -> Signature:
@@ -400,7 +400,7 @@ def _windows_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value
         for tap in range(window):
             read = reshape(slice(total.value, [*[0] * len(outer), tap], [*outer, 1]), outer)
             starts = [tap * dilation * (other == axis) for other in range(len(outer))]
-            parts.append(Term(_among_zeros(read, whole, starts, steps)))
+            parts.append(Term(among_zeros(read, whole, starts, steps)))
         total = sum(parts[1:], parts[0])
     return total.cast(dtype(cotangent)).value
 

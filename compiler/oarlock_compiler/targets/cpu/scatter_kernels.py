@@ -28,7 +28,8 @@ def build_base_copy(frame: Frame, op: ir.Operation) -> tuple[Size, Size]:
         _along_chunk(frame, base, at, chunk, lambda here, _: scatter.copy_base(here))
 
     count = sizes.product(base.shape[:-1]) * chunks
-    frame.for_each_item(count, item)
+    is_elsewhere = frame.operands[base.access.source].differs(frame.result)
+    lanes.branch(is_elsewhere, lambda: frame.for_each_item(count, item))
     length = sizes.maximum(sizes.minimum(base.shape[-1], _CHUNK), 1)
     return count, sizes.ceil_div(TASK_ELEMENTS, length)
 

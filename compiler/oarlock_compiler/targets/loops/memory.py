@@ -62,6 +62,9 @@ class Pointer:
     def to(self, dtype: DType) -> Pointer:
         return Pointer(self.address, dtype)
 
+    def differs(self, other: Pointer) -> Lanes:
+        return Lanes(llvm.icmp(llvm.ICmpPredicate.ne, self.address, other.address), BOOL)
+
     def unless(self, condition: Lanes, other: Pointer) -> Pointer:
         return Pointer(scalars.select(condition.value, other.address, self.address), self.dtype)
 
