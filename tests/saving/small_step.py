@@ -1,5 +1,7 @@
 """A small training step with all that a checkpoint must hold, and batches for it."""
 
+import glob
+
 import numpy as np
 import torch
 from torch import nn
@@ -44,6 +46,11 @@ def train(model, begin, end):
 
 def whole_state(model):
     return {name: model._state[name].tobytes() for name in model._state.shapes}
+
+
+def is_being_saved(folder):
+    # Path.glob fails on a folder that vanishes.
+    return bool(glob.glob(".*/shard*", root_dir=folder))
 
 
 def listing(folder):

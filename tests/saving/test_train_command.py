@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from mpi_jobs import PROGRAMS, wait_until
-from small_step import RATE, batches, listing, save_small, train, whole_state
+from small_step import RATE, batches, is_being_saved, listing, save_small, train, whole_state
 from tiny_models import SMALLEST_BERT, Tiny, save_tiny
 
 from oarlock.cli.main import main
@@ -216,12 +216,12 @@ def test_kills_change_nothing(train_command, step, kills):
             time.sleep(generator.uniform(0, 0.05))
             process.send_signal(signal.SIGSTOP)
             # Every other kill waits for a save.
-            while count % 2 == 0 and not any(folder.glob(".*/shard*")):
+            while count % 2 == 0 and not is_being_saved(folder):
                 process.send_signal(signal.SIGCONT)
                 time.sleep(generator.uniform(0, 0.002))
                 process.send_signal(signal.SIGSTOP)
                 os.waitpid(process.pid, os.WUNTRACED)
-        during_saves += any(folder.glob(".*/shard*"))
+        during_saves += is_being_saved(folder)
     assert during_saves >= kills // 3
     steps = state_in(step, folder)[0] + 5
     status, _, err = train_command(f"--steps={steps}", "--repeat", "--checkpoint=run")

@@ -185,6 +185,29 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="auto, a plan.json, or a strategy for each axis, such as data,tensor+vocabulary",
     )
     parser.add_argument(
+        "--schedule",
+        metavar="S",
+        help="for the pipeline on the axis pp: gpipe, 1f1b (default), interleaved or zero-bubble",
+    )
+    parser.add_argument(
+        "--micro-batches",
+        metavar="N",
+        type=_positive,
+        help="the parts that the pipeline cuts the batch into (default: at most 2 for each stage)",
+    )
+    parser.add_argument(
+        "--chunks",
+        metavar="N",
+        type=_positive,
+        help="the stages on each rank, for the schedule interleaved (default: 2)",
+    )
+    parser.add_argument(
+        "--stage-starts",
+        metavar="MODULES",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="where each stage but the first starts, such as model.layers.8 (default: balanced)",
+    )
+    parser.add_argument(
         "--memory-limit",
         metavar="BYTES",
         help="the most weights, activations and cache on each device, such as 16GiB",

@@ -16,10 +16,12 @@ from oarlock.cli.formatting import format_bytes, indented
 from oarlock.cli.layers import calibration_lines, recipe_lines
 from oarlock.cli.meshes import collective_lines, mesh_line, plan_lines, prediction_lines
 from oarlock.cli.progress import ProgressBar
+from oarlock.inspection.schedule import schedule_lines
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.passes.sharding.request import ShardingRequest, plan_path
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.recipes import Recipe
 from oarlock_runtime import Error
 
@@ -30,8 +32,11 @@ def execute(options: argparse.Namespace) -> None:
         calibration = Calibration.checked(
             options.calibrate, options.max_error, recipe, options.weights
         )
+        pipelining = Pipelining.checked(
+            options.schedule, options.micro_batches, options.chunks, options.stage_starts
+        )
         request = ShardingRequest.checked(
-            options.mesh, options.sharding, options.memory_limit, options.plan_sizes
+            options.mesh, options.sharding, options.memory_limit, options.plan_sizes, pipelining
         )
         if options.output:
             check_output_file(options.output, options.model)
@@ -130,6 +135,8 @@ def _compile(
         print(f"Layers: {found or 'none to quantize, as no matmul has a constant matrix'}")
     if summary["mesh"]:
         print(f"Mesh: {mesh_line(summary)}; {'; '.join(collective_lines(summary['collectives']))}")
+    if summary["pipeline"]:
+        print("Pipeline:", "\n  ".join(schedule_lines(summary["pipeline"])))
     if summary["plan"]:
         print("\n".join(["Plan:", *indented(plan_lines(summary["plan"]))]))
     if summary["prediction"]:

@@ -24,9 +24,15 @@ def execute_on_ranks(
     if count == 1:
         return command(options)
     if not _native.is_launched():
-        from oarlock.cli.supervisor import supervise
+        from oarlock.cli.restarts import Heartbeat
+        from oarlock.cli.supervisor import LostRankError, supervise
 
-        return supervise(count, argv, options.timeout, stops_gently=options.command == "train")
+        try:
+            return supervise(count, argv, options.timeout, stops_gently=options.command == "train")
+        except LostRankError:
+            # Even before the first step, that is worth a restart.
+            Heartbeat(getattr(options, "heartbeat", None)).beat()
+            raise
 
     # Joined first, so that whatever stops one rank reaches the others.
     options.job = _native.Job(options.timeout)

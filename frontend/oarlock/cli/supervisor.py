@@ -35,6 +35,10 @@ _LONGEST_MESSAGE = 1 << 17
 _LOG_LINES_SHOWN = 12
 
 
+class LostRankError(Error):
+    """A rank has died, or never started."""
+
+
 def supervise(count: int, argv: Sequence[str], timeout: float, stops_gently: bool = False) -> int:
     """Returns the command's exit status, or raises its error.
 
@@ -241,7 +245,9 @@ class _Job:
         self._end_ranks()
         self._log.seek(0)
         said = self._log.read().decode(errors="replace").strip().splitlines()
-        return Error("\n".join([f"{what}, so the job was ended", *said[-_LOG_LINES_SHOWN:]]))
+        return LostRankError(
+            "\n".join([f"{what}, so the job was ended", *said[-_LOG_LINES_SHOWN:]])
+        )
 
 
 def _name_ranks(numbers: Sequence[int]) -> str:

@@ -28,6 +28,7 @@ from oarlock.witnessing import witnessing
 from oarlock_compiler import pipeline
 from oarlock_compiler.parameters import WEIGHTLESS, set_or_clear
 from oarlock_compiler.passes.sharding.request import ShardingRequest
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.recipes import Recipe
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.program import COMPLEX
@@ -56,12 +57,17 @@ def execute(options: argparse.Namespace) -> int:
 def _verify(options: argparse.Namespace, bar: ProgressBar) -> None:
     recipe, kernels = check_choices(options.target, recipe_of(options)), kernels_of(options)
     calibration = Calibration.checked(options.calibrate, options.max_error, recipe, options.weights)
+    pipelining = Pipelining.checked(
+        options.schedule, options.micro_batches, options.chunks, options.stage_starts
+    )
     request = ShardingRequest.checked(
-        options.mesh, options.sharding, options.memory_limit, options.plan_sizes
+        options.mesh, options.sharding, options.memory_limit, options.plan_sizes, pipelining
     )
     with witnessing() as witnesses:
         source = import_source(options, bar)
     program, is_ir = source.program, Path(options.model).suffix == ".mlir"
+    if (request and request.pipelining) or Pipelining.of(program):
+        raise Error("verify cannot interpret a pipeline's stages; leave its axis out of the mesh")
     if program.get(WEIGHTLESS):
         raise Error("a model cannot be verified without its weights")
     if program.get("oar.stage", "import") not in ("import", "graph"):

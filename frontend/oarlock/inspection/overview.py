@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from oarlock.cli.formatting import format_bytes, format_shape, format_table
 from oarlock.cli.layers import error_line, recipe_lines
 from oarlock.cli.meshes import collective_lines, mesh_line, prediction_lines, sharding_lines
+from oarlock.inspection.schedule import schedule_lines
 from oarlock.inspection.subject import Subject, Summary
 from oarlock.inspection.terminal import Row, Span, printable
 from oarlock_compiler.fallback.wording import describe_fallbacks
@@ -83,6 +84,7 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
         topics["arena"] = [f"{format_bytes(summary['arena_bytes'])} at the example sizes"]
     if known("mesh"):
         topics["mesh"] = [mesh_line(summary)]
+        topics["pipeline"] = schedule_lines(summary["pipeline"]) if known("pipeline") else []
         topics["shardings"] = _shardings(summary["shardings"])
         topics["collectives"] = collective_lines(summary["collectives"])
     if known("prediction"):

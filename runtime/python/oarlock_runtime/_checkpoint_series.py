@@ -97,8 +97,10 @@ class NewCheckpoint:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         self._cleanup.close()
+        # Rank 0 removes the draft when it fails, and then it has the better explanation.
+        return isinstance(error, Error) and self._ranks.own > 0 and not os.path.isdir(self._draft)
 
     def add_shard(
         self, boxes: Sequence[tuple[Entry, Box]], read: Callable[[str, Box], NDArray[Any]]
@@ -157,6 +159,7 @@ def add_checkpoint(
     position: int,
 ) -> Path:
     """One process writes all. `shards` lists the boxes of each."""
+    path = None
     with NewCheckpoint(folder, Ranks()) as checkpoint:
         for boxes in shards:
             checkpoint.add_shard(boxes, read)

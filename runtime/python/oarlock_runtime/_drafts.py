@@ -36,7 +36,8 @@ def draft_in(parent: Path) -> Iterator[Path]:
             _try_to_lock(descriptor)
             yield draft
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            discard(draft)
 
 
 def write_file(path: Path, data: bytes) -> None:
@@ -54,9 +55,12 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Nobody sees it half removed."""
+    """Nobody sees it half removed, or adds to it meanwhile, if it can be renamed."""
     hidden = _unused_name(folder.parent)
-    os.rename(folder, hidden)
+    try:
+        os.rename(folder, hidden)
+    except OSError:
+        shutil.rmtree(folder)
     shutil.rmtree(hidden, ignore_errors=True)
 
 
