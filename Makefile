@@ -29,7 +29,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	bench-convergence gpu-bundle
+	bench-training bench-convergence gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -110,6 +110,10 @@ bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists th
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/int8.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/tensor_parallel.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
+	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py)
+
+bench-training: setup ## Time training steps against PyTorch, and measure their memory
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py $(ARGS)
 
 bench-attention: setup ## Time masked attention against SDPA and FlexAttention
 	$(BIN)/python benchmarks/attention.py $(ARGS)

@@ -36,6 +36,12 @@ from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.kernels.outline_custom import OutlineCustom
+from oarlock_compiler.passes.pipelining.check_stages import CheckStages
+from oarlock_compiler.passes.pipelining.join_micro_batches import JoinMicroBatches
+from oarlock_compiler.passes.pipelining.place_stages import PlaceStages
+from oarlock_compiler.passes.pipelining.schedule_pipeline import SchedulePipeline
+from oarlock_compiler.passes.pipelining.split_batch import SplitBatch
+from oarlock_compiler.passes.pipelining.split_stages import SplitStages
 from oarlock_compiler.passes.plan.insert_copies import InsertCopies
 from oarlock_compiler.passes.plan.insert_transfers import InsertTransfers
 from oarlock_compiler.passes.plan.order_steps import OrderSteps
@@ -87,13 +93,7 @@ def passes_by_stage(
         DeriveStep(),
         *_attention_passes(recipe),
     )
-    splitting = (
-        PropagateShardings(),
-        ApplyOptimizer(),
-        Partition(),
-        Regather(),
-        MergeCollectives(),
-    )
+    splitting = (PropagateShardings(), ApplyOptimizer(), Partition(), Regather())
     shared: dict[str, Sequence[Pass]] = {
         "import": [],
         "graph": [
@@ -104,15 +104,20 @@ def passes_by_stage(
             RecognizeRotary(),
             RecognizeExperts(),
             FuseAttention(),
+            PlaceStages(target_name),
             ApplyStrategies(training=1),
             ApplyPlan(training=1),
-            SearchShardings(target_name, (*lowering, *splitting), training=1),
+            SearchShardings(target_name, (*lowering, *splitting, MergeCollectives()), training=1),
             *lowering,
             ApplyStrategies(),
             BindKernels(given=kernels, offered=offered),
             ApplyPlan(),
             SearchShardings(target_name),
+            SplitBatch(),
             *splitting,
+            JoinMicroBatches(),
+            SplitStages(),
+            MergeCollectives(),
             ResolveCalls(given=kernels, offered=offered),
             PredictCost(target_name),
         ],
@@ -138,8 +143,10 @@ def passes_by_stage(
             InsertCopies(),
             OrderSteps(),
             OverlapCollectives(),
+            SchedulePipeline(target_name),
             WriteInPlace(int(backend.overwrites_operands), int(host.overwrites_operands)),
             PlanMemory(backend.chip().alignment),
+            CheckStages(),
         ],
     }
     own = backend.stages()

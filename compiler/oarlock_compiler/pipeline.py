@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from oarlock_compiler import generation, inspection, summary, training
+from oarlock_compiler import generation, inspection, pipeline_layout, summary, training
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
@@ -19,6 +19,7 @@ from oarlock_compiler.fallback.wording import report_fallbacks
 from oarlock_compiler.inspection.recorder import Recorder
 from oarlock_compiler.pass_order import passes_by_stage, stages_of
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.plan_builder import build_plan, kernel_symbols
 from oarlock_compiler.recipes import DEFAULT_PRECISION, Recipe, check_precision
 from oarlock_compiler.stored_weights import prepare_weights
@@ -94,6 +95,9 @@ def compile_program(
     weights = prepare_weights(program)
     names = [weight.name for weight in weights]
     plan, recipe = build_binding(program, build_plan(program, target, binary, names), names)
+    if pipelining := Pipelining.of(program):
+        plan = pipeline_layout.with_common_names(plan)
+        sections[pipeline_layout.SECTION] = pipeline_layout.encode_positions(program, pipelining)
     sections["summary"] = json.dumps(summary.summarize(program)).encode()
     if run.recorder:
         sections[inspection.SECTION] = run.recorder.finish(program)

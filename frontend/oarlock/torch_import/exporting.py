@@ -149,7 +149,7 @@ def _explain(error: Exception) -> str:
     own = _model_frames(traceback.extract_tb(error.__traceback__))
     where = f" at {os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else ""
     if isinstance(error, _DATA_DEPENDENT):
-        cause = "its control flow or a size depends on the data; use torch.where"
+        cause = "its control flow or a size depends on the data; use torch.where or torch.cond"
     else:
         text = str(error).replace('For more information, run with TORCH_LOGS="+dynamic".', "")
         lines = text.strip().split("\n\n")[0].splitlines()[:_MAX_CAUSE_LINES]

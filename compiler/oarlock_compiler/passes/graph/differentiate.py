@@ -24,6 +24,6 @@ class Differentiate(Pass):
     def run(self, program: Program) -> None:
         if has_derivative(program.main()):
             program.set(DIFFERENTIATED, True)
-        if differentiate(program.main()):
+        if differentiate(program.main(), lambda: clean_up(program)):
             clean_up(program)
             rewrite(program, *SIMPLIFICATIONS, *COTANGENT_PATTERNS)

@@ -36,7 +36,7 @@ def in_smaller_blocks(op: ir.Operation, found: Signature, assignment: Assignment
     sides = [
         (side, name) for side, name in enumerate(("lhs_block", "rhs_block")) if attribute(op, name)
     ]
-    first = 2 if op.name == "oar.scaled_matmul" else 1
+    first = 2 if op.name in ("oar.scaled_matmul", "oar.quantize_randomly") else 1
     for position, (side, name) in enumerate(sides or [(0, "block")], first):
         changed[name], ratios = finer(attribute(op, name), found.tensors[position])
         repeats = Blocking(block_counts(tensors.shape(operands[side]), changed[name]), ratios)

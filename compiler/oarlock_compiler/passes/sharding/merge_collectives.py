@@ -11,18 +11,20 @@ from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_compiler.passes.sharding.shares import narrow
 from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, sizes, tensors
-from oarlock_dialects.ops.collectives import COLLECTIVES
+from oarlock_dialects.ops.collectives import COLLECTIVES, RECV, SEND
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import Kind, kind_of
+
+_MERGEABLE = COLLECTIVES - {SEND, RECV}
 
 
 @dataclass(frozen=True)
 class MergeCollectives(Pass):
     """Makes one collective of several of a kind, if each is ready before any of them is needed.
 
-    That costs a copy, so only small ones are merged, and the keys and values of a ring. In training,
-    gradients are merged into buckets, each of which can travel while the next is computed.
+    That costs a copy, so only small ones are merged, and the keys and values of a ring. In
+    training, gradients are merged into buckets, each of which can travel while the next is computed.
     """
 
     name = "merge-collectives"
@@ -53,7 +55,7 @@ class MergeCollectives(Pass):
                     batch.waiting.append(op)
                 else:
                     latest = {key: other for key, other in latest.items() if other is not batch}
-            if op.name in COLLECTIVES and self._is_worth_merging(op, ranges, trains):
+            if op.name in _MERGEABLE and self._is_worth_merging(op, ranges, trains):
                 key = (op.name, tensors.dtype(op.result), *operations.attributes_of(op).items())
                 if key not in latest:
                     batches.append(latest.setdefault(key, _Batch()))

@@ -7,7 +7,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
-from oarlock_compiler.passes.remarks import explain
+from oarlock_compiler.passes.remarks import explain, remark
 from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_compiler.passes.sharding import assignments, resharding, split_state
 from oarlock_compiler.passes.sharding.causes import Causes
@@ -19,17 +19,19 @@ from oarlock_compiler.passes.sharding.provenance import is_trained
 from oarlock_compiler.passes.sharding.supply import Supply, build
 from oarlock_dialects import layouts, operations, ops, tensors
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.mesh import Axes
 from oarlock_dialects.operations import producer
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import Program, finish_function
-from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Kind, kind_of
 from oarlock_dialects.shardings import Sharding
 from oarlock_dialects.signatures import Signature
 
 # On a module whose functions are one device's.
 PARTITIONED = "oar.partitioned"
+_UNALIGNED = (
+    "a dynamic size may put the end of a share inside a block, so the devices gather magnitudes and "
+    "scale each term alone, which is slow; compile for fixed sizes"
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,8 @@ class Partition(Pass):
 
     Each op is split in the way that moves the fewest bytes, but a weight stays where it is. A value
     is resharded only when a user needs that, from the nearest sharding that it has by then, and
-    behind any views. Masks and positions are computed again instead. Inputs, outputs and buffers stay
-    whole; weights, trained state and caches become shares.
+    behind any views. Masks and positions are computed again instead. Inputs, outputs and buffers
+    stay whole; weights, trained state and caches become shares.
     """
 
     name = "partition"
@@ -51,7 +53,7 @@ class Partition(Pass):
             raise CompileError("the module is partitioned already")
         causes = Causes(program.main())
         for function in program.entry_points():
-            partitioner = _Partitioner(function, program.mesh(), program.ranges())
+            partitioner = _Partitioner(function, program)
             partitioner.run()
             split_state.record(program, partitioner.split_states)
         route_rows(program)
@@ -61,9 +63,10 @@ class Partition(Pass):
 
 
 class _Partitioner:
-    def __init__(self, function: ir.Operation, mesh: Axes, ranges: Ranges) -> None:
-        self._function, self._mesh = function, mesh
-        self._supply = Supply(function, mesh, ranges)
+    def __init__(self, function: ir.Operation, program: Program) -> None:
+        self._function, self._program, self._mesh = function, program, program.mesh()
+        self._supply = Supply(function, self._mesh, program.ranges())
+        self._has_remarked = False
         self.split_states: dict[str, dict[str, Any]] = {}
         self._global_ops = operations.ops_in(operations.body(function))
         # For each op that was rewritten, the global ops that now stand before it.
@@ -184,12 +187,11 @@ class _Partitioner:
         return min(options, key=cost) if options[1:] else options[0]
 
     def _rewrite(self, op: ir.Operation, found: Signature, assignment: Assignment) -> None:
-        decompose = RULES[op.name].decompose
-        new = (
-            in_smaller_blocks(op, found, assignment)
-            if cut_blocks(found, assignment)
-            else decompose and decompose(op)
-        )
+        decompose, cut = RULES[op.name].decompose, cut_blocks(found, assignment)
+        if not self._has_remarked and any(not isinstance(each.factor.size, int) for each in cut):
+            remark(self._program, Partition.name, op, _UNALIGNED)
+            self._has_remarked = True
+        new = in_smaller_blocks(op, found, assignment) if cut else decompose and decompose(op)
         assert new is not None
         added = _ops_between(new, set(op.operands))
         if op.result in self._supply.homes:

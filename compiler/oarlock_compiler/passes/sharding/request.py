@@ -88,7 +88,8 @@ class ShardingRequest:
         elif not self.plan and not _has_annotations(target):
             target.set(STRATEGIES, {axis.name: [AUTO] for axis in self.mesh})
         if self.pipelining:
-            target.set(STRATEGIES, {**target.get(STRATEGIES, {}), self.pipelining.axis: [PIPELINE]})
+            chosen = {axis: list(names) for axis, names in target.get(STRATEGIES, {}).items()}
+            target.set(STRATEGIES, chosen | {self.pipelining.axis: [PIPELINE]})
             self.pipelining.record(target)
 
 

@@ -18,7 +18,7 @@ from oarlock_dialects.sizes import Size
 
 # What starting a collective costs, as bytes.
 _LATENCY_BYTES = 4096
-# Micro-batches run in turn. They can add to a total, but anything else makes them wait for the last.
+# Micro-batches run in turn. They can add to a total, but all else makes them wait for the last.
 _ACROSS_MICRO_BATCHES = 1e15
 
 

@@ -19,6 +19,7 @@ from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.propagate import Graph, PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import AUTO, STRATEGIES
+from oarlock_compiler.pipelining import Pipelining
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -54,6 +55,9 @@ class SearchShardings(PlanningPass):
             strategies={axis: "+".join(names) for axis, names in kept.items() if names},
         )
         limit = Goal.of(program).memory_limit
+        if limit is not None and (pipelining := Pipelining.of(program)):
+            # The search sees all of the stages as one. `check-stages` has the last word.
+            limit *= pipelining.positions(program)
         plan = search.fastest(base) if limit is None else search.within(limit, base)
         apply_plan(program, plan)
         plan.record(program)
