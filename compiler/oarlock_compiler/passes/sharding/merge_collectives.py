@@ -24,7 +24,7 @@ class MergeCollectives(Pass):
     """Makes one collective of several of a kind, if each is ready before any of them is needed.
 
     That costs a copy, so only small ones are merged, and the keys and values of a ring. In
-    training, gradients are merged into buckets, each of which can travel while the next is computed.
+    training, gradients are merged into buckets, each of which travels while the next is computed.
     """
 
     name = "merge-collectives"

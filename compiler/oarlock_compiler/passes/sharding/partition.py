@@ -29,8 +29,8 @@ from oarlock_dialects.signatures import Signature
 # On a module whose functions are one device's.
 PARTITIONED = "oar.partitioned"
 _UNALIGNED = (
-    "a dynamic size may put the end of a share inside a block, so the devices gather magnitudes and "
-    "scale each term alone, which is slow; compile for fixed sizes"
+    "a dynamic size may put the end of a share inside a block, so the devices gather magnitudes "
+    "and scale each term alone, which is slow; compile for fixed sizes"
 )
 
 
