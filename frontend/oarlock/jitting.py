@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import types
 import warnings
@@ -81,7 +82,7 @@ class _Call:
         self.is_differentiated = False
         self.key = self._key(args), self._key(kwargs) if kwargs else None
 
-    def _key(self, item: Any) -> Hashable:
+    def _key(self, item: Any) -> Any:
         if isinstance(item, Tensor):
             self.arrays.append(item)
             held = item._read()
@@ -123,6 +124,12 @@ class Jitted:
 
     def __repr__(self) -> str:
         return f"jit({self._function!r})"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self._function, self._target, self._recipe)
 
     def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

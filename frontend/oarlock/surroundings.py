@@ -5,11 +5,11 @@ from __future__ import annotations
 import dis
 import functools
 import operator
-import os
+import sys
 import sysconfig
 import types
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +19,7 @@ import xxhash
 from oarlock.tensor import Tensor
 from oarlock_dialects.dtypes import Array
 
-_LIBRARIES = (
-    os.path.dirname(__file__) + os.sep,
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    "<frozen",
-)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _SCALARS = (bool, int, float, complex, str, bytes, np.generic)
 # Of a longer container, only the identity and the length are watched.
 _MOST_ITEMS = 1024
@@ -47,11 +43,11 @@ class _Place:
 
 
 def digest(data: Array) -> bytes:
-    return xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+    return xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
 
 
 def data_of(item: Tensor | Array) -> Array:
-    return item._read().data if isinstance(item, Tensor) else item  # type: ignore[no-any-return]
+    return item._read().data if isinstance(item, Tensor) else item
 
 
 class Surroundings:
@@ -59,6 +55,8 @@ class Surroundings:
 
     def __init__(self, roots: Sequence[object]) -> None:
         self._attributes = {"__call__", "__wrapped__"}
+        # The function's own package is the user's code, wherever it is installed.
+        self._package = _package_of(getattr(roots[0], "__module__", None))
         count = 0
         # A function that is found late may name an attribute of an object that was found early.
         while count != len(self._attributes):
@@ -183,7 +181,7 @@ class Surroundings:
             yield from ((x, operator.attrgetter(x)) for x in ("func", "args", "keywords"))
         elif isinstance(value, property):
             yield name, operator.attrgetter("fget")
-        elif not (isinstance(value, types.ModuleType) and _is_library(value)):
+        elif not (isinstance(value, types.ModuleType) and self._is_library(vars(value))):
             own = getattr(value, "__dict__", {})
             for key in sorted(self._attributes.intersection(own)):
                 yield f"{name}.{key}".lstrip("."), _attribute(key)
@@ -191,14 +189,23 @@ class Surroundings:
                 for key in sorted(self._attributes.intersection(vars(kind)).difference(own)):
                     if isinstance(vars(kind)[key], types.MemberDescriptorType):
                         yield f"{name}.{key}".lstrip("."), operator.attrgetter(key)
-                    elif isinstance(vars(kind)[key], _CLASS_MEMBERS) and kind is not Tensor:
+                    elif not self._is_library(
+                        getattr(sys.modules.get(kind.__module__), "__dict__", {})
+                    ):
                         yield key, _entry(vars(kind), key)
+
+    def _is_library(self, module: Mapping[str, Any]) -> bool:
+        """It takes a module's globals."""
+        package, path = _package_of(module.get("__name__")), module.get("__file__") or ""
+        if package == self._package != __package__:
+            return False
+        return package in (__package__, *sys.builtin_module_names) or path.startswith(_LIBRARIES)
 
     def _variables(
         self, function: types.FunctionType
     ) -> Iterator[tuple[str, Callable[[Any], Any]]]:
         code = function.__code__
-        is_own = not code.co_filename.startswith(_LIBRARIES)
+        is_own = not self._is_library(function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             # A library's function matters only as a wrapper of the user's.
             if is_own or _holds_callable(cell):
@@ -210,18 +217,6 @@ class Surroundings:
             for name in ("__defaults__", "__kwdefaults__"):
                 if getattr(function, name):
                     yield function.__name__, operator.attrgetter(name)
-
-
-_CLASS_MEMBERS = (
-    types.FunctionType,
-    property,
-    staticmethod,
-    classmethod,
-    Tensor,
-    np.ndarray,
-    int,
-    float,
-)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -236,9 +231,8 @@ def _names(code: types.CodeType) -> tuple[Sequence[str], frozenset[str]]:
     return sorted(variables), frozenset(attributes)
 
 
-def _is_library(module: types.ModuleType) -> bool:
-    path = vars(module).get("__file__")
-    return module.__name__ != "__main__" and (path is None or path.startswith(_LIBRARIES))
+def _package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
 
 
 def _holds_callable(cell: types.CellType) -> bool:

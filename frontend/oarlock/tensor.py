@@ -79,15 +79,20 @@ def apply_all(
     for item in args[:tensor_count]:
         if not isinstance(item, _DATA):
             recording.refuse(name, f"expected a tensor, but got a {item.__class__.__name__}")
-    if recording.is_active():
-        with recording.operation(name):
-            built = build(*map(_unwrap_number if numbers_as_data else unwrap, args))
-        results = built if isinstance(built, list | tuple) else [built]
-    else:
-        try:
-            results = eager.call(name, build, _plain(args, _held), numbers_as_data)
-        except CompileError as error:
-            raise recording.refusal(name, error) from None
+    try:
+        if recording.is_active():
+            with recording.operation(name):
+                built = build(*map(_unwrap_number if numbers_as_data else unwrap, args))
+            results = built if isinstance(built, list | tuple) else [built]
+        else:
+            try:
+                results = eager.call(name, build, _plain(args, _held), numbers_as_data)
+            except CompileError as error:
+                raise recording.refusal(name, error) from None
+    except (TypeError, AttributeError) as error:
+        # The builders trust the types of their settings, which the importer has from a schema.
+        problem = "a setting has the wrong type; sizes and axes are integers, not floats or tensors"
+        raise recording.refusal(name, problem) from error
     return [None if result is None else Tensor(result) for result in results]
 
 
@@ -95,11 +100,10 @@ def apply(
     name: str, build: Builder, *args: Any, tensor_count: int = 1, numbers_as_data: bool = False
 ) -> Tensor:
     """As `apply_all`, for a builder of one result."""
-    result: Tensor
-    (result,) = apply_all(
+    results: list[Tensor] = apply_all(
         name, build, *args, tensor_count=tensor_count, numbers_as_data=numbers_as_data
     )
-    return result
+    return results[0]
 
 
 def _binary(name: str, build: arithmetic.Binary) -> tuple[Callable[[Any, TensorLike], Tensor], ...]:
@@ -145,6 +149,10 @@ def _spread(name: str, build: Builder) -> Callable[..., Tensor]:
 def listed(items: Sequence[Any]) -> Any:
     """What a function got either one by one, or as one sequence."""
     return items[0] if len(items) == 1 and isinstance(items[0], Sequence | None) else items
+
+
+def _index_array(items: Sequence[Any]) -> Array:
+    return np.array(items, None if items else np.int64)
 
 
 def identity(value: ir.Value) -> ir.Value:
@@ -271,7 +279,7 @@ class Tensor(conversions.Convertible):
 
     def _subscript(self, key: Any) -> Subscript:
         items = key if isinstance(key, tuple) else (key,)
-        arrays = [np.array(item) if isinstance(item, list | tuple) else item for item in items]
+        arrays = [_index_array(item) if isinstance(item, list | tuple) else item for item in items]
         with recording.operation("index"):
             return Subscript.parse(_plain(arrays, identity), self.ndim)
 

@@ -100,7 +100,7 @@ class Varying:
         self._calculation, self._slot = calculation, slot
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._calculation.values[self._slot])
 
     def _as_input(self) -> ir.Value | None:

@@ -104,6 +104,9 @@ def test_numbers_promote_and_round_as_when_compiled(dtype):
         lambda x: x.sum(2),
         lambda x: x[x > 0],
         lambda x: x[5],
+        lambda x: ok.zeros(x.sum()),
+        lambda x: x.sum(1.5),
+        lambda x: ok.randint(0, 300, 2, np.uint8),
         lambda x: x + {},
         lambda x: ok.softmax([1.0]),
         lambda x: x.T.reshape(-1).__iadd__(1),
@@ -199,6 +202,15 @@ def test_an_eager_pull_back_serves_later_and_in_a_trace():
     x += 1
     assert_same(np.asarray(pull_back(seed)[0]), expected)
     assert_same(np.asarray(ok.jit(pull_back)(seed)[0]), expected)
+
+
+def test_the_gradient_passes_straight_through_a_quantizer():
+    def rounded(x):
+        return ok.dequantize(*ok.quantize(x, "mxfp8"), recipe="mxfp8")
+
+    x = normal(2, 32).astype(np.float32)
+    slope = ok.grad(lambda x: (rounded(x) ** 2).sum())(x)
+    assert_same(np.asarray(slope), 2 * rounded(x), exact=True)
 
 
 def test_nothing_outlives_its_use():

@@ -140,8 +140,12 @@ class Model:
         return x @ self.layers[0]["weight"].T + self.bias
 
     @ok.jit
-    def __call__(self, x):
+    def scaled(self, x):
         return self.hidden(x) * GAIN
+
+    @ok.jit
+    def __call__(self, x):
+        return self.scaled(x)
 
 
 def test_what_it_captures_may_change(compiled, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import oarlock
 from oarlock.torch_import.dynamo import programs
@@ -162,6 +163,18 @@ def test_training_across_a_graph_break_with_a_backward_of_its_own():
 
 
 @slow
+def test_training_under_checkpointing_and_through_complex_numbers():
+    class Model(Block):
+        def forward(self, x):
+            # Its mask is drawn, and keeps everything.
+            inner = lambda y: F.dropout(Block.forward(self, y), 1e-12)  # noqa: E731
+            y = F.logsigmoid(checkpoint(inner, x, use_reentrant=False))
+            return torch.fft.irfft(torch.fft.rfft(y) * (1 + 2j))
+
+    train_both(Model(), torch.randn(1, 2, 3, 8))
+
+
+@slow
 def test_dropout_is_fresh_repeatable_and_the_same_in_both_graphs():
     function, x = on_oarlock(nn.Dropout(0.25)), torch.ones(200, 100, requires_grad=True)
     torch.manual_seed(1)
@@ -199,6 +212,7 @@ def test_narrow_floats_and_autocast():
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:Oarlock compiles a graph anew")
 @pytest.mark.parametrize("family", ["Llama", "GPT2", "Bert"])
 def test_tiny_transformers(family, compiled):
     import transformers

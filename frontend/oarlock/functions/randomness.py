@@ -24,7 +24,9 @@ from oarlock_dialects.sizes import Size
 
 _GAINS = {
     **dict.fromkeys(("linear", "conv1d", "conv2d", "conv3d", "sigmoid"), 1.0),
-    "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75,
+    "tanh": 5 / 3,
+    "relu": math.sqrt(2),
+    "selu": 0.75,
 }
 
 
@@ -70,6 +72,13 @@ def randn_like(x: Data, /, dtype: DTypeLike | None = None) -> Tensor:
 def randint(low: int, high: int, size: Shape = (), dtype: DTypeLike | None = None) -> Tensor:
     """Uniform in [low, high), by default as int64."""
     kind = I64 if dtype is None else np.dtype(dtype)
+    least, most = dtypes.value_range(kind) if kind.kind in "iub" else dtypes.value_range(I64)
+    if not (
+        all(isinstance(x, int | np.integer) for x in (low, high))
+        and least <= low
+        and high - 1 <= most
+    ):
+        recording.refuse("randint", f"expected integers that suit {kind}, but got {low} and {high}")
     return _draw("randint", randomness.randint, low, high, as_shape(size), kind)
 
 

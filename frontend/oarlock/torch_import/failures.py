@@ -16,7 +16,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # By the shape of the path, because a saved program may come from another machine.
 _LIBRARY_FILE = re.compile(
     r"-packages[/\\](torch|sympy)[/\\]|oarlock[/\\](constraints|functions[/\\]\w+|torch_ops)\.py$"
-    r"|contextlib\.py$|^<(eval|string)"
+    r"|torch_import[/\\]differentiating\.py$|contextlib\.py$|^<(eval|string)"
 )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import warnings
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils.checkpoint import CheckpointPolicy
 
 from oarlock.api import public_errors
 from oarlock.torch_import.dynamo.boundary import Boundary, Numbers
@@ -18,9 +20,12 @@ from oarlock.torch_import.dynamo.programs import Compiled, compile_for_range, co
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error
 
-_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-# Where that op takes the forward one's result and log-sum-exp.
-_FLASH_RESULTS = (4, 5)
+aten = torch.ops.aten
+# The operands of backward ops that Oarlock's own have no use for, and that need not be kept.
+_UNUSED_OPERANDS = {
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (4, 5),
+    aten.log_sigmoid_backward.default: (2,),
+}
 
 
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
@@ -30,10 +35,18 @@ def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: A
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    for node in joint.graph.find_nodes(op="call_function", target=_FLASH_BACKWARD):
-        # Oarlock's gradient finds these again, so they need not be kept.
-        for position in _FLASH_RESULTS:
+    for node in joint.graph.nodes:
+        for position in _UNUSED_OPERANDS.get(node.target, ()):
             node.update_arg(position, None)
+        if node.target is aten._conj.default and isinstance(node.args[0], complex):
+            # The derivative of a product with a Python number passes that in a tensor's place.
+            node.target, node.args = aten.scalar_tensor.default, (node.args[0].conjugate(),)
+            node.kwargs = {"dtype": node.meta["val"].dtype}
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            # Under activation checkpointing it would be drawn again, from PyTorch's own state.
+            for drawn in (node, *(x for x in node.users if x.target is operator.getitem)):
+                if "recompute" in drawn.meta:
+                    drawn.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 

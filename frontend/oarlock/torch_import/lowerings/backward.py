@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import attention, gradients, pooling, reductions, scope
+from oarlock.functional import activations, arithmetic, attention, gradients, pooling, reductions, scope
 from oarlock.functional.convolution import PerAxis
 from oarlock.functional.promotion import Scalar
 from oarlock.torch_import.lowerings.table import lowers
@@ -63,6 +63,11 @@ def _attention(
     factors = [ops.variable(x, -1 - number) for number, x in enumerate((query, key, value))]
     result = attention.attention(factors[0], factors[1], factors[2], attn_mask, causal, scale, True)
     return [ops.gradient([result], [gradient], factor) for factor in factors]
+
+
+@lowers("log_sigmoid_backward")
+def _log_sigmoid(gradient: ir.Value, value: ir.Value, _buffer: ir.Value | None) -> ir.Value:
+    return arithmetic.mul(gradient, activations.sigmoid(arithmetic.neg(value)))
 
 
 def _pooling(count: int) -> None:
