@@ -64,6 +64,7 @@ _BINARY = {
     "and": (BOOL, I32),
     "or": (BOOL, U8),
     "xor": (BOOL, I64),
+    "threefry": (U64,),
     "shl": (I32, U8),
     "shr": (I8, I64, U32),
 }
