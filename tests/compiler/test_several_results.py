@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiled import assert_matches_interpreter, finish
+from compiled import assert_matches_interpreter, finish, program_of
 
 from oarlock_compiler.passes.kernels.decompose import Decompose
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
@@ -100,3 +100,14 @@ def test_values(target):
         for shapes in ([(3, rows, WIDTH)] * 3 + [(WIDTH, WIDTH)] for rows in (0, 1, 37))
     ]
     assert_matches_interpreter(build(CASES), calls, target)
+
+
+def test_on_tensor_cores_with_a_split_sum():
+    def layer(x, w):
+        argument = Term(ops.matmul(x, w, wide=True))
+        squares = (Term(x).wide() * Term(x).wide()).sum([0, 1])
+        return [argument.value, argument.apply("abs").cast(dtypes.BF16).value, squares.value]
+
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal(s).astype(dtypes.BF16) for s in ((72, 1024), (1024, 40))]
+    assert_matches_interpreter(program_of(layer, *inputs), [inputs], "simt")

@@ -130,12 +130,17 @@ def snapshot_stored_value(update: ir.Operation) -> None:
 
 def _make_room(launch: ir.Operation, results: Sequence[ir.Value]) -> None:
     """A merged kernel may run before its weights are named, or after its results are assigned."""
-    for op in map(operations.producer, launch.operands):
-        if op is not None and kind_of(op) == Kind.STORED and launch.is_before_in_block(op):
-            op.move_before(launch)
+    _name_before(launch)
     for user in (user for result in results[::-1] for user in operations.users(result)):
         if user.name == "oar.update" and user.is_before_in_block(launch):
             user.move_after(launch)
+
+
+def _name_before(user: ir.Operation) -> None:
+    for op in map(operations.producer, user.operands):
+        if op is not None and kind_of(op) == Kind.STORED and user.is_before_in_block(op):
+            op.move_before(user)
+            _name_before(op)
 
 
 def _in_order_of_use(cluster: Cluster) -> list[ir.Operation]:
