@@ -34,13 +34,6 @@ class Loop:
     def carries(self) -> list[ir.Operation]:
         return [value.owner.operation for value in parts_of(self.repeat)[0]]
 
-    def ops(self) -> list[ir.Operation]:
-        return [*self.carries, *(op for item in self.body for op in ops_of(item)), self.repeat]
-
-
-def ops_of(item: ir.Operation | Loop) -> list[ir.Operation]:
-    return item.ops() if isinstance(item, Loop) else [item]
-
 
 def has_control_flow(function: ir.Operation) -> bool:
     return any(op.name in CONTROL for op in operations.ops_in(operations.body(function)))

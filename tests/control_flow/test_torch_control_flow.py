@@ -44,7 +44,9 @@ def exported():
     torch.manual_seed(0)
     module, rows = Adaptive().eval(), torch.export.Dim("rows", min=2, max=64)
     args = (torch.randn(5, 32), torch.tensor(2))
-    return torch.export.export(module, args, dynamic_shapes=({0: rows}, None))
+    # PyTorch carries a Python number only where it needs no derivative.
+    with torch.no_grad():
+        return torch.export.export(module, args, dynamic_shapes=({0: rows}, None))
 
 
 def assert_like_pytorch(artifact, exported, tolerance):

@@ -27,6 +27,7 @@ NOT_IN_THE_GRAPH = {
     "extern",
     "axis",
     *("enter", "merge", "carry", "repeat", "leave", "copy", "commit"),
+    *("await", "running", "finish", "instance"),
     *(name.removeprefix("oar.") for name in COLLECTIVES),
 }
 NEEDED_RULES = {

@@ -13,7 +13,7 @@ from oarlock_dialects import operations, tensors
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops import control
 from oarlock_dialects.program import Program
-from oarlock_dialects.scopes import conditions_in, exclude_each_other, ops_of
+from oarlock_dialects.scopes import Loop, Scopes, conditions_in, exclude_each_other
 from oarlock_dialects.sizes import Size
 
 # A launch that waits may keep this many bytes more in memory than its results would take.
@@ -43,16 +43,14 @@ class _Schedule:
 
     def __init__(self, storage: Storage, example: Callable[[Size], int]) -> None:
         self._storage, self._example = storage, example
-        self._items = [ops_of(item) for item in storage.scopes.items()[:-1]]
+        self._items = [_gathered(item, storage.scopes) for item in storage.scopes.items()[:-1]]
         self._numbers = {op: number for number, item in enumerate(self._items) for op in item}
-        self._needs = [self._sources(item) - {number} for number, item in enumerate(self._items)]
+        self._needs = _needs(self._items, storage.scopes)
         # As the bits of an integer.
-        self._ancestors: list[int] = []
-        for needs in self._needs:
-            bits = 0
-            for source in needs:
-                bits |= self._ancestors[source] | 1 << source
-            self._ancestors.append(bits)
+        self._ancestors = [0] * len(self._items)
+        for number in _in_order(self._needs, {}):
+            for source in self._needs[number]:
+                self._ancestors[number] |= self._ancestors[source] | 1 << source
         self._checks = {self._numbers[op] for op in storage.ops if "checks" in op.attributes}
 
     def ops(self) -> list[ir.Operation]:
@@ -61,11 +59,6 @@ class _Schedule:
             for writer in _writers(op.operands[1]) if op.name == "oar.update" else ():
                 wishes[self._numbers[writer]] |= self._awaited(writer, op.operands[0])
         return [op for number in _in_order(self._needs, wishes) for op in self._items[number]]
-
-    def _sources(self, item: list[ir.Operation]) -> set[int]:
-        values = [value for op in item for value in op.operands]
-        values += [c.predicate for op in item for c in conditions_in(self._storage.scopes.of(op))]
-        return {self._numbers[op] for op in map(producer, values) if op is not None}
 
     def _awaited(self, writer: ir.Operation, target: ir.Value) -> set[int]:
         own, scope = self._numbers[writer], self._storage.scopes.of(writer)
@@ -82,6 +75,25 @@ class _Schedule:
     def _bytes(self, values: Iterable[ir.Value]) -> int:
         made = (value for value in map(control.behind_entrances, values) if not is_given(value))
         return sum(self._example(tensors.byte_count(value)) for value in made)
+
+
+def _gathered(item: ir.Operation | Loop, scopes: Scopes) -> list[ir.Operation]:
+    if not isinstance(item, Loop):
+        return [item]
+    body = [_gathered(inner, scopes) for inner in item.body]
+    order = _in_order(_needs(body, scopes), {})
+    return [*item.carries, *(op for number in order for op in body[number]), item.repeat]
+
+
+def _needs(items: list[list[ir.Operation]], scopes: Scopes) -> list[set[int]]:
+    """For each item, the others that give it an operand, or a predicate that it runs under."""
+    numbers = {value: n for n, item in enumerate(items) for op in item for value in op.results}
+    needs = []
+    for number, item in enumerate(items):
+        values = [value for op in item for value in op.operands]
+        values += [each.predicate for op in item for each in conditions_in(scopes.of(op))]
+        needs.append({numbers.get(value, number) for value in values} - {number})
+    return needs
 
 
 def _writers(value: ir.Value) -> Iterator[ir.Operation]:
