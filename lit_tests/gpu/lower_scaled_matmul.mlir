@@ -4,7 +4,7 @@
 // RUN: oarlock opt %t --lower-to-gpu | FileCheck %s --check-prefix=SIMT
 
 // SM90: oar.remarks = [{message = "widens E4M3 with E8M0 scales to bf16 in registers: the instructions for sm_90 lack that format"
-// SM90: oar.extern "wgmma_fp8_gemm<Factor::e4m3, 128, 256, 4, 1>"
+// SM90: oar.extern "wgmma_fp8_gemm<Factor::e4m3, Factor::e4m3, 128, 256, 4, 1, 0>"
 // SM90: oar.extern "scaled_mma_gemm<Codes<Factor::bf16, Factor::e4m3, Scale::e8m0, 32>,
 
 // SM120-NOT: oar.remarks

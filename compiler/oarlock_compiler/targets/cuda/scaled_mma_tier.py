@@ -7,6 +7,7 @@ import functools
 from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
+from oarlock_compiler.targets.cuda.instructions import has_column_scales, is_native
 from oarlock_compiler.targets.cuda.mma_tier import MOST_STAGES, fetcher, mma_tiles, new_frame
 from oarlock_compiler.targets.cuda.templates import FACTORS, Lambda
 from oarlock_compiler.targets.gpu.contraction import Contraction, Tier, Tiling
@@ -37,7 +38,8 @@ def _build(
         *(templates.scale_reader(contraction, tiling, factor) for factor in factors),
     ]
     with frame.building():
-        types = [_codes(factor, dtype) for factor in factors]
+        by_column = has_column_scales(contraction)
+        types = [_codes(contraction.left, dtype), _codes(contraction.right, dtype, by_column)]
         templates.call_template("scaled_mma_gemm", types, tiling, [stages], lambdas=lambdas)
     return tiling.launches()
 
@@ -48,11 +50,13 @@ def _line_bytes(factor: Factor, terms: int) -> int:
     return codes + (max(terms // scales.terms, 4) if scales else 0)
 
 
-def _codes(factor: Factor, dtype: DType) -> str:
+def _codes(factor: Factor, dtype: DType, by_column: bool = False) -> str:
     scales = factor.scales
     scale, terms = (_SCALES[scales.access.dtype], scales.terms) if scales else ("none", 0)
     stored = FACTORS[factor.access.dtype]
-    return f"Codes<Factor::{FACTORS[dtype]}, Factor::{stored}, Scale::{scale}, {terms}>"
+    multiplied = stored if is_native(factor, dtype) else FACTORS[dtype]
+    more = ", true" * by_column
+    return f"Codes<Factor::{multiplied}, Factor::{stored}, Scale::{scale}, {terms}{more}>"
 
 
 def _code_fetcher(contraction: Contraction, frame: Frame, factor: Factor) -> Lambda:

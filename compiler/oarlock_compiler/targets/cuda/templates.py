@@ -16,7 +16,7 @@ from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes, lanes_type
 from oarlock_compiler.targets.loops.memory import Pointer, pointer_type
 from oarlock_dialects import operations
-from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F16, F32, I8, I32, DType
+from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F8E5M2, F16, F32, I8, I32, DType
 
 # As in device/tiles.cuh.
 LINE_BYTES, PANEL_LINES, SWIZZLE_PERIOD = 128, 64, 1024
@@ -24,7 +24,14 @@ PATCH_BYTES = 16 * LINE_BYTES
 FINISHED_LANES = 8
 NARROW_FACTORS = {BF16: "bf16", F16: "f16"}
 # The names of `Factor` in device/types.cuh.
-FACTORS = {**NARROW_FACTORS, F32: "tf32", F8E4M3FN: "e4m3", I8: "s8", F4E2M1FN: "e2m1"}
+FACTORS = {
+    **NARROW_FACTORS,
+    F32: "tf32",
+    F8E4M3FN: "e4m3",
+    F8E5M2: "e5m2",
+    I8: "s8",
+    F4E2M1FN: "e2m1",
+}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from oarlock_compiler.backend import LaunchShape
 from oarlock_compiler.targets.cuda import templates
 from oarlock_compiler.targets.cuda.architectures import Architecture
+from oarlock_compiler.targets.cuda.instructions import FP8, has_column_scales
 from oarlock_compiler.targets.cuda.templates import (
     LINE_BYTES,
     PATCH_BYTES,
@@ -27,13 +28,13 @@ from oarlock_compiler.targets.gpu.contraction import (
 from oarlock_compiler.targets.gpu.frame import Frame
 from oarlock_compiler.targets.gpu.tiling import Tile, Variant, choose_width
 from oarlock_compiler.targets.loops.lanes import Lanes
-from oarlock_dialects.dtypes import F8E4M3FN, F32
+from oarlock_dialects.dtypes import F32
 
 _WARPGROUP_THREADS, _WARPGROUP_ROWS = 128, 64
 _MOST_STAGES = 8
 _BARRIER_BYTES = 2 * _MOST_STAGES * 8
-# With FP8, a stage has a scale for each row, and so many for the columns.
-_COLUMN_SCALES = 2
+# With FP8, a stage has a scale for each row, and for each column or each of so many panels.
+_PANEL_SCALES = 2
 
 
 def wgmma_tier(contraction: Contraction, architecture: Architecture) -> Tier | None:
@@ -46,7 +47,9 @@ def wgmma_tier(contraction: Contraction, architecture: Architecture) -> Tier | N
     if len(views) < 2 or not contraction.ranges.at_most(1, contraction.shape.depth):
         return None
     depth = templates.step_terms(contraction.left.access.dtype)
-    width = choose_width(contraction.shape.columns, (256, 128, 64), contraction.ranges)
+    # The widest tile has no registers left for a scale of each column.
+    choices = (128, 64) if has_column_scales(contraction) else (256, 128, 64)
+    width = choose_width(contraction.shape.columns, choices, contraction.ranges)
     widths = dict.fromkeys((width, min(width, 128)))
     tiles = [*(Tile(128, columns, depth) for columns in widths), Tile(64, 64, depth)]
     return Tier(tiles, functools.partial(_build, architecture, views))
@@ -67,11 +70,11 @@ def _build(
         contraction.kernel, (1 + consumers) * _WARPGROUP_THREADS, suffix_of("wgmma", variant), maps
     )
     tiling = Tiling(contraction, variant, frame)
-    factors, is_fp8 = (
-        (contraction.left, contraction.right),
-        contraction.left.access.dtype == F8E4M3FN,
+    factors, by_column = (contraction.left, contraction.right), has_column_scales(contraction)
+    is_fp8 = contraction.left.access.dtype in FP8
+    scale_bytes = (
+        is_fp8 * (tile.rows + (tile.columns if by_column else _PANEL_SCALES)) * F32.itemsize
     )
-    scale_bytes = is_fp8 * (tile.rows + _COLUMN_SCALES) * F32.itemsize
     stage_bytes = (tile.rows + tile.columns) * LINE_BYTES + scale_bytes
     other_bytes = SWIZZLE_PERIOD + 4 * consumers * PATCH_BYTES + _BARRIER_BYTES
     stages = min(_MOST_STAGES, (architecture.shared_bytes - other_bytes) // stage_bytes)
@@ -84,12 +87,13 @@ def _build(
     call = functools.partial(
         templates.call_template, operands=frame.tensor_maps, more_of_place=coordinates
     )
-    types = templates.plain_types(contraction)
     with frame.building():
         if is_fp8:
             has_scales = int(any(factor.scales for factor in factors))
             readers = [templates.scale_reader(contraction, tiling, factor) for factor in factors]
-            call("wgmma_fp8_gemm", types[:1], tiling, [stages, has_scales], lambdas=readers)
+            types = [f"Factor::{templates.FACTORS[factor.access.dtype]}" for factor in factors]
+            settings = [stages, has_scales, int(by_column)]
+            call("wgmma_fp8_gemm", types, tiling, settings, lambdas=readers)
         else:
-            call("wgmma_gemm", types, tiling, [stages])
+            call("wgmma_gemm", templates.plain_types(contraction), tiling, [stages])
     return tiling.launches([size for view in views for size in view.scalars])

@@ -6,13 +6,14 @@ from mlir import ir
 
 from oarlock_compiler.backend import DevicePass, clean_up, find_constants
 from oarlock_compiler.targets.loops.memory import WIDEST_ACCESS
-from oarlock_dialects import operations, ops, tensors
+from oarlock_dialects import operations, ops, sizes, tensors
 from oarlock_dialects.dtypes import F4E2M1FN
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
 from oarlock_dialects.rules import Kind, kind_of
+from oarlock_dialects.sizes import Size
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class LayOutFactors(DevicePass):
     one, stays as it is. A left operand whose heads are merged is written that way by its producer.
 
     Codes of 4 bits go two to a byte, and each line of constant codes starts on 16 bytes. All that
-    read a table of codes read that one copy.
+    read a table of codes read that one copy. Tensor cores cannot transpose codes, so a sum along
+    their other axis, as in a gradient, gets a copy of its own.
     """
 
     name = "lay-out-factors"
@@ -54,41 +56,83 @@ def _lay_out_factors(function: ir.Operation, body: list[ir.Operation]) -> None:
 
 def _constant_codes(body: list[ir.Operation], constants: set[ir.Value]) -> dict[ir.Value, int]:
     """Each matrix of them, and the axis that should run along memory."""
-    found = {}
+    found: dict[ir.Value, int] = {}
+    tables = {}
     for op in body:
         if op.name == "oar.scaled_matmul" and op.operands[1] in constants:
             view = producer(op.operands[1], "oar.transpose")
-            found[view.operands[0] if view else op.operands[1]] = int(view is not None)
+            found.setdefault(view.operands[0] if view else op.operands[1], int(view is not None))
         elif op.name == "oar.gather" and op.operands[0] in constants:
             table = op.operands[0]
             if tensors.dtype(table) == F4E2M1FN and tensors.rank(table) == 2:
-                found.setdefault(table, 1)
-    return found
+                tables[table] = 1
+    return tables | found
 
 
 def _lay_out_codes(matrix: ir.Value, terms_axis: int) -> None:
-    dtype, origin = tensors.dtype(matrix), matrix.owner.operation
-    is_packed = dtype == F4E2M1FN
-    spare = -tensors.shape(matrix)[terms_axis] % (WIDEST_ACCESS // dtype.itemsize * (1 + is_packed))
-    if terms_axis == 1 and spare == 0 and not is_packed and kind_of(origin) != Kind.VIEW:
+    origin, is_packed = matrix.owner.operation, tensors.dtype(matrix) == F4E2M1FN
+    if terms_axis == 1 and _spare(matrix) == 0 and not is_packed and kind_of(origin) != Kind.VIEW:
         return
     uses = [(use.owner, use.operand_number) for use in matrix.uses]
     with ir.InsertionPoint.after(origin), origin.location:
-        lines = matrix if terms_axis else ops.transpose(matrix, [1, 0])
-        padded = ops.pad(lines, [0, 0], [0, spare]) if spare else lines
-        stored = ops.through_bytes(padded) if is_packed else ops.materialize(padded)
-        lines = ops.slice(stored, [0, 0], tensors.shape(lines)) if spare else stored
+        lines = _stored_lines(matrix if terms_axis else ops.transpose(matrix, [1, 0]))
         laid_out = lines if terms_axis else ops.transpose(lines, [1, 0])
     for user, position in uses:
         user.operands[position] = laid_out
+
+
+def _spare(lines: ir.Value) -> Size:
+    """The codes that each line lacks to end on 16 bytes."""
+    dtype, length = tensors.dtype(lines), tensors.shape(lines)[1]
+    unit = WIDEST_ACCESS // dtype.itemsize * (1 + (dtype == F4E2M1FN))
+    return sizes.ceil_div(length, unit) * unit - length
+
+
+def _stored_lines(lines: ir.Value) -> ir.Value:
+    spare, is_packed = _spare(lines), tensors.dtype(lines) == F4E2M1FN
+    padded = lines if spare == 0 else ops.pad(lines, [0, 0], [0, spare])
+    stored = ops.through_bytes(padded) if is_packed else ops.materialize(padded)
+    return stored if spare == 0 else ops.slice(stored, [0, 0], tensors.shape(lines))
+
+
+def _is_transposed(matrix: ir.Value) -> bool:
+    view = producer(matrix, "oar.transpose", "oar.slice")
+    if view is None or tensors.rank(matrix) != 2:
+        return False
+    return _is_transposed(view.operands[0]) != (view.name == "oar.transpose")
+
+
+def _along_terms(codes: ir.Value, terms_axis: int, is_constant: bool) -> ir.Value:
+    """The copy is made as soon as the codes are, so that they need not both wait in memory."""
+    view = producer(codes, "oar.transpose")
+    source = view.operands[0] if view else codes
+    origin = producer(source)
+    with ir.InsertionPoint.after(origin) if origin else ir.InsertionPoint.current:
+        # A kernel that both quantized and transposed would find its maxima in scattered reads.
+        stored = source if is_constant else _stored_behind_views(source)
+        matrix = ops.transpose(stored, [1, 0]) if bool(view) == bool(terms_axis) else stored
+        lines = _stored_lines(matrix)
+        return lines if terms_axis else ops.transpose(lines, [1, 0])
+
+
+def _stored_behind_views(codes: ir.Value) -> ir.Value:
+    op = producer(codes)
+    if op is not None and kind_of(op) == Kind.VIEW:
+        return operations.rebuild(op, [_stored_behind_views(op.operands[0])], tensors.shape(codes))
+    is_fused = kind_of(op) == Kind.ELEMENTWISE and len(operations.users(codes)) == 1
+    return ops.materialize(codes) if is_fused else codes
 
 
 def _lay_out_scaled(op: ir.Operation, constants: set[ir.Value]) -> None:
     scales = len(op.operands) - 1
     if "rhs_block" in op.attributes and op.operands[scales] in constants:
         _lay_out_constant(op, scales)
-    if tensors.dtype(op.operands[0]) == F4E2M1FN:
-        op.operands[0] = _packed_by_producer(op.operands[0])
+    for position, terms_axis in enumerate((1, 0)):
+        codes = op.operands[position]
+        if tensors.dtype(codes).itemsize == 1 and _is_transposed(codes) == bool(terms_axis):
+            op.operands[position] = _along_terms(codes, terms_axis, codes in constants)
+        elif tensors.dtype(codes) == F4E2M1FN:
+            op.operands[position] = _packed_by_producer(codes)
 
 
 def _packed_by_producer(codes: ir.Value) -> ir.Value:

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from oarlock_compiler.targets.gpu.contraction import Contraction
 from oarlock_compiler.targets.gpu.factors import Factor
-from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F8E8M0FNU, F16, F32, I8, I32, DType
+from oarlock_dialects.dtypes import (
+    BF16,
+    F4E2M1FN,
+    F8E4M3FN,
+    F8E5M2,
+    F8E8M0FNU,
+    F16,
+    F32,
+    I8,
+    I32,
+    DType,
+)
 
 _NAMES = {
-    F8E4M3FN: "E4M3", F4E2M1FN: "E2M1", F8E8M0FNU: "E8M0", I8: "INT8",
+    F8E4M3FN: "E4M3", F8E5M2: "E5M2", F4E2M1FN: "E2M1", F8E8M0FNU: "E8M0", I8: "INT8",
     BF16: "bf16", F16: "f16", F32: "f32", I32: "i32",
 }  # fmt: skip
 
@@ -15,7 +26,9 @@ _NAMES = {
 def describe_widening(contraction: Contraction, dtype: DType, reason: str) -> str | None:
     """None if the factors are multiplied as they are stored."""
     factors = (contraction.left, contraction.right)
-    widened = dict.fromkeys(_format(x) for x in factors if x.access.dtype != dtype)
+    # An instruction for FP8 takes either type.
+    kept = (F8E4M3FN, F8E5M2) if dtype == F8E4M3FN else (dtype,)
+    widened = dict.fromkeys(_format(x) for x in factors if x.access.dtype not in kept)
     if not contraction.product.is_scaled or not widened:
         return None
     target = "TF32" if contraction.product.is_tf32 else _name(dtype)

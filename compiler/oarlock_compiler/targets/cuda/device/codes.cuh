@@ -14,7 +14,10 @@ template <> struct Scaling<Scale::f32> {
 };
 
 // A factor that is multiplied as F. A line is one step of the sum, for one row or column.
-template <Factor F, Factor STORED_AS, Scale SCALED_BY, u32 TERMS_IN_A_BLOCK> struct Codes {
+// Unless `BY_COLUMN`, the columns of a warp share their f32 scale.
+template <Factor F, Factor STORED_AS, Scale SCALED_BY, u32 TERMS_IN_A_BLOCK, bool BY_COLUMN = false>
+struct Codes {
+  static constexpr bool HAS_COLUMN_SCALES = BY_COLUMN;
   static constexpr Factor MULTIPLIED = F, STORED = STORED_AS;
   static constexpr Scale SCALE = SCALED_BY;
   static constexpr u32 BLOCK = TERMS_IN_A_BLOCK, GROUPS = STEP_TERMS<F> / 32;
@@ -36,13 +39,15 @@ template <class C> OAR_DEVICE u32 code_offset(u32 line, u32 byte) {
 // an exact product then corrects the bias, for subnormals too.
 template <Factor F, Factor CODE> OAR_DEVICE u32 widen_halves(u32 codes) {
   constexpr u32 BOTH = 0x10001, SIGNS = 0x8000 * BOTH;
-  constexpr u32 EXPONENT = F == Factor::bf16 ? 8 : 5, CODE_EXPONENT = CODE == Factor::e4m3 ? 4 : 2;
+  constexpr u32 EXPONENT = F == Factor::bf16 ? 8 : 5;
+  constexpr u32 CODE_EXPONENT = CODE == Factor::e5m2 ? 5 : CODE == Factor::e4m3 ? 4 : 2;
   constexpr u32 CORRECTION = (1 << EXPONENT) - 1 - (1 << (CODE_EXPONENT - 1));
-  const u32 sizes = codes & (CODE == Factor::e4m3 ? 0x7f00 : 0x7000) * BOTH;
+  const u32 sizes = codes & (IS_FP8<CODE> ? 0x7f00 : 0x7000) * BOTH;
   u32 bits = (codes & SIGNS) | sizes >> (EXPONENT - CODE_EXPONENT);
-  if constexpr (CODE == Factor::e4m3) {
-    const u32 nans = (sizes + 0x100 * BOTH) & SIGNS;
-    bits |= nans - (nans >> 8);
+  if constexpr (IS_FP8<CODE> && EXPONENT != CODE_EXPONENT) {
+    // NaN and infinity need every bit of the wider exponent.
+    const u32 specials = (sizes + (CODE == Factor::e4m3 ? 0x100 : 0x400) * BOTH) & SIGNS;
+    bits |= specials - (specials >> 8);
   }
   return multiply_pairs<F>(bits, (CORRECTION << (15 - EXPONENT)) * BOTH);
 }
@@ -51,7 +56,7 @@ template <Factor F, Factor CODE> OAR_DEVICE u32 widen_halves(u32 codes) {
 template <Factor F, Factor CODE, int N> OAR_DEVICE u32 widen_pair(const u32 (&words)[N], u32 pair) {
   if constexpr (CODE == Factor::e2m1) {
     return widen_halves<F, CODE>(pick_bytes(words[0] << 4, words[0], 0x4000 + 0x1010 * pair));
-  } else if constexpr (CODE == Factor::e4m3) {
+  } else if constexpr (IS_FP8<CODE>) {
     return widen_halves<F, CODE>(pick_bytes(words[pair / 2], 0, pair % 2 ? 0x3020 : 0x1000));
   } else {
     // A byte in the last place of 2**23 is a float already.

@@ -189,7 +189,10 @@ template <bool TRANSPOSED> OAR_DEVICE void load_matrices(u32 (&words)[4], const 
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // Adds to a warp's 16x8 sums the products over 32 bytes of each row and column. sm_80 has no FP8.
-template <Factor F> OAR_DEVICE void mma(Sum<F> (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+// `G` is the right factor's type, and only the two FP8 types mix.
+template <Factor F, Factor G = F>
+OAR_DEVICE void mma(Sum<F> (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  static_assert(F == G || (IS_FP8<F> && IS_FP8<G>), "there is no such instruction");
   static_assert(F != Factor::e2m1, "4-bit factors need scales");
   if constexpr (F == Factor::bf16)
     OAR_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
@@ -197,6 +200,10 @@ template <Factor F> OAR_DEVICE void mma(Sum<F> (&sums)[4], const u32 (&a)[4], u3
     OAR_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   else if constexpr (F == Factor::tf32)
     OAR_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (F == Factor::e4m3 && G == Factor::e5m2)
+    OAR_MMA("m16n8k32.row.col.f32.e4m3.e5m2.f32", "+f");
+  else if constexpr (F == Factor::e5m2 && G == Factor::e4m3)
+    OAR_MMA("m16n8k32.row.col.f32.e5m2.e4m3.f32", "+f");
   else if constexpr (F == Factor::e4m3)
     OAR_MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
   else if constexpr (F == Factor::e5m2)

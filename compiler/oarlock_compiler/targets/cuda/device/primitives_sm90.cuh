@@ -98,26 +98,30 @@ template <int N> OAR_DEVICE void pin_registers(u32 (&factors)[N]) {
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((u32)accumulates), \
   "n"((int)(B == Major::mn))
 
-#define OAR_WGMMA(factor, count, form, kind, from, factors, adds, rest) \
-  if constexpr (N == count && F == Factor::factor) \
+#define OAR_WGMMA(left, right, count, form, kind, from, factors, adds, rest) \
+  if constexpr (N == count && F == Factor::left && G == Factor::right) \
     asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n" \
                  "wgmma.mma_async.sync.aligned." form " {" OAR_NAMES_##count "}, " factors \
                  ", adds" rest ";\n}" \
                  : OAR_SUMS_##count(kind, 0) : OAR_FROM_##from : "memory")
 
 #define OAR_WGMMA_OF_SHAPE(count, shape, from, factors, adds, transposes) \
-  OAR_WGMMA(bf16, count, shape "k16.f32.bf16.bf16", "+f", from, factors, adds, ", 1, 1" transposes); \
-  OAR_WGMMA(f16, count, shape "k16.f32.f16.f16", "+f", from, factors, adds, ", 1, 1" transposes); \
-  OAR_WGMMA(tf32, count, shape "k8.f32.tf32.tf32", "+f", from, factors, adds, ", 1, 1"); \
-  OAR_WGMMA(e4m3, count, shape "k32.f32.e4m3.e4m3", "+f", from, factors, adds, ", 1, 1"); \
-  OAR_WGMMA(e5m2, count, shape "k32.f32.e5m2.e5m2", "+f", from, factors, adds, ", 1, 1"); \
-  OAR_WGMMA(s8, count, shape "k32.s32.s8.s8", "+r", from, factors, adds, "")
+  OAR_WGMMA(bf16, bf16, count, shape "k16.f32.bf16.bf16", "+f", from, factors, adds, ", 1, 1" transposes); \
+  OAR_WGMMA(f16, f16, count, shape "k16.f32.f16.f16", "+f", from, factors, adds, ", 1, 1" transposes); \
+  OAR_WGMMA(tf32, tf32, count, shape "k8.f32.tf32.tf32", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e4m3, e4m3, count, shape "k32.f32.e4m3.e4m3", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e4m3, e5m2, count, shape "k32.f32.e4m3.e5m2", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e5m2, e4m3, count, shape "k32.f32.e5m2.e4m3", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(e5m2, e5m2, count, shape "k32.f32.e5m2.e5m2", "+f", from, factors, adds, ", 1, 1"); \
+  OAR_WGMMA(s8, s8, count, shape "k32.s32.s8.s8", "+r", from, factors, adds, "")
 // clang-format on
 
 // Starts a warpgroup's 64 x 2N products over 32 bytes of each row and column, from two descriptors
 // of shared memory. They are added to the sums, or replace them. FP8's sums keep about 14 bits.
-template <Factor F, Major A, Major B, int N>
+// `G` is as for `mma`.
+template <Factor F, Major A, Major B, Factor G = F, int N>
 OAR_DEVICE void wgmma(Sum<F> (&sums)[N], u64 a, u64 b, bool accumulates) {
+  static_assert(F == G || (IS_FP8<F> && IS_FP8<G>), "there is no such instruction");
   static_assert((N == 32 || N == 64 || N == 128) && F != Factor::e2m1, "there is no such one here");
   static_assert(FACTOR_BITS<F> == 16 || (A == Major::k && B == Major::k), "it cannot transpose");
   OAR_WGMMA_OF_SHAPE(32, "m64n64", SHARED, "%32, %33", "%34", ", %35, %36");
@@ -132,6 +136,7 @@ OAR_DEVICE void wgmma_from_registers(Sum<F> (&sums)[N], const u32 (&a)[4], u64 b
                                      bool accumulates = true) {
   static_assert((N == 32 || N == 64 || N == 128) && F != Factor::e2m1, "there is no such one here");
   static_assert(FACTOR_BITS<F> == 16 || B == Major::k, "it cannot transpose");
+  constexpr Factor G = F;
   OAR_WGMMA_OF_SHAPE(32, "m64n64", REGISTERS, "{%32, %33, %34, %35}, %36", "%37", ", %38");
   OAR_WGMMA_OF_SHAPE(64, "m64n128", REGISTERS, "{%64, %65, %66, %67}, %68", "%69", ", %70");
   OAR_WGMMA_OF_SHAPE(128, "m64n256", REGISTERS, "{%128, %129, %130, %131}, %132", "%133", ", %134");

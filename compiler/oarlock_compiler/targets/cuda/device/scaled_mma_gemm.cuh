@@ -19,14 +19,14 @@ OAR_DEVICE void fetch_codes(u8 *tile, Index batch, Index origin, Index step, Fet
 }
 
 // Adds one step to a warp's column of patches. Narrow scales go into the instruction or into the
-// widened codes. Wide ones multiply the step's sums, and the warp's columns share theirs.
+// widened codes. Wide ones multiply the step's sums.
 template <class Left, class Right, u32 PATCHES>
 OAR_DEVICE void multiply_codes(float (&sums)[PATCHES][4][4], const u8 *left, const u8 *right,
                                const u8 *left_scales, const u8 *right_scales, u32 row, u32 column) {
   constexpr Factor F = Left::MULTIPLIED;
   constexpr bool TAKES_SCALES = Left::HAS_NARROW_SCALES && Left::STORED == F;
-  constexpr bool PROMOTES = Left::SCALE == Scale::f32 || Right::SCALE == Scale::f32 ||
-                            (F == Factor::e4m3 && !TAKES_SCALES);
+  constexpr bool PROMOTES =
+      Left::SCALE == Scale::f32 || Right::SCALE == Scale::f32 || (IS_FP8<F> && !TAKES_SCALES);
   const u32 line = thread_index() % 32 / 4, part = thread_index() % 4;
 
   u32 b[4][8], b_scales[4][4];
@@ -36,7 +36,7 @@ OAR_DEVICE void multiply_codes(float (&sums)[PATCHES][4][4], const u8 *left, con
     if constexpr (TAKES_SCALES)
       load_scales<Right>(b_scales[block], right_scales, column + 8 * block + line);
   }
-  const float column_scale = wide_scale<Right>(right_scales, column);
+  const float column_scale = Right::HAS_COLUMN_SCALES ? 1 : wide_scale<Right>(right_scales, column);
 
   OAR_UNROLL
   for (u32 patch = 0; patch < PATCHES; ++patch) {
@@ -58,15 +58,19 @@ OAR_DEVICE void multiply_codes(float (&sums)[PATCHES][4][4], const u8 *left, con
           mma_with_scales<F>(sums[patch][block], a, b[block][low], b[block][high], a_scales[slice],
                              b_scales[block][slice]);
         else
-          mma<F>(PROMOTES ? partial[block] : sums[patch][block], a, b[block][low], b[block][high]);
+          mma<F, Right::MULTIPLIED>(PROMOTES ? partial[block] : sums[patch][block], a,
+                                    b[block][low], b[block][high]);
     }
     if constexpr (PROMOTES) {
       const float scales[2] = {wide_scale<Left>(left_scales, first) * column_scale,
                                wide_scale<Left>(left_scales, first + 8) * column_scale};
       OAR_UNROLL
-      for (u32 i = 0; i < 16; ++i)
-        sums[patch][i / 4][i % 4] =
-            fmaf(partial[i / 4][i % 4], scales[i / 2 % 2], sums[patch][i / 4][i % 4]);
+      for (u32 i = 0; i < 16; ++i) {
+        float scale = scales[i / 2 % 2];
+        if constexpr (Right::HAS_COLUMN_SCALES)
+          scale *= wide_scale<Right>(right_scales, column + i / 4 * 8 + 2 * part + i % 2);
+        sums[patch][i / 4][i % 4] = fmaf(partial[i / 4][i % 4], scale, sums[patch][i / 4][i % 4]);
+      }
     }
   }
 }

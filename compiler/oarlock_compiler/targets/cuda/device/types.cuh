@@ -18,6 +18,8 @@ constexpr u32 FACTOR_BITS = F == Factor::tf32   ? 32
                             : F == Factor::e2m1 ? 4
                                                 : 8;
 
+template <Factor F> constexpr bool IS_FP8 = F == Factor::e4m3 || F == Factor::e5m2;
+
 // The type of their sums.
 template <Factor F> struct Summed {
   typedef float Type;

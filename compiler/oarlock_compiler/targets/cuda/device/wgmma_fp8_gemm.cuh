@@ -7,21 +7,24 @@
 //
 //   locate(place, item)                     fills in a Place
 //   finish(sums, batch, split, row, column) takes eight adjacent sums
-//   read_scale(scale, batch, index, step)   gives that of a row, or of a column and its panel
+//   read_scale(scale, batch, index, step)   gives that of a row, or of a column
+//
+// Unless `BY_COLUMN`, the columns of a panel share their scale.
 
-template <Factor F, u32 ROWS, u32 COLUMNS, u32 STAGES, bool HAS_SCALES, class Index, class Locate,
-          class Finish, class LeftScale, class RightScale>
+template <Factor F, Factor G, u32 ROWS, u32 COLUMNS, u32 STAGES, bool HAS_SCALES, bool BY_COLUMN,
+          class Index, class Locate, class Finish, class LeftScale, class RightScale>
 OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const TensorMap *right_map,
                                Locate locate, Finish finish, LeftScale read_left_scale,
                                RightScale read_right_scale) {
   constexpr u32 WARPS = ROWS / PATCH_ROWS;
   constexpr u32 PANEL = COLUMNS < 128 ? COLUMNS : 128, PANELS = COLUMNS / PANEL;
   constexpr u32 LEFT_BYTES = ROWS * LINE_BYTES, STAGE_BYTES = (ROWS + COLUMNS) * LINE_BYTES;
-  // Those of the rows, and then of up to two panels.
-  constexpr u32 STAGE_SCALES = ROWS + 2;
+  // Those of the rows, and then of the columns or of up to two panels.
+  constexpr u32 STAGE_SCALES = ROWS + (BY_COLUMN ? COLUMNS : 2);
+  constexpr u32 COLUMN_TURNS = BY_COLUMN ? COLUMNS / 32 : 1;
   // Three warpgroups start with 168 registers each.
   constexpr bool TRADES_REGISTERS = ROWS == 128 && COLUMNS >= 128;
-  static_assert(ROWS % 64 == 0 && PANELS <= 2 && STAGES >= 2, "there is no such tile");
+  static_assert(ROWS % 64 == 0 && PANELS <= 2 - BY_COLUMN && STAGES >= 2, "there is no such tile");
   u8 *const tiles = first_tile(), *const staging = tiles + STAGES * STAGE_BYTES;
   u64 *const full = (u64 *)(staging + WARPS * PATCH_BYTES), *const empty = full + STAGES;
   float *const scales = (float *)(empty + STAGES);
@@ -43,18 +46,24 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
       locate((u8 *)&place, item);
       OAR_ROLLED
       for (u32 step = place.first_step; step < (u32)place.stop_step; ++step, ring.advance()) {
-        float of_rows[ROWS / 32], of_panel;
+        float of_rows[ROWS / 32], of_columns[COLUMN_TURNS];
         OAR_UNROLL
         for (u32 i = 0; i < ROWS / 32; ++i)
           read_left_scale((u8 *)&of_rows[i], place.batch, place.row + (32 * i + lane), step);
-        read_right_scale((u8 *)&of_panel, place.batch, place.column + lane % PANELS * PANEL, step);
+        OAR_UNROLL
+        for (u32 i = 0; i < COLUMN_TURNS; ++i)
+          read_right_scale((u8 *)&of_columns[i], place.batch,
+                           place.column + (BY_COLUMN ? 32 * i + lane : lane % PANELS * PANEL),
+                           step);
         mbarrier_wait(empty + ring.stage, ring.lap ^ 1);
         float *const own = scales + ring.stage * STAGE_SCALES + lane;
         OAR_UNROLL
         for (u32 i = 0; i < ROWS / 32; ++i)
           store(own + 32 * i, of_rows[i]);
-        if (lane < PANELS)
-          store(own + ROWS, of_panel);
+        OAR_UNROLL
+        for (u32 i = 0; i < COLUMN_TURNS; ++i)
+          if (BY_COLUMN || lane < PANELS)
+            store(own + ROWS + 32 * i, of_columns[i]);
         mbarrier_arrive(full + ring.stage);
       }
     }
@@ -79,13 +88,18 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
           wgmma_fence();
           OAR_UNROLL
           for (u32 slice = 0; slice < SLICES_IN_A_STEP; ++slice)
-            wgmma<F, Major::k, Major::k>(
+            wgmma<F, Major::k, Major::k, G>(
                 partial, later_slice<Major::k, ROWS>(left, slice),
                 later_slice<Major::k, PANEL>(right, panel * SLICES_IN_A_STEP + slice), slice > 0);
           wgmma_commit();
-          float scale[2] = {1, 1};
+          float scale[2] = {1, 1}, of_pairs[PANEL / 8][2];
+          if constexpr (BY_COLUMN) {
+            OAR_UNROLL
+            for (u32 i = 0; i < PANEL / 8; ++i)
+              load_vector(of_pairs[i], given + ROWS + 8 * i + lane % 4 * 2);
+          }
           if constexpr (HAS_SCALES) {
-            const float of_panel = load(given + ROWS + panel);
+            const float of_panel = BY_COLUMN ? 1 : load(given + ROWS + panel);
             scale[0] = load(given + row) * of_panel;
             scale[1] = load(given + row + 8) * of_panel;
           }
@@ -96,8 +110,10 @@ OAR_DEVICE void wgmma_fp8_gemm(Index items, const TensorMap *left_map, const Ten
             mbarrier_arrive(empty + ring.stage);
           float *const own = sums + panel * PANEL / 2;
           OAR_UNROLL
-          for (u32 i = 0; i < PANEL / 2; ++i)
-            own[i] = fmaf(partial[i], scale[i / 2 % 2], own[i]);
+          for (u32 i = 0; i < PANEL / 2; ++i) {
+            const float of_column = BY_COLUMN ? of_pairs[i / 4][i % 2] : 1;
+            own[i] = fmaf(partial[i], scale[i / 2 % 2] * of_column, own[i]);
+          }
           // Or the next panel's products could start first, in registers that there are not.
           pin_registers(sums);
         }

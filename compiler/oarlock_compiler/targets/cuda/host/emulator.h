@@ -56,7 +56,7 @@ void copy_async_wait(Running &, u32 pending);
 
 void load_matrices(Running &, u32 *words, const void *row, bool transposed);
 // Integer sums pass as the bits of floats, here and in wgmma.
-void mma(Running &, Factor, float *sums, const u32 *a, u32 b0, u32 b1);
+void mma(Running &, Factor left, Factor right, float *sums, const u32 *a, u32 b0, u32 b1);
 void mma_with_scales(Running &, Factor, float *sums, const u32 *a, u32 b0, u32 b1, u32 a_scales,
                      u32 b_scales);
 
@@ -67,7 +67,7 @@ void async_proxy_fence(Running &);
 void tma_load(Running &, void *shared, const TensorMap *, u64 *barrier, const i32 (&corner)[4]);
 
 struct WgmmaForm {
-  Factor factor;
+  Factor factor, right_factor;
   Major a, b;
   u32 columns;
 };

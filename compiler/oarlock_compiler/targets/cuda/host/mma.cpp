@@ -52,7 +52,7 @@ void scale_terms(Terms &terms, Words scales, Factor factor) {
                        : widen_code(scales >> term / 16 * 8 & 0x7f, Factor::e4m3);
 }
 
-void multiply(Warp &warp, Factor factor, bool has_scales) {
+void multiply(Warp &warp, Factor factor, Factor right, bool has_scales) {
   PackedTerms packed_a[2], packed_b;
   TileSums tile;
   for (u32 lane = 0; lane < 32; ++lane) {
@@ -68,7 +68,7 @@ void multiply(Warp &warp, Factor factor, bool has_scales) {
   Terms a_terms[2], b_terms;
   unpack(a_terms[0], packed_a[0], factor);
   unpack(a_terms[1], packed_a[1], factor);
-  unpack(b_terms, packed_b, factor);
+  unpack(b_terms, packed_b, right);
   if (has_scales) {
     Words upper, lower, columns;
     for (u32 line = 0; line < 8; ++line) {
@@ -87,13 +87,14 @@ void multiply(Warp &warp, Factor factor, bool has_scales) {
 
 } // namespace
 
-void mma(Running &state, Factor factor, float *sums, const u32 *a, u32 b0, u32 b1) {
+void mma(Running &state, Factor factor, Factor right, float *sums, const u32 *a, u32 b0, u32 b1) {
   Block &block = block_of(state);
   require_narrow_warps(block, "mma.sync");
   MmaOperands mine = {sums, a, {b0, b1}};
   static const char *const names[] = {"mma.sync.bf16", "mma.sync.f16",  "mma.sync.tf32",
                                       "mma.sync.e4m3", "mma.sync.e5m2", "mma.sync.s8"};
-  as_warp(block, names[(int)factor], &mine, [&](Warp &warp) { multiply(warp, factor, false); });
+  as_warp(block, names[(int)factor], &mine,
+          [&](Warp &warp) { multiply(warp, factor, right, false); });
 }
 
 void mma_with_scales(Running &state, Factor factor, float *sums, const u32 *a, u32 b0, u32 b1,
@@ -102,7 +103,7 @@ void mma_with_scales(Running &state, Factor factor, float *sums, const u32 *a, u
   require_narrow_warps(block, "mma.sync");
   MmaOperands mine = {sums, a, {b0, b1}, a_scales, b_scales};
   const char *name = factor == Factor::e4m3 ? "mma.sync.mxf8f6f4" : "mma.sync.mxf4nvf4";
-  as_warp(block, name, &mine, [&](Warp &warp) { multiply(warp, factor, true); });
+  as_warp(block, name, &mine, [&](Warp &warp) { multiply(warp, factor, factor, true); });
 }
 
 } // namespace emulator

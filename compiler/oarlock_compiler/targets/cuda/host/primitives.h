@@ -188,8 +188,9 @@ template <bool TRANSPOSED> OAR_DEVICE void load_matrices(u32 (&words)[4], const 
   emulator::load_matrices(emulator::running(), words, row, TRANSPOSED);
 }
 
-template <Factor F, class T> OAR_DEVICE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-  emulator::mma(emulator::running(), F, (float *)sums, a, b0, b1);
+template <Factor F, Factor G = F, class T>
+OAR_DEVICE void mma(T (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  emulator::mma(emulator::running(), F, G, (float *)sums, a, b0, b1);
 }
 
 // sm_120a
@@ -243,10 +244,10 @@ template <int PENDING> OAR_DEVICE void wgmma_wait() {
 template <int N> OAR_DEVICE void pin_registers(float (&)[N]) {}
 template <int N> OAR_DEVICE void pin_registers(u32 (&)[N]) {}
 
-template <Factor F, Major A, Major B, int N, class T>
+template <Factor F, Major A, Major B, Factor G = F, int N, class T>
 OAR_DEVICE void wgmma(T (&sums)[N], u64 a, u64 b, bool accumulates) {
   static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
-  static constexpr emulator::WgmmaForm form = {F, A, B, 2 * N};
+  static constexpr emulator::WgmmaForm form = {F, G, A, B, 2 * N};
   emulator::wgmma(emulator::running(), form, (float *)sums, a, b, accumulates);
 }
 
@@ -254,7 +255,7 @@ template <Factor F, Major B, int N, class T>
 OAR_DEVICE void wgmma_from_registers(T (&sums)[N], const u32 (&a)[4], u64 b,
                                      bool accumulates = true) {
   static_assert(N == 32 || N == 64 || N == 128, "there is no such instruction here");
-  static constexpr emulator::WgmmaForm form = {F, Major{}, B, 2 * N};
+  static constexpr emulator::WgmmaForm form = {F, F, Major{}, B, 2 * N};
   emulator::wgmma_from_registers(emulator::running(), form, (float *)sums, a, b, accumulates);
 }
 

@@ -186,7 +186,7 @@ void complete(Block &block, Warp &warp, const PendingWgmma &wgmma) {
   for (u32 half = 0; half < 2 && !wgmma.a_registers[0]; ++half)
     finish_reading(block, a, first_row_group(block) + half, form.factor, a_terms[half]);
   for (u32 group = 0; group < form.columns / 8; ++group) {
-    finish_reading(block, b, group, form.factor, b_terms);
+    finish_reading(block, b, group, form.right_factor, b_terms);
     add_products(sums.tiles[group], a_terms, b_terms, form.factor);
     if (form.factor == Factor::e4m3 || form.factor == Factor::e5m2)
       truncate_sums(sums.tiles[group]);
