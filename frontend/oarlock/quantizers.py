@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,8 +9,9 @@ import numpy as np
 from mlir import ir
 
 from oarlock import recording
+from oarlock.derivatives import stop_gradient
 from oarlock.functional import scope
-from oarlock.tensor import Tensor, unwrap
+from oarlock.tensor import Tensor, apply, apply_all
 from oarlock_compiler.recipes import SCHEMES
 from oarlock_dialects import dtypes, ops, sizes, tensors
 from oarlock_dialects.dtypes import F32, DType
@@ -30,9 +30,12 @@ def quantize(x: Any, recipe: str) -> tuple[Any, ...]:
     """`(codes, scales)` along the last axis, and for NVFP4 `(codes, scales, tensor_scale)`.
 
     A `-weights` name gives its recipe's format for weights, and any other that for activations.
-    Outside a traced function it takes a NumPy array, and gives NumPy arrays.
+    Outside a traced function, a NumPy array gives NumPy arrays.
     """
-    return _apply("quantize", functools.partial(_quantize, recipe), {"x": x})
+    results = _apply("quantize", _quantize, recipe, {"x": x})
+    if isinstance(x, Tensor) and not recording.is_active() and x._read().is_differentiated:
+        results[0]._read().quantized_from = x._read()
+    return results
 
 
 def dequantize(codes: Any, scales: Any, tensor_scale: Any = None, *, recipe: str) -> Any:
@@ -43,7 +46,11 @@ def dequantize(codes: Any, scales: Any, tensor_scale: Any = None, *, recipe: str
     operands = {"codes": codes, "scales": scales}
     if tensor_scale is not None:
         operands["tensor_scale"] = tensor_scale
-    return _apply("dequantize", functools.partial(_dequantize, recipe), operands)[0]
+    (values,) = _apply("dequantize", _dequantize, recipe, operands)
+    is_eager = isinstance(codes, Tensor) and not recording.is_active()
+    if is_eager and (source := codes._read().quantized_from):
+        return apply("dequantize", straight_through, stop_gradient(values), Tensor(source))
+    return values
 
 
 def _format(recipe: object) -> Format:
@@ -96,16 +103,17 @@ def _require(subject: str, value: ir.Value, dtype: DType, shape: Shape) -> None:
         raise CompileError(f"{subject} must have the shape {wanted}, not {given}")
 
 
-def _apply(name: str, build: _Builder, operands: Mapping[str, Any]) -> tuple[Any, ...]:
+def _apply(name: str, build: _Builder, recipe: str, operands: Mapping[str, Any]) -> tuple[Any, ...]:
     given = {key: np.asarray(x) if isinstance(x, np.generic) else x for key, x in operands.items()}
-    if recording.is_active():
+    if recording.is_active() or any(isinstance(x, Tensor) for x in given.values()):
         with recording.operation(name):
             _require_kinds(given, Tensor | np.ndarray, "a tensor or a NumPy array")
-            return tuple(map(Tensor, build(*unwrap(list(given.values())))))
+        return tuple(apply_all(name, build, recipe, *given.values(), tensor_count=0))
     try:
-        _require_kinds(given, np.ndarray, "a NumPy array outside a traced function")
+        _require_kinds(given, np.ndarray, "a NumPy array or a tensor")
         with scope.building() as builder:
-            results = build(*(builder.input(key, x.shape, x.dtype) for key, x in given.items()))
+            inputs = [builder.input(key, x.shape, x.dtype) for key, x in given.items()]
+            results = build(recipe, *inputs)
             program = builder.finish({str(number): value for number, value in enumerate(results)})
         return tuple(np.asarray(x, order="C") for x in Interpreter(program)(*given.values()))
     except CompileError as error:

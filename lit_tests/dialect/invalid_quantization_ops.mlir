@@ -61,3 +61,37 @@ func.func @pairs(%x: tensor<4xui8>) {
   %0 = oar.unpack %x : tensor<4xui8> -> tensor<4xf4E2M1FN>
   return
 }
+
+// -----
+
+func.func @noise(%x: tensor<4x8xf32>, %amax: tensor<4x1xf32>) {
+  // expected-error @+1 {{needs noise of shape [4, 8], but got [4, 1]}}
+  %0 = oar.quantize_randomly exact %x, %amax noise %amax block [1, 0]
+    : (tensor<4x8xf32>, tensor<4x1xf32>, tensor<4x1xf32>) -> tensor<4x8xf8E5M2>
+  return
+}
+
+// -----
+
+func.func @stack_of_weights(%x: tensor<4x8xf32>, %w: tensor<3x8x2xf32>) {
+  // expected-error @+1 {{needs matrices, but got [4, 8] and [3, 8, 2]}}
+  %0 = oar.linear forward %x, %w of "w" in "fp8" : (tensor<4x8xf32>, tensor<3x8x2xf32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+func.func @other_axis(%dy: tensor<4x8xf32>, %w: tensor<8x2xf32>) {
+  // expected-error @+1 {{needs a right operand of shape [8, 8], but got [8, 2]}}
+  %0 = oar.linear input_gradient %dy, %w of "w" in "fp8" : (tensor<4x8xf32>, tensor<8x2xf32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+func.func @transposed(%x: tensor<4x8xf32>, %dy: tensor<4x2xf32>) {
+  // expected-error @+1 {{needs a result of shape [2, 8], but got [8, 2]}}
+  %0 = oar.linear weight_gradient %x, %dy transposed of "w" in "fp8"
+    : (tensor<4x8xf32>, tensor<4x2xf32>) -> tensor<8x2xf32>
+  return
+}

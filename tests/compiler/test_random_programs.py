@@ -43,6 +43,9 @@ def test_the_mixed_programs_reach_every_op_and_dtype():
         "variable",
         "gradient",
         "stop_gradient",
+        "straight_through",
+        "linear",
+        "quantize_randomly",
     }
     assert {
         name.removeprefix("oar.") for name in RULES.keys() - {op.name for op in body}

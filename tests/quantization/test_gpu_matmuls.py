@@ -251,7 +251,7 @@ def test_a_checkpoints_scales_are_not_rounded(target, tmp_path):
 def test_hoppers_sums_are_promoted_after_every_step(is_promoted, tmp_path, monkeypatch):
     """Positive terms, whose truncation does not cancel. Three tiles leave the sum in one part."""
     if not is_promoted:
-        adding = "own[i] = fmaf(partial[i], scale[i / 2 % 2], own[i]);"
+        adding = "own[i] = fmaf(partial[i], scale[i / 2 % 2] * of_column, own[i]);"
         faults = {"slice > 0)": "true)", adding: "own[i] = partial[i];"}
         plant(faults, "wgmma_fp8_gemm", tmp_path, monkeypatch)
     weight, x = abs(normal(136, 4096)), abs(activations(8, 4096))

@@ -150,7 +150,7 @@ REFUSALS = {
     "x must hold floats, not int32": lambda: oarlock.quantize(X.astype(np.int32), "int8"),
     "x must have an axis": lambda: oarlock.quantize(ONE, "fp8"),
     "x must be .* not a list": lambda: oarlock.quantize([1.0], "fp8"),
-    "dtype complex64 is not": lambda: oarlock.quantize(X.astype(np.complex64), "fp8"),
+    "x must hold floats, not complex64": lambda: oarlock.quantize(X.astype(np.complex64), "fp8"),
     "codes of int8 must be int8, not float8": lambda: oarlock.dequantize(
         CODES, ONES, recipe="int8"
     ),

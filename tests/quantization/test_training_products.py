@@ -1,13 +1,21 @@
 """The three matmuls of a layer under each recipe, against the NumPy reference."""
 
+import re
+
+import cubins
 import ml_dtypes
 import numpy as np
 import pytest
+from random_shardings import MESHES, assert_partition_matches
 from test_cpu_kernels import load, normal
 from test_gpu_matmuls import F32_SUMS, HOPPER_SUMS, Built, few_multiprocessors  # noqa: F401
 from training_reference import assert_is_product, factors, randomly, rounded
 
 import oarlock
+from oarlock_compiler import pipeline
+from oarlock_compiler.passes.graph.differentiate import Differentiate
+from oarlock_compiler.passes.graph.mark_layers import MarkLayers
+from oarlock_compiler.passes.graph.quantize import Quantize
 from oarlock_compiler.recipes import SCHEMES, Recipe
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import F32
@@ -128,15 +136,15 @@ def test_no_infinity_is_saturated_away(recipe):
             assert are_finite == [number not in reached for number in range(3)]
 
 
-def on_gpu(target, recipe, templates, marks=slow, tokens=None):
-    return pytest.param(target, recipe, templates, tokens, marks=marks, id=f"{target}-{recipe}")
+def on_gpu(target, recipe, tier, marks=slow, tokens=None):
+    return pytest.param(target, recipe, tier, tokens, marks=marks, id=f"{target}-{recipe}")
 
 
 @pytest.mark.usefixtures("fixed_noise")
 @pytest.mark.parametrize(
     ("target", "recipe", "tier", "tokens"),
     [
-        on_gpu("sm_90", "fp8", "wgmma", tokens=272),
+        on_gpu("sm_90", "fp8", "wgmma", marks=(), tokens=272),
         on_gpu("sm_90", "fp8-tensor", "wgmma"),
         on_gpu("sm_90", "mxfp8", "mma", tokens=150),
         on_gpu("sm_90", "nvfp4", "mma", tokens=150),
@@ -156,6 +164,26 @@ def test_three_products_on_tensor_cores(target, recipe, tier, tokens, tmp_path):
     for count in [tokens] if tokens else [150, 259]:
         given = data(count, 272, 160)
         check(built.run(*given), recipe, *given, HOPPER_SUMS if tier == "wgmma" else F32_SUMS)
+
+
+@slow
+@pytest.mark.parametrize("target", ["simt", "simt:sm_120"])
+def test_tensor_cores_take_e5m2_on_the_right_too(target, tmp_path):
+    x, dy, weight = data(70, 160, 144)
+    built = Built(layer(160, 144, transposed=False, tokens=70), target, "fp8-tensor", tmp_path)
+    y, dx, dw = built.run(x, dy, weight.T)
+    assert not built.remarks
+    check([y, dx, dw.T], "fp8-tensor", x, dy, weight, built.tolerance)
+
+
+@slow
+@pytest.mark.usefixtures("fixed_noise")
+@pytest.mark.parametrize("recipe", ["fp8", "nvfp4", "int8-weights", "nvfp4-weights"])
+def test_a_frozen_weight_on_a_gpu(recipe, tmp_path):
+    x, dy, weight = data(70, 160, 144)
+    built = Built(layer(160, 144, frozen=weight, tokens=70), "simt", recipe, tmp_path)
+    assert recipe != "fp8" or not built.remarks
+    check(built.run(x, dy), recipe, x, dy, weight, built.tolerance)
 
 
 @slow
@@ -188,3 +216,36 @@ def test_dequantize_passes_its_gradient_straight_through(tmp_path):
     x = normal(3, 40)
     oarlock.compile(oarlock.grad(energy), (x,)).save(tmp_path / "model.oar")
     np.testing.assert_array_equal(oarlock.load(tmp_path / "model.oar")(x), 2 * rounded(x, "nvfp4"))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("architecture", "recipe", "instructions"),
+    [
+        ("sm_90", "fp8", {"E4M3.E4M3"}),
+        ("sm_90", "fp8-tensor", {"E4M3.E4M3", "E5M2.E4M3"}),
+        ("sm_120", "fp8", {"E4M3.E4M3"}),
+        ("sm_120", "fp8-tensor", {"E4M3.E4M3", "E5M2.E4M3"}),
+    ],
+)
+def test_machine_code_of_three_products(architecture, recipe, instructions, tmp_path):
+    program, target = layer(2048, 4096), f"cuda:{architecture}"
+    pipeline.compile_program(program, target, precision=recipe, dump_dir=tmp_path)
+    kernels = cubins.disassemble(tmp_path / "kernels.cubin")
+    assert not cubins.faults((tmp_path / "ptxas.log").read_text(), kernels)
+    tiled = [sass for symbol, sass in kernels.items() if cubins.tier_of(symbol)]
+    found = [set(re.findall(r"MMA\.\w+\.F32\.(E\dM\d\.E\dM\d)", sass)) for sass in tiled]
+    assert all(found)
+    assert set().union(*found) == instructions
+
+
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=() if name == "nvfp4" else slow) for name in SCHEMES]
+)
+def test_no_sharding_changes_a_block_or_a_draw(recipe):
+    program = layer(150, 70, tokens=200)
+    for step in (MarkLayers(recipe), Differentiate(), Quantize(recipe)):
+        step.apply(program)
+    calls = [data(200, 150, 70)]
+    for seed, mesh in enumerate(MESHES.values()):
+        assert_partition_matches(program, calls, mesh, seed, density=0.2)

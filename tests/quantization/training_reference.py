@@ -65,9 +65,9 @@ def factors(recipe, x, weight, dy, noise=None):
     )
 
 
-def assert_is_product(actual, left, right, tolerance=2e-6):
+def assert_is_product(actual, left, right, tolerance=2e-6, floor=1e-30):
     """Each element within f32's rounding of its own terms."""
     left, right = left.astype(np.float64), right.astype(np.float64).T
     assert actual.shape == (len(left), right.shape[1])
-    bound = tolerance * (abs(left) @ abs(right)) + 1e-30
+    bound = tolerance * (abs(left) @ abs(right)) + floor
     np.testing.assert_array_less(abs(actual - left @ right), bound)

@@ -20,6 +20,8 @@ from oarlock_dialects.program import Program, input_entry, output_names, returne
 from oarlock_dialects.rules import Kind, kind_of
 
 LINEAR, EMBEDDING, HEAD = "linear", "embedding", "head"
+# On a module whose backward sweeps have been built.
+DIFFERENTIATED = "oar.differentiated"
 
 
 @dataclass(eq=False)

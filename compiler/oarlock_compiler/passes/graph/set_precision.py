@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.graph.layers import DIFFERENTIATED
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import rewrite
 from oarlock_compiler.recipes import WIDE_PRECISIONS
@@ -48,7 +50,9 @@ class SetPrecision(Pass):
         if self.precision == "tf32":
             _round_factors(program.main())
         elif self.precision in _NARROW:
-            _Narrowing(_NARROW[self.precision]).run(program.main())
+            _Narrowing(_NARROW[self.precision]).run(
+                program.main(), program.get(DIFFERENTIATED, False)
+            )
         rewrite(program, *SIMPLIFICATIONS)
         program.set("oar.precision", self.precision)
 
@@ -123,9 +127,10 @@ class _Narrowing:
     def __init__(self, narrow: DType) -> None:
         self._narrow = narrow
 
-    def run(self, function: ir.Operation) -> None:
+    def run(self, function: ir.Operation, is_differentiated: bool) -> None:
         body = _body(function)
-        for value in dict.fromkeys([*_stored_activations(body), *_saved_activations(body)]):
+        stored = _stored_activations(body, is_differentiated)
+        for value in stored + (_saved_activations(body, set(stored)) if is_differentiated else []):
             self._round_for_all_users(value)
         for op in body:
             with ir.InsertionPoint(op), op.location:
@@ -156,13 +161,12 @@ def _reads_table(op: ir.Operation) -> bool:
     return producer(table, "oar.weight") is not None and tensors.rank(table) > 1
 
 
-def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
+def _stored_activations(body: list[ir.Operation], is_differentiated: bool) -> list[ir.Value]:
     """The f32 values that come from a layer's weights, and that a later layer reads from memory."""
     activations: set[ir.Value] = set()
     # For each value that is elementwise work on a contraction, that contraction's place.
     epilogue_of: dict[ir.Value, int] = {}
     stored: dict[ir.Value, None] = {}
-    feeding = _behind_products(body)
     for place, op in enumerate(body):
         if op.name not in RULES:
             continue
@@ -176,7 +180,9 @@ def _stored_activations(body: list[ir.Operation]) -> list[ir.Value]:
             meeting = {v: epilogue_of[v] for v in op.operands if v in epilogue_of}
             if meeting:
                 epilogue_of[op.result] = max(meeting.values())
-            if op.name in ("oar.add", "oar.mul") and op.result in feeding:
+            # A backward sweep multiplies by slopes that f16 may not hold. Its sums are gradients of
+            # weights, or on a mesh share one all-reduce if no term is rounded.
+            if op.name in ("oar.add", "oar.mul") and not is_differentiated:
                 read += [v for v, origin in meeting.items() if origin < epilogue_of[op.result]]
         for source in map(_behind_views, read):
             if source in activations and tensors.dtype(source) == F32:
@@ -199,27 +205,37 @@ def _behind_products(body: list[ir.Operation]) -> set[ir.Value]:
     return found
 
 
-def _saved_activations(body: list[ir.Operation]) -> list[ir.Value]:
-    """The results of layers and norms that are read again after later products.
+def _saved_activations(body: list[ir.Operation], stored: set[ir.Value]) -> list[ir.Value]:
+    """The other results of layers and norms that are needed again after later products.
 
-    What elementwise work makes of them may overflow f16, and so is not narrowed.
+    A backward sweep often reads only a function of one, which a kernel can compute again.
     """
     feeding = _behind_products(body)
-    # The most products on a path to each value.
-    depths: dict[ir.Value, int] = {}
-    outputs: set[ir.Value] = set()
+    # For each value, the place of the last product behind it, and the results that it is
+    # elementwise work on.
+    latest: dict[ir.Value, int] = defaultdict(int)
+    origins: dict[ir.Value, list[ir.Value]] = defaultdict(list)
     saved: dict[ir.Value, None] = {}
-    for op in body:
+    for place, op in enumerate(body, 1):
         if op.name not in RULES:
             continue
-        depth = max((depths.get(operand, 0) for operand in op.operands), default=0)
-        depths[op.result] = depth + _is_product(op)
-        sources = [_behind_views(operand) for operand in op.operands]
-        waiting = (v for v in sources if v in outputs and depths[v] < depth)
-        saved |= dict.fromkeys(v for v in waiting if tensors.dtype(v) == F32)
-        # With a bias, or with the scale of a whole tensor.
-        adjusts = op.name in ("oar.add", "oar.mul") and not outputs.isdisjoint(sources)
-        adjusts = adjusts and any(producer(operand, "oar.broadcast") for operand in op.operands)
-        if op.result in feeding and (_is_product(op) or op.name in _NORMS or adjusts):
-            outputs.add(op.result)
-    return list(saved)
+        places = {latest[operand] for operand in op.operands} or {0}
+        latest[op.result] = place if _is_product(op) else max(places)
+        behind = dict.fromkeys(origin for operand in op.operands for origin in origins[operand])
+        # A result takes in its bias, the scale of a whole tensor, and other results.
+        is_scaled = op.name == "oar.mul" and _has_broadcast(op)
+        is_affine = is_scaled or (op.name == "oar.add" and len(places) > 1)
+        extends = is_affine and any(_behind_views(operand) in behind for operand in op.operands)
+        if not extends:
+            saved |= {origin: None for origin in behind if latest[origin] < max(places)}
+        if op.result in stored or op.result not in feeding:
+            continue
+        if _is_product(op) or op.name in _NORMS or extends:
+            origins[op.result] = [op.result]
+        elif kind_of(op) in (Kind.ELEMENTWISE, Kind.VIEW):
+            origins[op.result] = [origin for origin in behind if origin not in saved]
+    return [value for value in saved if tensors.dtype(value) == F32]
+
+
+def _has_broadcast(op: ir.Operation) -> bool:
+    return any(producer(operand, "oar.broadcast") for operand in op.operands)

@@ -16,6 +16,7 @@ from oarlock_compiler.recipes import SCHEMES
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, DType
 from oarlock_dialects.formats import Format
+from oarlock_dialects.ops.quantizing import quantize_within
 from oarlock_dialects.ops.scaled_products import Factor
 from oarlock_dialects.tensors import shape
 
@@ -138,15 +139,36 @@ def _scaled_matmul(recipe: str, t: Draft) -> ir.Value:
     return ops.scaled_matmul(Factor.of(ops.quantize_as(left, scheme.activations)), Factor.of(right))
 
 
+def _quantize_randomly(t: Draft) -> ir.Value:
+    x, form = t.input([t.n, 70]), SCHEMES["nvfp4"].weights
+    noise = ops.cast(t.input([t.n, 70], I32, between(0, 256)), F32)
+    noise, block = ops.elementwise("div", noise, ops.full_like(noise, 256)), form.block_for(2)
+    return quantize_within(x, ops.amax(x, block), form, block, strict=True, noise=noise).wide()
+
+
+def _weight_gradient(recipe: str, t: Draft) -> ir.Value:
+    """Neither factor is constant, and the sum runs along the rows of both."""
+    forms = {48: SCHEMES[recipe].gradients, 32: SCHEMES[recipe].activations}
+    left, right = (
+        ops.quantize_as(ops.cast(t.input([t.n, width], I32, between(-2, 3)), F32), form, 0)
+        for width, form in forms.items()
+        if form is not None
+    )
+    return ops.scaled_matmul(Factor.of(left.transposed([1, 0])), Factor.of(right))
+
+
 def _add_quantization() -> None:
     for recipe in ("fp8", "mxfp8", "nvfp4", "int8"):
         form = SCHEMES[recipe].activations
         assert form is not None
         add(f"quantize.{recipe}", partial(_quantize, form))
+    add("quantize.randomly", _quantize_randomly)
     add("amax", lambda t: ops.amax(t.input([t.n, 70]), (8, 32)))
     add("unpack", lambda t: ops.cast(ops.unpack(t.input([t.n, 9], U8, any_bits)), F32))
     for recipe in ("fp8", "int8", "nvfp4-weights"):
         _add(f"scaled_matmul.{recipe}", partial(_scaled_matmul, recipe))
+    for recipe in ("fp8", "fp8-tensor"):
+        _add(f"scaled_matmul.gradient.{recipe}", partial(_weight_gradient, recipe))
 
 
 _add_matmuls()
