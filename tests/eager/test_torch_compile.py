@@ -188,6 +188,18 @@ def test_dropout_is_fresh_repeatable_and_the_same_in_both_graphs():
 
 
 @slow
+def test_an_optimizers_step():
+    ours = nn.Linear(4, 3)
+    theirs = copy.deepcopy(ours)
+    for model, wrap in ((ours, on_oarlock), (theirs, lambda step: step)):
+        step = wrap(torch.optim.AdamW(model.parameters(), 0.1).step)
+        for _ in range(2):
+            model(torch.ones(4)).square().sum().backward()
+            step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@slow
 def test_numbers_that_change(compiled):
     def function(x, rate, shift):
         return x * rate + shift

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import inductor_prims
 from torch.utils.checkpoint import CheckpointPolicy
 
 from oarlock.api import public_errors
@@ -21,6 +22,8 @@ from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error
 
 aten = torch.ops.aten
+# Dynamo writes some of an optimizer's ops with this one of Inductor's.
+_DYNAMOS_OWN = {inductor_prims.fma: lambda left, right, addend: left * right + addend}
 # The operands of backward ops that Oarlock's own have no use for, and that need not be kept.
 _UNUSED_OPERANDS = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (4, 5),
@@ -31,7 +34,8 @@ _UNUSED_OPERANDS = {
 def compile_graph(module: fx.GraphModule, examples: Sequence[Any], **settings: Any) -> Any:
     if settings:
         raise Error(f"the backend oarlock takes no {' and no '.join(settings)}")
-    return aot_autograd(fw_compiler=_Graph, partition_fn=_partition)(module, examples)
+    backend = aot_autograd(fw_compiler=_Graph, partition_fn=_partition, decompositions=_DYNAMOS_OWN)
+    return backend(module, examples)
 
 
 def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
