@@ -59,6 +59,11 @@ def exclude_each_other(first: Scope, second: Scope) -> bool:
     )
 
 
+def _target_name(update: ir.Operation) -> str:
+    state = operations.producer(update.operands[0])
+    return "" if state is None else str(operations.attribute(state, "name"))
+
+
 class Scopes:
     """An `oar.repeat` is outside its own loop, and an `oar.carry` inside.
 
@@ -111,6 +116,11 @@ class Scopes:
         for op in self._ops:
             if op.name == CARRY and op.result not in self._loops:
                 raise CompileError(f"{operations.where(op)} starts a loop that has no end")
+            if op.name == "oar.update" and self.of(op) and "#" in (name := _target_name(op)):
+                raise CompileError(
+                    f"the state {name!r} would be updated inside a branch or a loop; give that "
+                    "layer a recipe that keeps no state"
+                )
             if op.name in ("func.return", "oar.update", "oar.append") and self.of(op):
                 raise CompileError(
                     f"{operations.where(self._escaping(op))} is inside a branch or a loop, but its "

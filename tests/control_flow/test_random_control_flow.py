@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from compiled import load
 from picky_backend import picky
+from test_fallback import lazy as lazy
 
+from oarlock_compiler import pipeline
 from oarlock_dialects import control_flow, dtypes, ops
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.program import ProgramBuilder
@@ -125,7 +127,18 @@ def test_a_random_program_that_partly_falls_back(seed):
         check(seed, target)
 
 
-def check(seed, target):
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+)
+def test_a_random_program_on_a_plug_in_that_defers_its_work(seed, lazy):
+    def load_lazily(program, target):
+        return lazy.load(pipeline.compile_program(program, target))
+
+    with picky(["reduce"][: seed % 2]) as target:
+        check(seed, target, load_lazily)
+
+
+def check(seed, target, load=load):
     data = np.random.default_rng(seed)
     states = list(data.integers(0, MODULUS, (STATES, SIDE, SIDE)))
     with ProgramBuilder() as builder:

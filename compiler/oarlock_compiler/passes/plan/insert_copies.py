@@ -8,6 +8,7 @@ from oarlock_compiler.passes.base import Pass
 from oarlock_dialects import operations
 from oarlock_dialects.ops import control
 from oarlock_dialects.program import Program
+from oarlock_dialects.scopes import Scopes
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class InsertCopies(Pass):
 
     def run(self, program: Program) -> None:
         for function in program.entry_points():
+            Scopes(function).check()
             for op in operations.ops_in(operations.body(function)):
                 if op.name == control.MERGE:
                     _copy_operands(op, [0, 1])

@@ -61,7 +61,8 @@ def _first_user(results: Iterable[ir.Value], unmade: set[ir.Value]) -> ir.Operat
     for value in results:
         for user in operations.users(value):
             counts = [tensors.element_count(each) for each in (value, *user.results)]
-            shrinks = all(isinstance(n, int) for n in counts) and sum(counts[1:]) < counts[0]
+            static = [count for count in counts if isinstance(count, int)]
+            shrinks = static == counts and sum(static[1:]) < static[0]
             if user.name == "oar.launch" and shrinks and unmade.isdisjoint(user.operands):
                 return user
     return None

@@ -12,6 +12,7 @@ from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan.storage import (
     ALIGNMENT,
     DEFAULT_ALIGNMENT,
+    Group,
     Storage,
     writes_results,
 )
@@ -45,7 +46,8 @@ class PlanMemory(Pass):
         if self.alignment != DEFAULT_ALIGNMENT:
             function.attributes[ALIGNMENT] = operations.to_attribute(self.alignment)
         storage, unit = Storage(function), max(self.alignment, _CACHE_LINE)
-        lives, offsets = storage.arena_lives(), {}
+        lives = storage.arena_lives()
+        offsets: dict[Group, Size] = {}
         for on_host in (True, False):
             groups = [group for group in lives if is_fallback(group.values[0].owner) == on_host]
             counts = (tensors.byte_count(group.values[0]) for group in groups)

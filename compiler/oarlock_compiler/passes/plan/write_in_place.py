@@ -161,7 +161,7 @@ class _Placer:
         if op != use.op:
             return not exclude_each_other(self._storage.scopes.of(op), use.scope)
         if op.name != "oar.launch":
-            return op.name != control.COPY
+            return bool(op.name != control.COPY)
         pair = (use.position, ir.OpResult(result).result_number)
         return pair not in self._overwritable(attribute(op, "kernel"))
 
