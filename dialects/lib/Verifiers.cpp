@@ -281,6 +281,7 @@ template <typename Op> static bool attends(Op op, bool isWide, bool hasCodes = f
          (!op.getBias() || rules.hasShape("a bias", op.getBias(), scores)) &&
          (!op.getMask() || rules.hasShape("a mask", op.getMask(), scores)) &&
          (!op.getKeep() || rules.hasShape("weights to keep", op.getKeep(), scores)) &&
+         rules.require(!op.getGain() || op.getKeep(), "needs weights to keep for its gain") &&
          rules.require(softcap > 0 && std::isfinite(softcap), "needs a positive, finite softcap") &&
          rules.require(!isWide || op.getType().getElementTypeBitWidth() >= 32,
                        "needs a wide type for a partial result, statistics or scores");

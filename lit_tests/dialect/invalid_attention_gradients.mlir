@@ -59,3 +59,11 @@ func.func @f(%a: !t, %r: !r, %s: !s) {
   %0 = oar.flash_gradient "key" %a, %a, %a, %a, %r, %s scale 1.0 order [0] parts [2] : (!t, !t, !t, !t, !r, !s) -> tensor<2x3x4xf32>
   return
 }
+
+// -----
+!t = tensor<3x4xf32>
+func.func @f(%a: !t) {
+  // expected-error @+1 {{needs weights to keep for its gain}}
+  %0 = oar.attention %a, %a, %a gain 2.0 scale 1.0 : (!t, !t, !t) -> !t
+  return
+}

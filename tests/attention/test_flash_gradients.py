@@ -17,6 +17,7 @@ from autograd_attention import (
     with_gradients,
 )
 from dense_attention import compiled, loaded
+from picky_backend import picky
 from random_shardings import MESHES, simulated_at_random
 
 import oarlock
@@ -292,3 +293,15 @@ def test_split_heads_need_no_traffic_and_no_second_attention():
         with_gradients(causal), inputs, mesh={"tp": 2}, sharding=by_heads
     ).summary()
     assert not summary["collectives"] and not summary["remarks"]
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.* on the CPU, not on picky")
+@pytest.mark.parametrize("refused", ["attention", "attention_gradient", "flash_gradient"])
+def test_a_backend_may_refuse_either_pass(refused):
+    inputs = problem(70, 70)
+    with picky([refused], on_gpu=True) as target:
+        model, summary = compiled(with_gradients(causal), inputs, target)
+    fallen = {entry["op"] for entry in summary["fallbacks"]}
+    assert ("oar.flash" if refused == "attention" else "oar.flash_gradient") in fallen
+    assert_all_close(model(*inputs), expected_of(masked(np.tri(70, dtype=bool)), *inputs))

@@ -56,6 +56,8 @@ FUSED = {
     "negative cap": lambda q, k, v, bias, mask: soft((q @ k.mT).tanh() * -2) @ v,
     "infinite fill": lambda q, k, v, bias, mask: soft((q @ k.mT).masked_fill(~mask, -math.inf)) @ v,
     "small fill": lambda q, k, v, bias, mask: soft(torch.where(mask, q @ k.mT, 1.0) * 2 + bias) @ v,
+    "scaled weights": lambda q, k, v, bias, mask: (soft(q @ k.mT) * 3) @ v,
+    "dropout": lambda q, k, v, bias, mask: v.mT @ torch.where(mask, soft(k @ q.mT, -2) * 1.5, 0),
     **{f.__name__: f for f in (bmm, einsum_with_heads_inside, grouped_einsum, upcast, two_masks)},
 }
 # With what the remark must say.
@@ -65,6 +67,9 @@ LEFT = {
     "weights have another use": lambda q, k, v, bias, mask: ((w := soft(q @ k.mT)) @ v) + w,
     "scores have another use": lambda q, k, v, bias, mask: (soft(s := q @ k.mT) @ v) + s,
     "weights pass through oar.mul": lambda q, k, v, bias, mask: (soft(q @ k.mT) * bias) @ v,
+    "weights pass through oar.select": lambda q, k, v, bias, mask: (
+        torch.where(mask, soft((q @ k.mT).masked_fill(~mask, -math.inf)), 0) @ v
+    ),
     "scores pass through oar.mul": lambda q, k, v, bias, mask: soft(q @ k.mT * bias) @ v,
     "scores pass through oar.tanh": lambda q, k, v, bias, mask: soft((q @ k.mT + bias).tanh()) @ v,
     "through oar.concat": lambda q, k, v, bias, mask: (

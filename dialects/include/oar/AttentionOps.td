@@ -13,7 +13,7 @@ def AttentionOp : VerifiedOp<"attention", [AttrSizedOperandSegments]> {
     4. Where `mask` is false, `fill` takes their place, or else -inf.
     5. With `causal`, -inf takes their place for key `j` and query `i` when `j > i`.
 
-    Where `keep` is false a weight is dropped, after the softmax.
+    After the softmax, a weight is dropped where `keep` is false, and else multiplied by `gain`.
 
     `bias`, `mask`, `fill` and `keep` have the scores' shape, but are functions of a position: the
     elementwise ops behind them run inside the kernel. A query whose scores are all -inf gives
@@ -28,12 +28,13 @@ def AttentionOp : VerifiedOp<"attention", [AttrSizedOperandSegments]> {
   let arguments = (ins FloatTensor:$query, FloatTensor:$key, FloatTensor:$value,
                        Optional<FloatTensor>:$bias, Optional<BoolTensor>:$mask,
                        Optional<FloatTensor>:$fill, Optional<BoolTensor>:$keep, F64Attr:$scale,
-                       OptionalAttr<F64Attr>:$softcap, UnitAttr:$causal, UnitAttr:$empty_is_nan,
-                       UnitAttr:$partial, UnitAttr:$tf32, UnitAttr:$fp8);
+                       OptionalAttr<F64Attr>:$softcap, OptionalAttr<F64Attr>:$gain,
+                       UnitAttr:$causal, UnitAttr:$empty_is_nan, UnitAttr:$partial, UnitAttr:$tf32,
+                       UnitAttr:$fp8);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
-    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`fill` $fill^)?
-    (`keep` $keep^)? `scale` $scale (`softcap` $softcap^)? (`causal` $causal^)?
+    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`fill` $fill^)? (`keep` $keep^)?
+    (`gain` $gain^)? `scale` $scale (`softcap` $softcap^)? (`causal` $causal^)?
     (`empty_is_nan` $empty_is_nan^)? (`partial` $partial^)? (`tf32` $tf32^)? (`fp8` $fp8^)?
     attr-dict `:` functional-type(operands, results)
   }];
@@ -46,8 +47,8 @@ def AttentionGradientOp : VerifiedOp<"attention_gradient", [AttrSizedOperandSegm
     each query, the sum of the result times the cotangent. With `weights` the softmax of the scores,
     or 0 for a query that sees nothing:
 
-    - By `value` it is `(weights * keep)^T @ cotangent`.
-    - By `scores` it is `weights * (cotangent @ value^T * keep - baseline)`, in a wide type.
+    - By `value` it is `(weights * keep * gain)^T @ cotangent`.
+    - By `scores` it is `weights * (cotangent @ value^T * keep * gain - baseline)`, and wide.
     - By `query` and `key` it is that, taken back through the mask, the cap and the first product.
 
     The cotangent is a factor like the other three, and what is multiplied by a factor may be
@@ -57,13 +58,13 @@ def AttentionGradientOp : VerifiedOp<"attention_gradient", [AttrSizedOperandSegm
                        FloatTensor:$cotangent, FloatTensor:$baseline, Optional<FloatTensor>:$bias,
                        Optional<BoolTensor>:$mask, Optional<FloatTensor>:$fill,
                        Optional<BoolTensor>:$keep, OneOf<["query", "key", "value", "scores"]>:$by,
-                       F64Attr:$scale, OptionalAttr<F64Attr>:$softcap, UnitAttr:$causal,
-                       UnitAttr:$tf32);
+                       F64Attr:$scale, OptionalAttr<F64Attr>:$softcap, OptionalAttr<F64Attr>:$gain,
+                       UnitAttr:$causal, UnitAttr:$tf32);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
     $by $query `,` $key `,` $value `,` $cotangent `,` $baseline (`bias` $bias^)? (`mask` $mask^)?
-    (`fill` $fill^)? (`keep` $keep^)? `scale` $scale (`softcap` $softcap^)? (`causal` $causal^)?
-    (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
+    (`fill` $fill^)? (`keep` $keep^)? (`gain` $gain^)? `scale` $scale (`softcap` $softcap^)?
+    (`causal` $causal^)? (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
   }];
 }
 
@@ -94,12 +95,12 @@ def FlashOp : VerifiedOp<"flash", [AttrSizedOperandSegments]> {
                        Optional<SizedTensorOf<[F32], "f32">>:$key_scales,
                        Optional<SizedTensorOf<[F32], "f32">>:$value_scales,
                        Optional<SizedTensorOf<[I8], "i8">>:$tiles, F64Attr:$scale,
-                       OptionalAttr<F64Attr>:$softcap, DenseI64ArrayAttr:$order,
-                       OptionalAttr<OneSize>:$parts, UnitAttr:$statistics, UnitAttr:$empty_is_nan,
-                       UnitAttr:$tf32);
+                       OptionalAttr<F64Attr>:$softcap, OptionalAttr<F64Attr>:$gain,
+                       DenseI64ArrayAttr:$order, OptionalAttr<OneSize>:$parts,
+                       UnitAttr:$statistics, UnitAttr:$empty_is_nan, UnitAttr:$tf32);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
-    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`keep` $keep^)?
+    $query `,` $key `,` $value (`bias` $bias^)? (`mask` $mask^)? (`keep` $keep^)? (`gain` $gain^)?
     (`scales` $query_scales^ `,` $key_scales `,` $value_scales)? (`tiles` $tiles^)? `scale` $scale
     (`softcap` $softcap^)? `order` $order (`parts` custom<Sizes>($parts)^)?
     (`statistics` $statistics^)? (`empty_is_nan` $empty_is_nan^)? (`tf32` $tf32^)? attr-dict `:`
@@ -123,13 +124,13 @@ def FlashGradientOp : VerifiedOp<"flash_gradient", [AttrSizedOperandSegments]> {
                        Optional<SizedTensorOf<[F32], "f32">>:$bias, Optional<BoolTensor>:$mask,
                        Optional<BoolTensor>:$keep, Optional<SizedTensorOf<[I8], "i8">>:$tiles,
                        OneOf<["query", "key", "value"]>:$by, F64Attr:$scale,
-                       OptionalAttr<F64Attr>:$softcap, DenseI64ArrayAttr:$order,
-                       OptionalAttr<OneSize>:$parts, UnitAttr:$tf32);
+                       OptionalAttr<F64Attr>:$softcap, OptionalAttr<F64Attr>:$gain,
+                       DenseI64ArrayAttr:$order, OptionalAttr<OneSize>:$parts, UnitAttr:$tf32);
   let results = (outs FloatTensor:$result);
   let assemblyFormat = [{
     $by $query `,` $key `,` $value `,` $cotangent `,` $baseline `,` $statistics (`bias` $bias^)?
-    (`mask` $mask^)? (`keep` $keep^)? (`tiles` $tiles^)? `scale` $scale (`softcap` $softcap^)?
-    `order` $order (`parts` custom<Sizes>($parts)^)? (`tf32` $tf32^)? attr-dict `:`
-    functional-type(operands, results)
+    (`mask` $mask^)? (`keep` $keep^)? (`gain` $gain^)? (`tiles` $tiles^)? `scale` $scale
+    (`softcap` $softcap^)? `order` $order (`parts` custom<Sizes>($parts)^)? (`tf32` $tf32^)?
+    attr-dict `:` functional-type(operands, results)
   }];
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -34,6 +35,8 @@ FACTORS = ("query", "key", "value")
 SCALES = ("query_scales", "key_scales", "value_scales")
 # The operands that are functions of a position.
 TERMS = ("bias", "mask", "fill", "keep")
+# The attributes that all four ops have.
+_SETTINGS = ("scale", "softcap", "gain", "tf32")
 
 # The ops as the graph has them, and as a target has kernels for them.
 FUSED = ("oar.attention", "oar.attention_gradient")
@@ -65,6 +68,11 @@ def is_score_term(op: ir.Operation, position: int) -> bool:
     return op.name in TILED and operand_names(op)[position] in TERMS
 
 
+def settings_of(op: ir.Operation, *more: str) -> dict[str, Any]:
+    """What an op that is derived from this one must have too, and some more attributes."""
+    return {name: attribute(op, name) for name in (*_SETTINGS, *more)}
+
+
 def factor_count(op: ir.Operation) -> int:
     """How many of any op's first operands attention multiplies. A cotangent is one of them."""
     return 3 + ("cotangent" in _OPERANDS[op.name]) if op.name in _OPERANDS else 0
@@ -87,7 +95,7 @@ def shares_kernel(op: ir.Operation, others: Iterable[ir.Operation]) -> bool:
     """Whether any op is one more result of the kernel of some others."""
 
     def sweep(tiled: ir.Operation) -> list[object]:
-        return [tiled.name, *tiled.operands, *(attribute(tiled, n) for n in ("scale", "softcap"))]
+        return [tiled.name, *tiled.operands, settings_of(tiled)]
 
     twins = [other for other in others if other.name in TILED] if op.name in TILED else []
     return bool(twins) and all(
@@ -122,6 +130,7 @@ def attention(
     mask: ir.Value | None = None,
     fill: ir.Value | None = None,
     keep: ir.Value | None = None,
+    gain: float | None = None,
     softcap: float | None = None,
     causal: bool = False,
     empty_is_nan: bool = False,
@@ -136,6 +145,7 @@ def attention(
         result,
         dtypes.widened(dtype(query)) if partial else dtype(query),
         scale=float(scale),
+        gain=None if gain is None else float(gain),
         softcap=None if softcap is None else float(softcap),
         causal=causal,
         empty_is_nan=empty_is_nan,
@@ -176,8 +186,7 @@ def flash(
         order=tuple(order),
         parts=None if parts is None else tensors.sizes_attribute([parts]),
         statistics=statistics,
-        tf32=SCALES[0] not in given and attribute(like, "tf32"),
-        **{name: attribute(like, name) for name in ("scale", "softcap", "empty_is_nan")},
+        **settings_of(like, "empty_is_nan") | ({"tf32": None} if SCALES[0] in given else {}),
     )
 
 
@@ -271,7 +280,9 @@ def softmax_parts(op: ir.Operation) -> tuple[ir.Value, ir.Value, ir.Value]:
 
 def kept(op: ir.Operation, weights: ir.Value) -> ir.Value:
     keep = named_operands(op).get("keep")
-    return weights if keep is None else select(keep, weights, full_like(weights, 0))
+    if keep is None:
+        return weights
+    return (Term(weights) * attribute(op, "gain", 1)).where(Term(keep)).value
 
 
 def times_factor(op: ir.Operation, wide: ir.Value, factor: ir.Value) -> ir.Value:
@@ -301,14 +312,14 @@ def _gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
         baseline = (Term(cotangent).wide() * Term(op.result).wide()).sum([rank(cotangent) - 1])
     given["cotangent"] = cast(cotangent, dtype(given["query"]))
     given["baseline"] = reshape(baseline.value, [*shape(baseline.value), 1])
-    operand, settings = given[name], ("scale", "softcap", "causal", "tf32")
+    operand = given[name]
     found = build_named(
         "attention_gradient",
         given,
         shape(operand),
         dtype(operand if name in FACTORS else baseline.value),
         by=name if name in FACTORS else "scores",
-        **{setting: attribute(op, setting) for setting in settings},
+        **settings_of(op, "causal"),
     )
     if name in TERMS and "mask" in given:
         mask = Term(given["mask"])
@@ -379,7 +390,7 @@ def _flash_reference(
         peak = part.max(-1, keepdims=True, initial=-dtypes.largest_finite(F32))
         powers = np.exp(part - peak)
         columns = [
-            np.where(keep[..., keys], powers, 0) @ value[..., keys, :],
+            np.where(keep[..., keys], powers * attribute(op, "gain", 1), 0) @ value[..., keys, :],
             peak,
             powers.sum(-1, keepdims=True),
         ]

@@ -87,7 +87,7 @@ def flash_gradient(
         element,
         order=tuple(order),
         parts=None if parts is None else tensors.sizes_attribute([parts]),
-        **{name: attribute(like, name) for name in ("by", "scale", "softcap", "tf32")},
+        **attending.settings_of(like, "by"),
     )
 
 
@@ -101,7 +101,8 @@ def _flash_reference(
     peak, total = np.split(given["statistics"], 2, -1)
     is_live, keep = attending.reference_states(given) != HIDDEN, given.get("keep", True)
     weights = np.exp(np.minimum(scores - peak, 0)) / np.maximum(total, 0.5)
-    of_weights = np.where(keep, given["cotangent"] @ given["value"].mT, 0)
+    gain = attribute(op, "gain", 1)
+    of_weights = np.where(keep, gain * given["cotangent"] @ given["value"].mT, 0)
     slopes = np.where(mask & is_live, weights * (of_weights - given["baseline"]), 0)
     if softcap := attribute(op, "softcap"):
         slopes *= 1 - (capped / softcap) ** 2
@@ -109,7 +110,7 @@ def _flash_reference(
     left, right = {
         "query": (slopes, given["key"]),
         "key": (slopes.mT, given["query"]),
-        "value": (np.where(keep & is_live, weights, 0).mT, given["cotangent"]),
+        "value": (np.where(keep & is_live, gain * weights, 0).mT, given["cotangent"]),
     }[attribute(op, "by")]
 
     def product(terms: Array) -> Array:

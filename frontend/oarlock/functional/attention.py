@@ -35,7 +35,6 @@ def attention(
     dropout: float = 0,
 ) -> ir.Value:
     """Batch axes broadcast. With `grouped`, a run of query heads shares each key head."""
-    assert not (partial and dropout)
     if min(map(rank, (query, key, value))) < 2 + grouped:
         listed = ", ".join(format_shape(shape(operand)) for operand in (query, key, value))
         raise CompileError(f"the shapes {listed} have too few axes for attention")
@@ -56,7 +55,7 @@ def attention(
     batch = views.broadcast_shapes(*(shape(operand)[:-2] for operand in (query, key, value)))
     mask = None if mask is None else views.broadcast_to(mask, [*batch, queries, keys])
     is_boolean = mask is not None and dtype(mask) == BOOL
-    result = ops.attention(
+    return ops.attention(
         views.broadcast_to(query, [*batch, queries, depth]),
         views.broadcast_to(key, [*batch, keys, depth]),
         views.broadcast_to(value, [*batch, keys, shape(value)[-1]]),
@@ -64,12 +63,10 @@ def attention(
         bias=None if is_boolean else mask,
         mask=mask if is_boolean else None,
         keep=keep_mask([*batch, queries, keys], dropout) if dropout else None,
+        gain=1 / (1 - dropout) if 0 < dropout < 1 else None,
         causal=causal,
         partial=partial,
     )
-    if 0 < dropout < 1:
-        return ops.cast(mul(widen(result), 1 / (1 - dropout)), dtype(result))
-    return result
 
 
 def with_log_sum(partial: ir.Value, like: ir.Value) -> tuple[ir.Value, ir.Value]:

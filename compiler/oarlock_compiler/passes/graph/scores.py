@@ -237,7 +237,7 @@ class Scores:
         if len(set(map(dtype, factors))) > 1:
             factors = [ops.cast(factor, F32) for factor in factors]
         query, key, value = factors
-        fill = self._terms.get("fill")
+        fill, keep = self._terms.get("fill"), self._terms.get("keep")
         result = ops.attention(
             query,
             key,
@@ -246,11 +246,12 @@ class Scores:
             bias=self._terms.get("bias"),
             mask=self._terms.get("mask"),
             fill=None if fill is None or ops.splat_value(fill) == -math.inf else fill,
-            keep=self._terms.get("keep"),
+            keep=keep,
+            gain=None if keep is None else self._gain,
             softcap=self._cap,
             empty_is_nan=bool(self._terms.keys() - {"keep"}),
         )
-        if self._gain is not None:
+        if self._gain is not None and keep is None:
             result = (Term(result).wide() * self._gain).cast(dtype(result)).value
         result = _flipped(result) if position else ops.reshape(result, shape(product.result))
         return ops.cast(result, dtype(product.result))

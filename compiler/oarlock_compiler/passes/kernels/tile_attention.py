@@ -220,7 +220,7 @@ def _find_sweeps(found: list[ir.Operation]) -> dict[ir.Operation, list[ir.Operat
     sweeps: dict[Hashable, list[ir.Operation]] = defaultdict(list)
     for op in found:
         if attribute(op, "by") in FACTORS:
-            sweeps[_softmax_of(op), *op.operands].append(op)
+            sweeps[_softmax_of(op), attribute(op, "gain"), *op.operands].append(op)
     return {sweep[0]: sweep for sweep in sweeps.values()}
 
 

@@ -41,8 +41,7 @@ def local_attention_gradient(split: Split) -> ir.Value:
     op = split.op
     given = dict(zip(attending.operand_names(op), split.operands(), strict=True))
     is_causal = _hide_by_position(op, given, split.sharding(0).dimensions[-2], ())
-    settings = {name: attribute(op, name) for name in ("by", "scale", "softcap", "tf32")}
-    element = tensors.dtype(op.result)
+    settings, element = attending.settings_of(op, "by"), tensors.dtype(op.result)
     return attending.build_named(
         "attention_gradient", given, split.shape, element, causal=is_causal, **settings
     )

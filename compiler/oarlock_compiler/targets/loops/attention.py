@@ -85,6 +85,7 @@ class TiledScores:
             if name in self._given
         }
         self.softcap: float | None = attribute(op, "softcap")
+        self.gain: float = attribute(op, "gain", 1)
         # What each product of a query and a key is multiplied by first.
         self.scale: float = attribute(op, "scale") / (self.softcap or 1)
         self.results = {
@@ -151,9 +152,8 @@ class Attention(TiledScores):
 
     def drop(self, at: Position, weight: Lanes) -> Lanes:
         """In any tile, once the weight is part of the total. No lane may be outside."""
-        return (
-            weight if (keep := self.term("keep", at)) is None else lanes.select(keep, weight, 0.0)
-        )
+        keep = self.term("keep", at)
+        return weight if keep is None else lanes.select(keep, weight * self.gain, 0.0)
 
     @property
     def rounds(self) -> int:

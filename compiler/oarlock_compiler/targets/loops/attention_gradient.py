@@ -74,7 +74,7 @@ class AttentionGradient(TiledScores):
             power = vector_math.softmax_weight(below)
         kept = weight = power * row.share
         if (keep := self.term("keep", at)) is not None:
-            kept, of_weight = (lanes.select(keep, x, 0.0) for x in (weight, of_weight))
+            kept, of_weight = (lanes.select(keep, x * self.gain, 0.0) for x in (weight, of_weight))
         slope = weight * (of_weight - row.baseline)
         if self.softcap is not None:
             slope *= self.softcap - capped * capped * (1 / self.softcap)
