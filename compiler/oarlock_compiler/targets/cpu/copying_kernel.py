@@ -49,6 +49,7 @@ from oarlock_dialects.sizes import Size
 _STRIPS_IN_A_TASK = 4
 _FEWEST_TASKS = 16
 _SHORTEST_DYNAMIC_BLOCK = 512
+_MANY_ROWS = 512
 
 
 def needs_copies(product: Generic, processor: Processor) -> bool:
@@ -60,8 +61,13 @@ def needs_copies(product: Generic, processor: Processor) -> bool:
     width = panel_bytes(processor) // product.dtype.itemsize
     if not is_packed(right, ranges, product.parallel[-1], terms, width):
         return True
-    # The right factor may be one panel wide by chance.
-    return len(terms) == 1 and not are_near(left, terms[0]) and not left.guards
+    if len(terms) > 1 or left.guards:
+        return False
+    # Any matrix that is one panel wide counts as packed. Past many rows its copy costs nothing,
+    # and the time goes into the epilogue's memory, which only this kernel prefetches.
+    rows = ranges.example(product.count([n for n in product.parallel[:-1] if n not in right.loops]))
+    is_tall = product.extent(product.parallel[-1]) == width and rows >= _MANY_ROWS
+    return is_tall or not are_near(left, terms[0])
 
 
 def build_copying_kernel(frame: Frame, product: Generic, *epilogues: Generic) -> tuple[Size, Size]:
