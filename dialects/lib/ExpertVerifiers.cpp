@@ -20,6 +20,18 @@ LogicalResult RoutedMatmulOp::verify() {
                  rules.hasShape("choices", getChoices(), {shape(getLhs())[0]}));
 }
 
+LogicalResult RoutedOuterOp::verify() {
+  Rules rules{*this};
+  if (!rules.require(rank(getLhs()) == 2 && rank(getResult()) == 3,
+                     "needs rows, and gives a stack of matrices"))
+    return failure();
+  Shape left = shape(getLhs()), stack = shape(getResult());
+  return success(rules.hasShape("second rows", getRhs(), {left[0], stack[2]}) &&
+                 rules.hasShape("choices", getChoices(), {left[0]}) &&
+                 rules.gives({stack[0], left[1], stack[2]}) &&
+                 rules.multiplies({getLhs(), getRhs()}));
+}
+
 LogicalResult GroupedMatmulOp::verify() {
   Rules rules{*this};
   return success(multipliesByStack(rules, getLhs(), getRhs()) &&

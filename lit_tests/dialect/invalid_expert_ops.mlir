@@ -57,3 +57,27 @@ func.func @counts(%x: tensor<2x5xf32>, %counts: tensor<3x1xi64>) {
   %0, %1 = oar.ragged_all_to_all %x counts %counts over {ep} : tensor<2x5xf32>, tensor<3x1xi64>
   return
 }
+
+// -----
+
+func.func @outer_rank(%x: tensor<6x8xf32>, %dy: tensor<6x3xf32>, %c: tensor<6xi64>) {
+  // expected-error @+1 {{needs rows, and gives a stack of matrices}}
+  %0 = oar.routed_outer %x, %dy by %c : (tensor<6x8xf32>, tensor<6x3xf32>, tensor<6xi64>) -> tensor<8x3xf32>
+  return
+}
+
+// -----
+
+func.func @outer_rows(%x: tensor<6x8xf32>, %dy: tensor<5x3xf32>, %c: tensor<6xi64>) {
+  // expected-error @+1 {{needs second rows}}
+  %0 = oar.routed_outer %x, %dy by %c : (tensor<6x8xf32>, tensor<5x3xf32>, tensor<6xi64>) -> tensor<4x8x3xf32>
+  return
+}
+
+// -----
+
+func.func @outer_choices(%x: tensor<6x8xf32>, %dy: tensor<6x3xf32>, %c: tensor<5xi64>) {
+  // expected-error @+1 {{needs choices}}
+  %0 = oar.routed_outer %x, %dy by %c : (tensor<6x8xf32>, tensor<6x3xf32>, tensor<5xi64>) -> tensor<4x8x3xf32>
+  return
+}

@@ -9,6 +9,7 @@ from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_dialects import operations, ops
 from oarlock_dialects.dtypes import F32, F64, I64
 from oarlock_dialects.interpreter import Interpreter
+from oarlock_dialects.ops.experts import routed_outer
 from oarlock_dialects.program import ProgramBuilder
 from oarlock_dialects.rules import RULES
 from oarlock_dialects.tensors import shape
@@ -61,6 +62,7 @@ CASES = {
     "materialize": (ops.materialize, [M]),
     "pad": (lambda x: ops.pad(x, [1, 0], [2, 1], 5.0, [0, 2]), [M]),
     "concat": (lambda a, b: ops.concat([a, b, a], 1), [M, (3, 2)]),
+    "gather of one in each line": (lambda x: ops.gather(x, [0, indices([3, 1], 4)]), [(3, 4)]),
     "gather": (lambda x: ops.gather(x, [indices([5, 4], 3), 1]), [M]),
     **{f"scatter {kind}": (_scatter(kind), [M, (5, 4)]) for kind in ("replace", *KINDS)},
     **{f"reduce {k}": (lambda x, k=k: ops.reduce(k, x, [0, 2]), [(2, 3, 2)]) for k in KINDS},
@@ -71,7 +73,13 @@ CASES = {
         lambda x, stack: ops.routed_matmul(x, stack, indices([9], 5)),
         [(9, 2), (4, 2, 3)],
     ),
+    "routed_outer": (lambda x, y: routed_outer(x, y, indices([9], 5), 4), [(9, 2), (9, 3)]),
     "conv": (_conv([2, 1], [1, 2], [1, 0], [2, 1]), [(2, 6, 7, 2), (3, 2, 2, 3)]),
+    "conv by phases": (_conv([2, 3], [1, 1], [1, 0], [2, 1], 2), [(1, 4, 5, 2), (3, 2, 1, 2)]),
+    "conv of one tap, stored by feature": (
+        lambda image, kernel: ops.conv(image, ops.transpose(kernel, [2, 1, 0]), [2], [1], [0], [0]),
+        [(2, 6, 3), (4, 3, 1)],
+    ),
     "conv in groups": (_conv([3], [1], [0], [0], 2), [(2, 9, 4), (2, 2, 6)]),
     "conv padded beyond its reach": (_conv([2], [1], [3], [4]), [(1, 4, 2), (2, 2, 3)]),
     "softmax": (lambda x: ops.softmax(x, 0), [M]),

@@ -109,7 +109,7 @@ def _difference(actual, expected, result, *others):
 
 
 def differences(module, inputs, compares_results=False):
-    """Yields the name of each output whose gradient differs, and how. Interpreted, in f32 or f64."""
+    """Yields the name of each output whose gradient differs, and how. It is interpreted."""
     results, wanted = _expected(module, inputs)
     if not (wanted or compares_results):
         return

@@ -60,7 +60,6 @@ def _assign_by_mask(x):
         (_assign_by_mask, "number of elements that a mask selects"),
         (lambda x: torch.fft.rfft(x).acos(), "is not supported for complex numbers"),
         (lambda x: x.t().as_strided((2,), (1,)), "only on a contiguous tensor"),
-        (lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), "cond"),
         (lambda x: x @ x[:3], "PyTorch cannot export the model at test_import_refusals.py:"),
         (lambda x: torch.linalg.lstsq(x, x)[0], "its control flow or a size depends on the data"),
         (_branch_on_data, "its control flow or a size depends on the data"),

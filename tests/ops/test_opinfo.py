@@ -31,6 +31,11 @@ def test_planted_faults_are_found():
     run("-m", "opinfo.planted_faults")
 
 
+@pytest.mark.slow
+def test_gradients_and_complex_results_match():
+    run("-m", "opinfo.gradients")
+
+
 def test_the_page_of_supported_ops_is_current():
     written = (HERE.parents[1] / "docs/supported-ops.md").read_text()
     assert written == write_supported_ops.page() + "\n", "run `make docs`"

@@ -148,6 +148,22 @@ def test_the_summary_and_the_commands(tmp_path, capfd):
     assert_close(np.load(paths[2])["output0"], z @ MATRIX)
 
 
+def test_a_sharding_has_the_source_models_dimensions():
+    sharding = {"z": (None, "tp"), "weight": ("tp", None)}
+    z, weight = noise((2, 4)), noise((4, 3))
+    summary = ok.compile(lambda z: z @ weight, (z,), mesh={"tp": 2}, sharding=sharding).summary()
+    assert summary["weight_bytes"] == weight.nbytes // 2
+    assert {entry["kind"] for entry in summary["collectives"]} == {"all_reduce"}
+
+
+def test_what_needs_real_numbers_says_so():
+    z = noise((2, 5))
+    with pytest.raises(ok.Error, match="loss must be a float.*complex64"):
+        ok.compile(lambda z: (z @ MATRIX).sum(), (z,), optimizer=ok.optim.SGD(0.1))
+    with pytest.raises(ok.Error, match="calibrate takes no model whose inputs or outputs"):
+        ok.compile(lambda z: z @ MATRIX, (z,), precision="int8", calibrate={"z": z})
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -172,8 +172,11 @@ def test_no_precision_rounds_a_transform(precision):
     ("function", "message"),
     [
         (fft.fft, "fft.*must be static, but is length"),
-        (lambda z: fft.fft(z, 0), "must be positive, not 0"),
-        (lambda z: fft.fft(z, 2.5), "must be positive, not 2.5"),
+        (lambda z: fft.fft(z, 0), r"must be from 1 to \d+, not 0"),
+        (lambda z: fft.fft(z, 2.5), "not 2.5"),
+        (lambda z: fft.fft(z, 2**40), "must be from 1 to"),
+        (lambda z: fft.fft2(z, 3), "a length for each axis"),
+        (lambda z: fft.fftfreq(2.5), "must be an integer"),
         (lambda z: fft.fft(z, 4, 2), "axis 2 is out of range"),
         (lambda z: fft.fft(z, 4, norm="unit"), "norm must be"),
         (lambda z: fft.fft2(z, (4,)), r"1 length\(s\) for 2 axes"),

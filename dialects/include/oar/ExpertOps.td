@@ -20,6 +20,26 @@ def RoutedMatmulOp : VerifiedOp<"routed_matmul"> {
   }];
 }
 
+def RoutedOuterOp : VerifiedOp<"routed_outer"> {
+  let summary = "For each expert, the sum of the outer products of the rows that have chosen it";
+  let description = [{
+    It is the gradient of `oar.routed_matmul` by its matrices. `lhs` is `[m, k]`, `rhs` is `[m, n]`
+    and `choices` is `[m]`. The result is `[experts, k, n]`. A row whose choice is out of range
+    counts for none. Types and `tf32` are as in `oar.matmul`.
+
+    ```mlir
+    %dw = oar.routed_outer %x, %dy by %choices
+        : (tensor<6x8xf32>, tensor<6x16xf32>, tensor<6xi64>) -> tensor<4x8x16xf32>
+    ```
+  }];
+  let arguments = (ins FloatTensor:$lhs, FloatTensor:$rhs, PositionTensor:$choices,
+                       UnitAttr:$tf32);
+  let results = (outs FloatTensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` $rhs `by` $choices (`tf32` $tf32^)? attr-dict `:` functional-type(operands, results)
+  }];
+}
+
 def GroupedMatmulOp : VerifiedOp<"grouped_matmul"> {
   let summary = "`oar.routed_matmul`, with the rows of each matrix listed";
   let description = [{

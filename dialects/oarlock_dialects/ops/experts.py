@@ -16,19 +16,19 @@ from oarlock_dialects.ops.contractions import matmul
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import pad
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
-from oarlock_dialects.ops.sources import full, full_like, iota, size
+from oarlock_dialects.ops.sources import full, full_like, iota, result_shape, size
 from oarlock_dialects.ops.views import broadcast, slice, transpose
 from oarlock_dialects.rules import Kind, Rules, define, kind_of
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature, unsplit
 from oarlock_dialects.sizes import Size
 from oarlock_dialects.tensors import dtype, shape
 
-ROUTED, GROUPED = "oar.routed_matmul", "oar.grouped_matmul"
+ROUTED, OUTER, GROUPED = "oar.routed_matmul", "oar.routed_outer", "oar.grouped_matmul"
 
 
 def has_factors(op: ir.Operation) -> bool:
     """Whether it sums products of its first two operands."""
-    return kind_of(op) == Kind.CONTRACTION or op.name in (ROUTED, GROUPED)
+    return kind_of(op) == Kind.CONTRACTION or op.name in (ROUTED, OUTER, GROUPED)
 
 
 def routed_matmul(rows: ir.Value, matrices: ir.Value, choices: ir.Value) -> ir.Value:
@@ -67,6 +67,51 @@ def _decompose_routed(op: ir.Operation) -> ir.Value:
     return build("grouped_matmul", operands, shape(op.result), dtype(op.result), tf32=tf32)
 
 
+def _routed_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    rows, matrices, choices = op.operands
+    cotangent = cast(cotangent, dtype(rows))
+    if position == 0:
+        return routed_matmul(cotangent, transpose(matrices, [0, 2, 1]), choices)
+    return routed_outer(rows, cotangent, choices, shape(matrices)[0])
+
+
+def _routed_signature(op: ir.Operation) -> Signature:
+    """A device gives zeros for the rows whose matrices it lacks, unless the rows travel."""
+    rows, columns = factors_for(op.result)
+    experts, terms, _ = factors_for(op.operands[1], [0, 1], Role.REDUCED)
+    found = signature([rows, terms], [experts, terms, columns], [rows], [rows, columns])
+    return Signature(found.tensors, dispatch=(rows, experts))
+
+
+define(
+    "routed_matmul",
+    Rules(
+        Kind.FUSED,
+        lambda op, operands, _: _multiply_chosen(op, *operands),
+        simplify=_zeros_if_empty,
+        decompose=_decompose_routed,
+        gradient=_routed_gradient,
+        signature=_routed_signature,
+    ),
+)
+
+
+def routed_outer(left: ir.Value, right: ir.Value, choices: ir.Value, experts: Size) -> ir.Value:
+    """For each expert, `left.T @ right` over the rows that have chosen it."""
+    result = [experts, *shape(left)[-1:], *shape(right)[-1:]]
+    return build("routed_outer", [left, right, choices], result, dtype(left))
+
+
+def _outer_reference(
+    op: ir.Operation, operands: Sequence[Array], dimensions: Mapping[str, int]
+) -> Array:
+    left, right = (x.astype(dtypes.widened(x.dtype)) for x in operands[:2])
+    result = np.zeros(result_shape(op, dimensions), left.dtype)
+    for expert in range(len(result)):
+        result[expert] = left[operands[2] == expert].T @ right[operands[2] == expert]
+    return dtypes.convert(result, dtype(op.result))
+
+
 def _blocks(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value]:
     """Each expert's rows in blocks of the average count, of which two for each expert suffice.
 
@@ -93,42 +138,45 @@ def _blocks(choices: ir.Value, experts: Size) -> tuple[ir.Value, ir.Value]:
     return owners, Term(rows).where(is_taken, spare).value
 
 
-def _routed_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
-    """However the rows are routed, that of the matrices costs twice the op's multiplications."""
-    rows, matrices, choices = op.operands
-    cotangent = cast(cotangent, dtype(rows))
-    if position == 0:
-        return routed_matmul(cotangent, transpose(matrices, [0, 2, 1]), choices)
-    owners, members = _blocks(choices, shape(matrices)[0])
+def _decompose_outer(op: ir.Operation) -> ir.Value:
+    """However the rows are routed, it takes about twice the multiplications that are needed."""
+    if tensors.element_count(op.result) == 0:
+        return full_like(op.result, 0)
+    owners, members = _blocks(op.operands[2], shape(op.result)[0])
 
     def in_blocks(value: ir.Value) -> ir.Value:
         indices = broadcast(members, [*shape(members), shape(value)[1]], [0, 1])
         return gather(pad(value, [0, 0], [1, 0]), [indices, 2])
 
-    sums = matmul(transpose(in_blocks(rows), [0, 2, 1]), in_blocks(cotangent), wide=True)
+    left, right = map(in_blocks, list(op.operands)[:2])
+    sums = matmul(transpose(left, [0, 2, 1]), right, wide=True, tf32="tf32" in op.attributes)
     positions: list[ir.Value | int] = [broadcast(owners, shape(sums), [0]), 1, 2]
-    return cast(
-        scatter("sum", full(shape(matrices), 0, dtype(sums)), sums, positions), dtype(matrices)
-    )
+    zeros = full(shape(op.result), 0, dtype(sums))
+    return cast(scatter("sum", zeros, sums, positions), dtype(op.result))
 
 
-def _routed_signature(op: ir.Operation) -> Signature:
-    """A device gives zeros for the rows whose matrices it lacks, unless the rows travel."""
-    rows, columns = factors_for(op.result)
-    experts, terms, _ = factors_for(op.operands[1], [0, 1], Role.REDUCED)
-    found = signature([rows, terms], [experts, terms, columns], [rows], [rows, columns])
-    return Signature(found.tensors, dispatch=(rows, experts))
+def _outer_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value:
+    left, right, choices = op.operands
+    cotangent = cast(cotangent, dtype(left))
+    if position == 0:
+        return routed_matmul(right, transpose(cotangent, [0, 2, 1]), choices)
+    return routed_matmul(left, cotangent, choices)
+
+
+def _outer_signature(op: ir.Operation) -> Signature:
+    rows = Factor(shape(op.operands[0])[0], Role.REDUCED)
+    experts, height, width = unsplit(shape(op.result)[0]), *factors_for(op.result)[1:]
+    return signature([rows, height], [rows, width], [rows], [experts, height, width])
 
 
 define(
-    "routed_matmul",
+    "routed_outer",
     Rules(
         Kind.FUSED,
-        lambda op, operands, _: _multiply_chosen(op, *operands),
-        simplify=_zeros_if_empty,
-        decompose=_decompose_routed,
-        gradient=_routed_gradient,
-        signature=_routed_signature,
+        _outer_reference,
+        decompose=_decompose_outer,
+        gradient=_outer_gradient,
+        signature=_outer_signature,
     ),
 )
 

@@ -91,6 +91,8 @@ class Inputs:
     """What the plain call of a program takes."""
 
     def __init__(self, program: Program) -> None:
+        if program.complex_names("inputs") or program.complex_names("outputs"):
+            raise CompileError("calibrate takes no model whose inputs or outputs are complex")
         main = program.main()
         self._dimensions = program.ranges().dimensions
         self._inputs = {

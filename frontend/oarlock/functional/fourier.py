@@ -17,7 +17,7 @@ from oarlock.functional import creation, padding, scope, views
 from oarlock.functional.arithmetic import add, div, eq, logical_or, lt, mul, sub, where
 from oarlock.functional.promotion import convert, float_type
 from oarlock_dialects import dtypes, ops, sizes
-from oarlock_dialects.complexes import is_complex, join, parts
+from oarlock_dialects.complexes import from_pairs, is_complex, parts
 from oarlock_dialects.dtypes import F32, F64, Array, DType
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.ops.tables import TABLE_PREFIX
@@ -28,6 +28,8 @@ from oarlock_dialects.tensors import dtype, rank, shape
 Lengths = Sequence[Size | None] | None
 Axes = Sequence[int] | None
 
+# Building the tables takes memory in proportion.
+_LONGEST = 2**26
 _LONGEST_MATMUL = 64
 # A stage costs a pass over the data, and multiplications in proportion to its radix.
 _USUAL_RADIX = 32
@@ -77,12 +79,14 @@ def _planned(
     value: ir.Value, lengths: Lengths, axes: Axes, is_half: bool = False
 ) -> dict[int, int]:
     """The length of the transform along each axis, in their order."""
+    if not isinstance(lengths, Sequence | None):
+        raise CompileError(f"expected a length for each axis, but got {lengths!r}")
     if axes is None:
         axes = range(-(rank(value) if lengths is None else len(lengths)), 0)
-    if lengths is not None and len(lengths) != len(axes):
-        raise CompileError(f"got {len(lengths)} length(s) for {len(axes)} axes")
     if not (resolved := views.resolve_axes(axes, rank(value))):
         raise CompileError("a Fourier transform needs at least one axis")
+    if lengths is not None and len(lengths) != len(resolved):
+        raise CompileError(f"got {len(lengths)} length(s) for {len(resolved)} axes")
     planned = {}
     for axis, length in zip(resolved, lengths or [None] * len(resolved), strict=True):
         if length in (None, -1):
@@ -93,9 +97,9 @@ def _planned(
                 f"the length of a Fourier transform must be static, but is {length}; give a "
                 "fixed one, to which the input is padded or cut, or compile for each length"
             )
-        if type(length) is not int or length < 1:
+        if type(length) is not int or not 1 <= length <= _LONGEST:
             raise CompileError(
-                f"the length of a Fourier transform must be positive, not {length!r}"
+                f"the length of a Fourier transform must be from 1 to {_LONGEST}, not {length!r}"
             )
         planned[axis] = length
     return planned
@@ -118,7 +122,7 @@ def _stacked(value: ir.Value) -> ir.Value:
 
 
 def _joined(stack: ir.Value) -> ir.Value:
-    return join(*views.unbind(stack))
+    return from_pairs(views.move_axes(stack, 0, -1))
 
 
 def _resized(stack: ir.Value, axis: int, length: int) -> ir.Value:
@@ -212,6 +216,8 @@ def _smooth_length(least: int) -> int:
 
 def frequencies(count: Size, spacing: float, kind: DType | None, is_half: bool = False) -> ir.Value:
     """In cycles for each unit of the spacing, in the order of a transform's results."""
+    if not isinstance(count, int | sizes.Symbolic):
+        raise CompileError(f"the length must be an integer, not {count!r}")
     scope.require_at_most(0, count, f"the length {count} is negative")
     index = creation.positions(count // 2 + 1 if is_half else count)
     signed = index if is_half else where(lt(index, (count + 1) // 2), index, sub(index, count))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from oarlock.functional import indexing, scope
+from oarlock.functional import arithmetic, indexing, scope
 from oarlock.functional.promotion import convert
 from oarlock.functional.scope import SizeError
 from oarlock.torch_import import decomposition, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
+from oarlock.torch_import.control_flow import CONTROL_FLOW
 from oarlock.torch_import.custom_ops import import_custom, is_custom, refuse_writing
 from oarlock.torch_import.decomposition import Decomposition
 from oarlock.torch_import.differentiating import REGIONS
@@ -107,6 +109,18 @@ class GraphImporter:
         self.values = values
         return list(fx.node.map_arg(pytree.tree_leaves(output.args), read))
 
+    def _run_guarded(
+        self, module: fx.GraphModule, inputs: Sequence[object], symbols: Symbols
+    ) -> list[Any]:
+        """The assertions of a branch or a loop go with its first tensor, and so run only with it."""
+        outer, self.checks = self.checks, []
+        results = self.run(module, inputs, symbols)
+        for n in [n for n, result in enumerate(results) if isinstance(result, ir.Value)][:1]:
+            for check in self.checks:
+                results[n] = arithmetic.masked_fill(results[n], arithmetic.invert(check), 0)
+        self.checks = outer
+        return results
+
     def _import_or_record(
         self, node: fx.Node, read: Callable[[fx.Node], Any], symbols: Symbols
     ) -> Any:
@@ -144,6 +158,9 @@ class GraphImporter:
             return symbols.require(known, "the model's assertion on sizes fails")
         if target in _DATA_ASSERTIONS:
             return self.checks.append(indexing.checked(args[0]))
+        if str(target) in CONTROL_FLOW:
+            run = functools.partial(self._run_guarded, symbols=symbols)
+            return CONTROL_FLOW[str(target)](run, symbols, traced, args)
         if str(target) in REGIONS:
             region, *operands = args[REGIONS[str(target)] :]
             results = self.run(region, operands, symbols)

@@ -5,8 +5,8 @@
 #include "dtype.h"
 #include "plan.h"
 
-static const char *const KINDS[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
-                                    "permute"};
+static const char *const KINDS[] = {
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute", "send", "recv"};
 static const char *const COMBINERS[] = {"sum", "prod", "max", "min"};
 
 const char *oar_collective_name(oar_collective_kind kind) { return KINDS[kind]; }
@@ -31,15 +31,19 @@ static void read_pairs(oar_reader *reader, oar_collective *collective) {
   enum { SENDS = 1, RECEIVES = 2 };
   size_t members = (size_t)collective->group_size;
   collective->pairs = oar_read_list(reader, sizeof(oar_pair), &collective->pair_count);
+  bool is_message = oar_is_message(collective->kind);
+  oar_require(reader, !is_message || collective->pair_count == 1, "a message needs one pair");
   if (collective->pair_count == 0)
     return;
-  oar_require(reader, collective->kind == OAR_PERMUTE, "only a permute may have pairs");
+  oar_require(reader, is_message || collective->kind == OAR_PERMUTE,
+              "only a permute may have pairs");
   unsigned char *roles = oar_reader_allocate(reader, members, 1);
   for (size_t i = 0; i < collective->pair_count && reader->status == OAR_OK; ++i) {
     oar_pair *pair = &collective->pairs[i];
     pair->from = (int32_t)oar_read_index(reader, members, PROBLEM);
     pair->to = (int32_t)oar_read_index(reader, members, PROBLEM);
     oar_require(reader, !(roles[pair->from] & SENDS) && !(roles[pair->to] & RECEIVES), PROBLEM);
+    oar_require(reader, !is_message || pair->from != pair->to, "a rank sends a message to itself");
     roles[pair->from] |= SENDS;
     roles[pair->to] |= RECEIVES;
   }
@@ -101,7 +105,7 @@ static const char *placement_problem(const oar_step *step, const int64_t *values
       return "has a buffer that is not aligned to its elements";
     for (size_t j = 0; j < i; ++j)
       if (overlap(&buffers[i], &buffers[j], values) &&
-          (step->collective->kind != OAR_ALL_REDUCE ||
+          ((step->collective->kind != OAR_ALL_REDUCE && !oar_is_message(step->collective->kind)) ||
            values[buffers[i].offset] != values[buffers[j].offset]))
         return "has buffers that overlap";
   }

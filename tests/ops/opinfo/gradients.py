@@ -22,6 +22,13 @@ KNOWN = {
     "*dropout*": "random",
     "*rand*": "random",
     "normal*": "random",
+    "nn.functional.multi_head_attention_forward": "random",
+    "as_strided.partial_views": "the inputs' storage is not copied with them",
+    "as_strided_scatter": "PyTorch's gradient of the base has its mask inverted",
+    "native_group_norm": "PyTorch gives the statistics no gradient",
+    "nn.functional.max_unpool?d": "PyTorch also credits the writes that a later one replaces",
+    "nn.functional.hardsigmoid": "PyTorch's slope is a sixth in f32",
+    "sgn": "PyTorch's gradient is a tensor without data",
 }
 
 
@@ -59,6 +66,7 @@ def _samples(name, dtype):
         for number, given in enumerate(listed)
     ]
     small = [s for s in samples if 1 < sum(x.numel() for x in s.tensors) <= _MOST_ELEMENTS]
+    small = [s for s in small if not s.kwargs.get("dropout_p")]
     return random.sample(small, min(_SAMPLES, len(small)))
 
 
