@@ -21,6 +21,7 @@ MADE_BY_PASSES = {
     "oar.grouped_matmul",
     "oar.materialize",
     "oar.rotary",
+    "oar.routed_outer",
     "oar.round_tf32",
 }
 TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "oar.stop_gradient"}
