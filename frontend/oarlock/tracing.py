@@ -181,8 +181,16 @@ def _variables(function: Any) -> dict[str, Any]:
 def _own_variables(function: Any) -> dict[str, Any]:
     if inspect.isfunction(function):
         seen = inspect.getclosurevars(function)
-        return {**seen.globals, **seen.nonlocals}
+        names = [name for name in _names_in(function.__code__) if name in function.__globals__]
+        return {**{name: function.__globals__[name] for name in names}, **seen.nonlocals}
     return dict(getattr(getattr(function, "__self__", function), "__dict__", {}))
+
+
+def _names_in(code: Any) -> Iterator[str]:
+    """With those of the functions that it defines, such as a branch or a loop's body."""
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names_in(inner)
 
 
 def _named_arrays(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Array]]:
