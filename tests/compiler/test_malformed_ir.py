@@ -73,7 +73,7 @@ def test_a_fault_is_named_with_its_line_in_the_file(run, stages, command, old, n
 
 def test_what_a_pass_did_not_expect_names_the_pass_and_the_op(run, stages):
     text = re.sub(r"  oar\.dim .*\n", "", stages["cpu"]["graph"])
-    expected = r"bad.mlir: in form-kernels: at aten.op in layer \(model.py:7\): the IR is malformed"
+    expected = r"bad.mlir: in split-sums: at aten.op in layer \(model.py:7\): the IR is malformed"
     assert re.search(expected, run(text, "compile", "-o", "model.oar"))
     with pytest.raises(oarlock.Error, match=expected):
         oarlock.compile("bad.mlir")

@@ -54,6 +54,11 @@ def steps_needed_again(x, _, __, w):
     return [(curve * Term(ops.matmul((Term(x) * curve).value, w))).value]
 
 
+def positions_needed_often(x, *_):
+    position = Term(ops.iota(shape(x), 1)).cast(dtypes.F32)
+    return [((Term(x) + n) * position).sum([1]).value for n in range(7)]
+
+
 # The number of results of each launch.
 CASES = {
     moments: [3],
@@ -64,6 +69,7 @@ CASES = {
     around_a_reduction: [1, 1, 1],
     norm_and_statistic: [2, 1],
     steps_needed_again: [1, 1],
+    positions_needed_often: [1] * 7,
 }
 
 

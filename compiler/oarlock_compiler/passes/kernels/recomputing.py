@@ -19,8 +19,7 @@ _MOST_KERNELS = 6
 # These take tens of instructions, so only a forward and a backward kernel compute one.
 _MOST_KERNELS_IF_COSTLY = 2
 _COSTLY = frozenset(
-    f"oar.{name}"
-    for name in ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "rem")
+    f"oar.{name}" for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "rem", "threefry"]
 )
 
 
@@ -29,7 +28,10 @@ def is_worth_recomputing(op: ir.Operation, kernels: int, times: Mapping[ir.Opera
 
     `times` has each op's position in the block.
     """
-    if kernels > (_MOST_KERNELS_IF_COSTLY if op.name in _COSTLY else _MOST_KERNELS):
+    # Equal layers share arithmetic on positions, which any number of kernels had better repeat.
+    reads_nothing = all(kind_of(operations.producer(v)) == Kind.GENERATED for v in op.operands)
+    most = kernels if reads_nothing else _MOST_KERNELS
+    if kernels > (_MOST_KERNELS_IF_COSTLY if op.name in _COSTLY else most):
         return False
     # What the formula reads, and how often.
     uses: Counter[ir.Value] = Counter()
