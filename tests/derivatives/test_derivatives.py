@@ -158,13 +158,21 @@ def test_rounding_passes_the_gradient_through():
     np.testing.assert_allclose(ours, plain, atol=2e-3)
 
 
-def test_every_op_has_a_case_or_cannot_be_differentiated():
+# Every op that has no case above, by the reason.
+WITHOUT_A_CASE = {
+    "takes no floats, or gives none": "weight state size not and or xor shl shr argsort threefry",
+    "has no slope that differences can show": "round_tf32 linear straight_through stop_gradient",
+    "needs a mesh": "shard",
+    "is part of attention's second derivative": "attention_gradient",
+    "is made after differentiation": "grouped_matmul flash flash_gradient",
+    "is refused": "amax scales quantize quantize_randomly dequantize scaled_matmul bitcast unpack "
+    "custom",
+}
+
+
+def test_every_op_has_a_case_or_a_reason():
     covered = set().union(*(derivatives(*case[:2])[1] for case in CASES.values()))
-    has_rule = {name for name, rules in RULES.items() if rules.gradient}
-    rounding = {"oar.round_tf32", "oar.linear", "oar.straight_through"}
-    assert has_rule - covered == {*rounding, "oar.shard", "oar.stop_gradient"}
-    assert {name.removeprefix("oar.") for name in RULES.keys() - has_rule - covered} == {
-        *("weight", "state", "size", "not", "and", "or", "xor", "shl", "shr", "argsort"),
-        *("amax", "scales", "quantize", "dequantize", "scaled_matmul", "bitcast", "unpack"),
-        *("quantize_randomly", "grouped_matmul", "flash", "custom"),
-    }
+    listed = {f"oar.{name}" for names in WITHOUT_A_CASE.values() for name in names.split()}
+    assert RULES.keys() - covered == listed
+    with_rules = {name.removeprefix("oar.") for name in listed if RULES[name].gradient}
+    assert with_rules == {"round_tf32", "linear", "straight_through", "stop_gradient", "shard"}

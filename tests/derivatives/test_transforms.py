@@ -51,7 +51,8 @@ def test_the_gradient_of_a_transformer_layer_is_nested_as_its_weights(target):
     sizes = (None, {0: oarlock.Dim("batch", min=1, max=8), 1: oarlock.Dim("length", min=1, max=99)})
     step = oarlock.value_and_grad(loss, has_aux=True)
     model = compiled(step, weights, np.zeros((2, 5), np.int64), dynamic_shapes=sizes, target=target)
-    for ids in (RANDOM.integers(0, 11, extents) for extents in ((1, 1), (3, 70))):
+    # With one key the matrix's gradient is exactly 0, which gives no scale to compare on.
+    for ids in (RANDOM.integers(0, 11, extents) for extents in ((1, 2), (3, 70))):
         gradient, value = torch.func.grad_and_value(reference, has_aux=True)(
             *in_torch((weights, ids))
         )

@@ -9,7 +9,7 @@ from oarlock.torch_import.lowerings import LOWERINGS
 _RECORD = json.loads((Path(__file__).parent / "opinfo/record.json").read_text())
 # By the words of a refusal.
 _CAUSES = {
-    "torch.complex": "Complex numbers",
+    "torch.complex32": "Complex numbers in half precision",
     "random numbers": "Random numbers",
     "depends on the data": "A size or a branch that depends on the data",
     "starts its storage": "Strides over a view",

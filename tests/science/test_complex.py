@@ -152,13 +152,13 @@ def test_a_sharding_has_the_source_models_dimensions():
     sharding = {"z": (None, "tp"), "weight": ("tp", None)}
     z, weight = noise((2, 4)), noise((4, 3))
     summary = ok.compile(lambda z: z @ weight, (z,), mesh={"tp": 2}, sharding=sharding).summary()
-    assert summary["weight_bytes"] == weight.nbytes // 2
     assert {entry["kind"] for entry in summary["collectives"]} == {"all_reduce"}
+    assert sum(entry["bytes"] for entry in summary["collectives"]) == (z @ weight).nbytes
 
 
 def test_what_needs_real_numbers_says_so():
     z = noise((2, 5))
-    with pytest.raises(ok.Error, match="loss must be a float.*complex64"):
+    with pytest.raises(ok.Error, match=r"loss must be a float.*complex64"):
         ok.compile(lambda z: (z @ MATRIX).sum(), (z,), optimizer=ok.optim.SGD(0.1))
     with pytest.raises(ok.Error, match="calibrate takes no model whose inputs or outputs"):
         ok.compile(lambda z: z @ MATRIX, (z,), precision="int8", calibrate={"z": z})

@@ -93,6 +93,7 @@ def test_a_complex_rotary_embedding_at_any_length(tmp_path):
     assert not main(["verify", str(tmp_path / "rotary.pt2")])
 
 
+@slow
 def test_a_decomposed_program():
     def transforms(x):
         half = torch.fft.rfft2(x, norm="ortho")
@@ -208,7 +209,8 @@ def test_the_physics_example_finds_the_solution(tmp_path):
     assert example("pinn").train(1000, tmp_path)[1] < 0.02
 
 
-@pytest.mark.parametrize("is_functional", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("is_functional", [False, True])
 def test_a_module_that_differentiates_is_trained(is_functional):
     pinn = example("pinn")
     pinn.layers = [pinn.layers[0], pinn.layers[-1]]

@@ -165,7 +165,7 @@ def _outer_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.
 
 def _outer_signature(op: ir.Operation) -> Signature:
     rows = Factor(shape(op.operands[0])[0], Role.REDUCED)
-    experts, height, width = unsplit(shape(op.result)[0]), *factors_for(op.result)[1:]
+    experts, height, width = factors_for(op.result)
     return signature([rows, height], [rows, width], [rows], [experts, height, width])
 
 

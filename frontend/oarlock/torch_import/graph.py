@@ -112,7 +112,7 @@ class GraphImporter:
     def _run_guarded(
         self, module: fx.GraphModule, inputs: Sequence[object], symbols: Symbols
     ) -> list[Any]:
-        """The assertions of a branch or a loop go with its first tensor, and so run only with it."""
+        """A branch's or a loop's assertions go with its first tensor, and so run only with it."""
         outer, self.checks = self.checks, []
         results = self.run(module, inputs, symbols)
         for n in [n for n, result in enumerate(results) if isinstance(result, ir.Value)][:1]:

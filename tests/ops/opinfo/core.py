@@ -12,6 +12,7 @@ from opinfo.samples import DIRECT, ENTRIES, Sample
 
 # Words from the cause for which a direct call of each of these may be refused.
 GAPS = {
+    "aten._to_copy.default": "torch.complex32",
     "aten.as_strided.default": "starts its storage",
     "aten.rand.default": "random numbers",
     "aten.randn.default": "random numbers",

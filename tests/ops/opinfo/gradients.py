@@ -28,6 +28,7 @@ KNOWN = {
     "native_group_norm": "PyTorch gives the statistics no gradient",
     "nn.functional.max_unpool?d": "PyTorch also credits the writes that a later one replaces",
     "nn.functional.hardsigmoid": "PyTorch's slope is a sixth in f32",
+    "to_sparse": "PyTorch refuses complex numbers",
     "sgn": "PyTorch's gradient is a tensor without data",
 }
 
