@@ -103,7 +103,8 @@ typedef struct oar_load_options {
   /* The most threads that one call uses, the caller included. 0 means one per available core. */
   int32_t threads;
   /* A safetensors file or folder, whose tensors take the place of the artifact's weights by name.
-   * It is read while loading and never after. NULL keeps the artifact's own, if it has them. */
+   * It is read while loading and, if the model has state, while a context is created. NULL keeps
+   * the artifact's own, if it has them. */
   const char *weights;
   /* The longest that a rank of a sharded model waits for the others, in seconds. 0 means 60. */
   double timeout;

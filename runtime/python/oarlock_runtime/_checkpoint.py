@@ -27,7 +27,7 @@ INDEX = "index.json"
 _FORMAT = "oarlock-checkpoint"
 _VERSION = 1
 # A reader of a box reads at most twice this much more than its span.
-_BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 1 << 20
 _BLANK_CHECKSUM = "0" * 16
 _NO_FAULT_OF_THE_FILE = (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
