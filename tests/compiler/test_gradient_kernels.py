@@ -32,18 +32,27 @@ def test_a_tied_head_and_its_loss():
 
     table, tokens = normal(1001, 8), RANDOM.integers(0, 9, 50)
     labels = RANDOM.integers(-1001, 1001, 50)
-    model, summary = compiled(oarlock.grad(loss), table, tokens, labels)
+    model, summary = compiled(oarlock.value_and_grad(loss), table, tokens, labels)
     logits = table[tokens].astype(np.float64) @ table.T
     slopes = np.exp(logits) / np.exp(logits).sum(1, keepdims=True)
+    total = -np.log(slopes[np.arange(50), labels]).sum()
     slopes[np.arange(50), labels] -= 1
     expected = slopes.T @ table[tokens]
     np.add.at(expected, tokens, slopes @ table)
-    assert_close(model(table, tokens, labels), expected.astype(np.float32))
-    # The logits and their cotangent, and nothing else of that size.
-    assert summary["arena_bytes"] < 2.5 * 4 * logits.size
+    value, gradient = model(table, tokens, labels)
+    assert_close(value, np.asarray(total, np.float32))
+    assert_close(gradient, expected.astype(np.float32))
+    # The logits' cotangent takes their place, and nothing else is as large.
+    assert summary["arena_bytes"] < 1.5 * 4 * logits.size
     assert summary["ops"]["oar.scatter"] == 1
-    with pytest.raises(oarlock.Error, match="1001"):
-        model(table, tokens, np.full_like(labels, 1001))
+
+
+def test_a_gradient_alone_reports_a_bad_label():
+    gradient = oarlock.grad(lambda x, labels: x[oarlock.arange(2), labels].sum())
+    model, _ = compiled(gradient, x := normal(2, 3), np.array([0, 0]))
+    np.testing.assert_array_equal(model(x, np.array([1, -1])), [[0, 1, 0], [0, 0, 1]])
+    with pytest.raises(oarlock.Error, match="index 7"):
+        model(x, np.array([0, 7]))
 
 
 def test_the_parts_of_a_split_are_joined():

@@ -81,4 +81,43 @@ def _pick_before_computing(op: ir.Operation) -> ir.Value | None:
     return operations.rebuild(step, picked, shape)
 
 
-COTANGENT_PATTERNS = (_scatter_into_addend, _join_pieces, _pick_before_computing)
+def _sum_what_was_picked(op: ir.Operation) -> ir.Value | None:
+    """A line of a pick's cotangent has one term. The logits' cotangent is then elementwise."""
+    if op.name != "oar.reduce" or attribute(op, "kind") != "sum" or len(attribute(op, "axes")) != 1:
+        return None
+    (axis,), negation = attribute(op, "axes"), producer(op.operands[0], "oar.neg")
+    choice = producer((negation or op).operands[0], "oar.select")
+    if choice is None or ops.splat_value(choice.operands[2]) != 0:
+        return None
+    term = producer(choice.operands[1], "oar.broadcast", "oar.full")
+    axes = () if term is None else attribute(term, "axes", ())
+    if term is None or axis in axes or not _is_true_once(choice.operands[0], axis):
+        return None
+    kept = {"axes": tuple(a - (a > axis) for a in axes)} if term.operands else {}
+    total = operations.rebuild(term, list(term.operands), tensors.shape(op.result), **kept)
+    return ops.elementwise("neg", total) if negation else total
+
+
+def _is_true_once(condition: ir.Value, axis: int) -> bool:
+    """In each line: it compares the positions with one that was looked up among them."""
+    test = producer(condition, "oar.compare")
+    if test is None or attribute(test, "predicate") != "eq":
+        return False
+    ramp, index = (
+        producer(test.operands[0], "oar.iota"),
+        producer(test.operands[1], "oar.broadcast"),
+    )
+    if not ramp or not index or attribute(ramp, "axis") != axis or axis in attribute(index, "axes"):
+        return False
+    flat = producer(index.operands[0], "oar.reshape") or index
+    lookup = producer(flat.operands[0], "oar.gather")
+    table = lookup and producer(lookup.operands[0], "oar.iota")
+    return table is not None and tensors.shape(table.result) == (tensors.shape(condition)[axis],)
+
+
+COTANGENT_PATTERNS = (
+    _scatter_into_addend,
+    _join_pieces,
+    _pick_before_computing,
+    _sum_what_was_picked,
+)

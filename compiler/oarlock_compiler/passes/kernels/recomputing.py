@@ -18,9 +18,8 @@ _LONGEST_FORMULA = 12
 _MOST_KERNELS = 6
 # These take tens of instructions, so only a forward and a backward kernel compute one.
 _MOST_KERNELS_IF_COSTLY = 2
-_COSTLY = frozenset(
-    f"oar.{name}" for name in ["exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "rem", "threefry"]
-)
+_MATHS = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "rem")
+_COSTLY = frozenset(f"oar.{name}" for name in (*_MATHS, "threefry"))
 
 
 def is_worth_recomputing(op: ir.Operation, kernels: int, times: Mapping[ir.Operation, int]) -> bool:
