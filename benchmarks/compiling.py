@@ -11,11 +11,15 @@ from oarlock.api import compile_source
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
 from oarlock_compiler.passes.sharding.request import ShardingRequest
+from oarlock_compiler.training import Training
 
 
 class ImportedModel:
-    def __init__(self, name: str | Path) -> None:
-        self._source = import_model(name, Examples(), Trust())
+    def __init__(
+        self, model: object, examples: Examples | None = None, optimizer: object = None
+    ) -> None:
+        training = Training.checked(optimizer)
+        self._source = import_model(model, examples or Examples(), Trust(), training=training)
 
     def compile(
         self,

@@ -6,12 +6,12 @@ import argparse
 import math
 import platform
 from collections.abc import Callable
-from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
 import transformers
 from compiling import ImportedModel
+from prose import prose
 from simulation import RECIPES, simulate
 from timing import print_row
 
@@ -24,13 +24,6 @@ class Figures(NamedTuple):
     perplexity: float
     simulated: float
     weight_bytes: int
-
-
-def prose() -> str:
-    """The paragraphs of Python's language reference, without its code, grammar and tables."""
-    paragraphs = (p for name in sorted(topics) for p in topics[name].split("\n\n"))
-    running = (p for p in paragraphs if p[:1].isalpha() and p.endswith(".") and len(p) > 200)
-    return "\n\n".join(dict.fromkeys(" ".join(p.split()) for p in running))
 
 
 class Subject:

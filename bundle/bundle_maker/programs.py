@@ -15,13 +15,15 @@ import torch
 from gpu_bundle.cases import SMALL_MULTIPROCESSORS
 from gpu_bundle.comparison import to_numpy
 from gpu_bundle.declarations import Program, Sizes, Transformer
-from oarlock import Dim, Recipe
+from oarlock import Dim, Recipe, optim
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
+from oarlock.weights import Weights
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
+from oarlock_compiler.training import Training
 from oarlock_dialects import program as ir_program
 
 
@@ -74,7 +76,9 @@ def _import(program: Program, scratch: str) -> ir_program.Program:
     if program.is_traced:
         return import_model(program.source, examples, Trust()).program
     module = program.module()
-    return import_model(module, examples, Trust(), False if module.state_dict() else None).program
+    weights: Weights = False if module.state_dict() else None
+    training = Training(optim.AdamW()) if program.is_trained else None
+    return import_model(module, examples, Trust(), weights, training=training).program
 
 
 def launched_kernels(compiled: plan.Plan, program: Program, sizes: Sizes) -> list[str]:

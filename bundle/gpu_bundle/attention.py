@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from gpu_bundle.declarations import Tensors
+from gpu_bundle import comparison
+from gpu_bundle.declarations import Sizes, Tensors
 from gpu_bundle.subject import Subject
 from gpu_bundle.timing import Call
 
@@ -26,6 +28,48 @@ def with_and_without_a_mask(q: Any, k: Any, v: Any) -> Any:
     visible = (distance >= 0) & (distance < 400) & (key >= 150)
     masked = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
     return {"unmasked": grouped(q, k, v), "padded_window": masked}
+
+
+def _band(position: Any) -> Any:
+    """The first 70 queries see nothing, and the others many keys, so no gradient is tiny."""
+    distance, is_real = position[:, None] - position, position >= 70
+    return (distance > -100) & (distance < 100) & is_real[:, None] & is_real
+
+
+def gradients(mask: str) -> Callable[..., Any]:
+    """Under the mask "unmasked", "causal" or "band". It takes Oarlock's tensors or PyTorch's."""
+
+    def in_pytorch(q: Any, k: Any, v: Any, cotangent: Any) -> Any:
+        q, k, v = factors = [x.detach().requires_grad_() for x in (q, k, v)]
+        visible = _band(torch.arange(q.shape[2], device=q.device)) if mask == "band" else None
+        with torch.enable_grad():
+            result = functional.scaled_dot_product_attention(
+                q, k, v, visible, is_causal=mask == "causal", enable_gqa=True
+            )
+        return torch.autograd.grad(result, factors, cotangent)
+
+    def source(q: Any, k: Any, v: Any, cotangent: Any) -> Any:
+        if isinstance(q, torch.Tensor):
+            return in_pytorch(q, k, v, cotangent)
+        # Only where the bundle is made.
+        import oarlock
+
+        visible = _band(oarlock.arange(q.shape[2])) if mask == "band" else None
+        attend = functools.partial(oarlock.attention, mask=visible, causal=mask == "causal")
+        return oarlock.vjp(attend, q, k, v)[1](cotangent)
+
+    return source
+
+
+def by_the_largest(subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
+    """For causal gradients, whose rows are very uneven and may be all cancellation."""
+    for sizes in calls:
+        inputs = subject.draw(sizes, subject.installation.torch_device)
+        expected = subject.expected(inputs)
+        bounds = {name: 2.0**-6 * values.abs().max() for name, values in expected.items()}
+        found = comparison.by_name(subject.model(**inputs))
+        subject.worst_error = max(subject.worst_error, comparison.compare(found, expected, bounds))
+    return {}
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gpu_bundle import attention, procedures, quantization, timing
-from gpu_bundle.declarations import Case, Input, Program, Transformer
+from gpu_bundle import attention, procedures, quantization, timing, training
+from gpu_bundle.declarations import Case, Input, Pick, Program, Transformer
 from gpu_bundle.executables import OarRun, c_example
 from gpu_bundle.procedures import Refused, from_the_host, on_the_device
 from gpu_bundle.timing import Timing
@@ -24,16 +24,13 @@ SMALL_MULTIPROCESSORS = 8
 DEPTH = 1096
 FP8_FLASH = "e4m3_wgmma_128x128"
 
-# Chooses between its arguments: the first for a full bundle, and the second for a small one.
-Pick = Callable[[Any, Any], Any]
-
 
 def all_cases(is_small: bool) -> list[Case]:
     def pick(full: Any, small: Any) -> Any:
         return small if is_small else full
 
-    groups = [matmuls, convolutions, attentions, quantized, memory_bound, runtime, sanitized]
-    groups += [models, timings]
+    groups = [matmuls, convolutions, attentions, quantized, training.checks, memory_bound, runtime]
+    groups += [sanitized, models, timings]
     return [case for group in groups for case in group(pick)]
 
 
@@ -166,6 +163,17 @@ def attentions(pick: Pick) -> Iterator[Case]:
     for head in pick([64, 128], [128]):
         program, launches = in_fp8(attending("wgmma", "bf16", head)), ["few", FP8_FLASH]
         yield Case(f"attention/fp8/{head}", program, calls, from_the_host, launches)
+
+    forms = [("simt", "f32", pick(80, 16)), ("mma", "bf16", 128)]
+    for tier, kind, head in forms + pick([("mma", "f16", 64), ("mma", "bf16", 256)], []):
+        heads = {"q": 6, "k": 2, "v": 2, "cotangent": 6}
+        inputs = {name: Input([2, n, "length", head], TYPES[kind]) for name, n in heads.items()}
+        name, source = f"gradients-{kind}-{head}", attention.gradients("band")
+        limits = {"length": 8192}
+        program = Program(f"attention-{name}", source, inputs, limits, is_traced=True, passes=2)
+        calls = [{"length": length} for length in (131, pick(2001, 301))]
+        launches = [f"{by}_{tier}_64x64" for by in ("query", "value")]
+        yield Case(f"attention/{tier}/{name}", program, calls, from_the_host, launches)
 
     inputs = {"q": Input([1, 2, "queries", 64], BF16)}
     inputs |= dict.fromkeys("kv", Input([1, 1, "keys", 64], BF16))
@@ -376,6 +384,7 @@ def timings(pick: Pick) -> Iterator[Case]:
     yield product("wgmma", "bf16", 4096, goal=0.9)
     yield product("wgmma", "bf16", 8192, goal=0.9)
     yield from quantized_timings(pick)
+    yield from training.timings(pick)
 
     graphs = {"torch.compile with CUDA graphs": timing.compiled_with_graphs}
     measure = Timing({**graphs, "PyTorch": timing.eager}, goal=1, clock="call")
@@ -421,6 +430,13 @@ def timings(pick: Pick) -> Iterator[Case]:
         yield Case(f"timing/memory/{name}", program, [{}], measure, seconds=75)
 
     yield from attending_in_fp8
+    inputs = dict.fromkeys(["q", "k", "v", "cotangent"], Input([batch, heads, length, 128], BF16))
+    source = attention.gradients("causal")
+    program = Program("attention-causal-gradients", source, inputs, is_traced=True)
+    # Two products forward, and five backward.
+    operations = 14 * batch * heads * 128 * attention.Masked("causal", length).visible_scores()
+    measure = Timing({"SDPA": timing.eager}, operations=operations, check=attention.by_the_largest)
+    yield Case("timing/attention/causal-gradients", program, [{}], measure, ["query_mma_64x64"], 90)
     yield from decoding_timings(pick)
     yield product("wgmma", "tf32", 4096)
     yield product("mma", "bf16", 4096)

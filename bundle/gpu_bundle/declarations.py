@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 # A value for each dynamic dimension.
 Sizes = Mapping[str, int]
 Tensors = dict[str, torch.Tensor]
+# Chooses between its arguments: the first for a full bundle, and the second for a small one.
+Pick = Callable[[Any, Any], Any]
 # It raises if the case fails, and returns figures for the results.
 Procedure = Callable[["Subject", Sequence[Sizes]], dict[str, Any]]
 
@@ -72,6 +74,10 @@ class Program:
     has_fp8_attention: bool = False
     # Its source takes Oarlock's tensors, and so its case needs another reference.
     is_traced: bool = False
+    # A backward pass reads the forward's rounded result, and each has a kernel's tolerance.
+    passes: int = 1
+    # Its module returns a loss, and a call is a step of AdamW.
+    is_trained: bool = False
 
     def module(self) -> torch.nn.Module:
         module: torch.nn.Module
@@ -82,7 +88,7 @@ class Program:
         else:
             module = torch.nn.Module()
             module.forward = self.source
-        return module.eval().requires_grad_(False)
+        return module.eval().requires_grad_(self.is_trained)
 
 
 @dataclass(frozen=True)

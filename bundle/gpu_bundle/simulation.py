@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ _MXFP8, _NVFP4, _INT8 = Format("mx", 1, 32), Format("nvfp4", 1, 16), Format("int
 RECIPES: dict[str, tuple[Format, Format | None]] = {
     "fp8": (_BLOCKS, Format("power of two", 1, 128)),
     "fp8-tensor": (_TENSOR, _TENSOR),
+    "fp8-delayed": (_TENSOR, _TENSOR),
     "mxfp8": (_MXFP8, _MXFP8),
     "nvfp4": (_NVFP4, _NVFP4),
     "int8": (_INT8, _INT8),
@@ -30,6 +32,8 @@ RECIPES: dict[str, tuple[Format, Format | None]] = {
     "int8-weights": (_INT8, None),
     "nvfp4-weights": (_NVFP4, None),
 }
+# Of the gradients, where that is not the activations' format.
+_GRADIENTS = {_TENSOR: Format("e5m2", 0, 0)}
 # Of attention's queries, keys and values.
 HEADS = Format("power of two", 1, 0)
 
@@ -56,6 +60,11 @@ def quantize(matrix: torch.Tensor, form: Format) -> tuple[torch.Tensor, torch.Te
         stretch = number(2688) / amax.max()
         scales = _to_e4m3(amax * (stretch * (1 / 6))) * stretch.reciprocal()
         return _to_e2m1(x * spread(scales.reciprocal(), form, x)), scales
+    if form.rule == "e5m2":
+        stretch = number(57344) / amax
+        return (x * stretch).clamp(-57344, 57344).to(
+            torch.float8_e5m2
+        ).float(), stretch.reciprocal()
     stretch = number(448) / amax
     if form.rule == "power of two":
         stretch = stretch / (2 * stretch.frexp().mantissa)
@@ -92,3 +101,33 @@ def round_layers(module: torch.nn.Module, recipe: str) -> None:
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(rounded(layer.weight, weights))
             layer.register_forward_pre_hook(round_input)
+
+
+class _RoundedLinear(torch.autograd.Function):
+    """Each of the three products rounds its factors anew, along its own sum."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, weight: torch.Tensor, recipe: str) -> torch.Tensor:
+        context.save_for_backward(x, weight)
+        context.formats = weights, rows = RECIPES[recipe]
+        assert rows is not None
+        return rounded(x, rows) @ rounded(weight, weights).T
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Any:
+        (x, weight), (weights, rows) = context.saved_tensors, context.formats
+        dy, form = gradients[0], _GRADIENTS.get(rows, rows)
+        left, right = (values.flatten(0, -2).T for values in (dy, x))
+        dx = rounded(dy, form) @ rounded(weight.T, weights).T
+        return dx, rounded(left, form) @ rounded(right, rows).T, None
+
+
+def round_three_products(module: torch.nn.Module, recipe: str) -> None:
+    """As `round_layers`, but for training under an FP8 recipe. The layers have no biases."""
+
+    def forward(weight: torch.Tensor, x: torch.Tensor) -> Any:
+        return _RoundedLinear.apply(x, weight, recipe)  # type: ignore[no-untyped-call]
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = functools.partial(forward, layer.weight)  # type: ignore[method-assign]

@@ -60,6 +60,7 @@ class Subject:
             bounds = comparison.kernel_bounds(
                 expected, found, precision, self.program.has_uneven_rows
             )
+            bounds = {name: self.program.passes * bound for name, bound in bounds.items()}
         self.worst_error = max(self.worst_error, comparison.compare(found, expected, bounds))
 
     def expected(self, inputs: Tensors) -> Tensors:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 
 from gpu_bundle.comparison import by_name
-from gpu_bundle.declarations import Program, Sizes, Tensors
+from gpu_bundle.declarations import Procedure, Program, Sizes, Tensors
 from gpu_bundle.installation import Failure
 from gpu_bundle.procedures import poison_next_outputs
 from gpu_bundle.subject import NARROW_TYPES, Subject, with_floats_in
@@ -47,13 +47,18 @@ class Timing:
     counted: str = ""
     # The bytes of the weights, which are read as the inputs are.
     weight_bytes: int = 0
+    # In the place of comparing one call's outputs with the reference.
+    check: Procedure | None = None
 
     def __call__(self, subject: Subject, calls: Sequence[Sizes]) -> dict[str, Any]:
         (sizes,) = calls
         device = subject.installation.torch_device
         drawn = [subject.draw(sizes, device) for _ in range(_INPUT_SETS)]
-        poison_next_outputs(subject, drawn[1])
-        subject.verify(subject.model(**drawn[0]), drawn[0])
+        if self.check:
+            self.check(subject, calls)
+        else:
+            poison_next_outputs(subject, drawn[1])
+            subject.verify(subject.model(**drawn[0]), drawn[0])
 
         clocks = _Clocks(subject)
         samplers = {"Oarlock": clocks.of_oarlock(subject.model, drawn, self.clock, self.counted)}

@@ -11,6 +11,7 @@ from oarlock_compiler.custom.kernel import Kernel, checked_kernels
 from oarlock_compiler.fallback.refusals import RefuseKernels, RefuseOps, RefuseProducts
 from oarlock_compiler.fallback.save_copies import SaveCopies
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.budget.fit_memory import FitMemory
 from oarlock_compiler.passes.graph.bind_kernels import BindKernels
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
@@ -94,6 +95,8 @@ def passes_by_stage(
         *_attention_passes(recipe),
     )
     splitting = (PropagateShardings(), ApplyOptimizer(), Partition(), Regather())
+    placing = WriteInPlace(int(backend.overwrites_operands), int(host.overwrites_operands))
+    alignment = backend.chip().alignment
     shared: dict[str, Sequence[Pass]] = {
         "import": [],
         "graph": [
@@ -144,8 +147,9 @@ def passes_by_stage(
             OrderSteps(),
             OverlapCollectives(),
             SchedulePipeline(target_name),
-            WriteInPlace(int(backend.overwrites_operands), int(host.overwrites_operands)),
-            PlanMemory(backend.chip().alignment),
+            FitMemory(target_name, placing.overwrites, placing.fallback_overwrites, alignment),
+            placing,
+            PlanMemory(alignment),
             CheckStages(),
         ],
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from oarlock_compiler import generation, inspection, pipeline_layout, summary, training
+from oarlock_compiler import generation, inspection, pipeline_layout, summary, training, variants
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
@@ -98,6 +98,8 @@ def compile_program(
     if pipelining := Pipelining.of(program):
         plan = pipeline_layout.with_common_names(plan)
         sections[pipeline_layout.SECTION] = pipeline_layout.encode_positions(program, pipelining)
+    if choices := variants.encode_variants(program, plan):
+        sections[variants.SECTION] = choices
     sections["summary"] = json.dumps(summary.summarize(program)).encode()
     if run.recorder:
         sections[inspection.SECTION] = run.recorder.finish(program)

@@ -13,9 +13,12 @@ from mlir import ir
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.words import WordWriter
 from oarlock_compiler.parameters import stored_ops
+from oarlock_compiler.passes.budget.holdings import variants_of
 from oarlock_compiler.passes.pipelining.assignment import AFTER, BACKWARD, BEFORE, FORWARD
+from oarlock_compiler.passes.pipelining.check_stages import memory_of
 from oarlock_compiler.passes.pipelining.schedule_pipeline import TIMELINE
 from oarlock_compiler.passes.pipelining.schedules import WEIGHTS
+from oarlock_compiler.passes.sharding.auto.goal import Evaluate, calls_of
 from oarlock_compiler.pipelining import Pipelining
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.operations import attribute
@@ -30,7 +33,8 @@ def encode_positions(program: Program, settings: Pipelining) -> bytes:
     words = WordWriter()
     words.integer(_VERSION)
     words.integer([axis.name for axis in program.mesh()].index(settings.axis))
-    words.each([attribute(entry, POSITION) for entry in program.entry_points()], words.integer)
+    positions = [attribute(entry, POSITION) for entry in program.entry_points()]
+    words.each(positions * max(len(variants_of(program)), 1), words.integer)
     return bytes(words.data)
 
 
@@ -47,11 +51,6 @@ def with_common_names(whole: plan.Plan) -> plan.Plan:
     return dataclasses.replace(whole, entry_points=tuple(entries))
 
 
-def _stored(function: ir.Operation, name: str) -> dict[str, ir.Value]:
-    body = operations.ops_in(operations.body(function))
-    return {attribute(op, "name"): op.result for op in body if op.name == name}
-
-
 def summarize_pipeline(program: Program) -> dict[str, Any]:
     """The summary's `pipeline`, and its figures for one device, which are those of the fullest."""
     if (settings := Pipelining.of(program)) is None:
@@ -60,29 +59,23 @@ def summarize_pipeline(program: Program) -> dict[str, Any]:
     if (timeline := json.loads(program.get(TIMELINE, "null"))) is None:
         return {"pipeline": described | {"idle_share": None, "positions": None}}
     pairs = zip(program.plain_calls(), timeline["tasks"], strict=True)
-    positions = [_describe_position(program, function, tasks) for function, tasks in pairs]
+    planned, example = calls_of(program)[0].evaluate, program.ranges().example
+    positions = [_describe_position(function, tasks, planned) for function, tasks in pairs]
     return {
         "pipeline": described | {"idle_share": timeline["idle_share"], "positions": positions},
+        "launches": max(each["launches"] for each in positions),
+        "arena_bytes": max(memory_of(f, example)["arena_bytes"] for f in program.plain_calls()),
         "weight_bytes": max(
-            sum(program.ranges().example(tensors.byte_count(op.result)) for op in stored.values())
+            sum(example(tensors.byte_count(op.result)) for op in stored.values())
             for stored in map(stored_ops, program.plain_calls())
         ),
-        **{key: max(each[key] for each in positions) for key in ("arena_bytes", "launches")},
     }
 
 
 def _describe_position(
-    program: Program, function: ir.Operation, tasks: Sequence[Sequence[Any]]
+    function: ir.Operation, tasks: Sequence[Sequence[Any]], evaluate: Evaluate
 ) -> dict[str, Any]:
-    example, arena = program.ranges().example, attribute(function, "oar.arena")
-    states = _stored(function, "oar.state").values()
-    starts = {start for state in states for start in state.owner.operands}
-    weights = [value for value in _stored(function, "oar.weight").values() if value not in starts]
-    memory = {
-        "weight_bytes": sum(example(tensors.byte_count(value)) for value in weights),
-        "state_bytes": sum(example(tensors.byte_count(value)) for value in states),
-        "arena_bytes": example(arena[0]) if arena else 0,
-    }
+    memory = memory_of(function, evaluate)
     return memory | {
         "peak_bytes": sum(memory.values()),
         "launches": sum(op.name == "oar.launch" for op in operations.body(function)),

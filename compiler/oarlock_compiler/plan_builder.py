@@ -12,6 +12,7 @@ from mlir import ir
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.backend.code import Binary, launches_of
 from oarlock_compiler.generation import Generation
+from oarlock_compiler.passes.budget.holdings import planned_functions
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan.insert_transfers import is_on_host
@@ -36,7 +37,7 @@ _Space = Literal["input", "output", "weight", "state", "arena"]
 def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[str]) -> plan.Plan:
     """`weights` names the stored tensors, in the artifact's order."""
     tables = _Tables(program, weights)
-    entries = [_EntryBuilder(program, entry, tables).build() for entry in program.entry_points()]
+    entries = [_EntryBuilder(program, entry, tables).build() for entry in planned_functions(program)]
     return plan.Plan(
         target,
         binary.device,
@@ -127,7 +128,7 @@ class _EntryBuilder:
             for entry, value in zip(self._input_attributes, self._inputs, strict=True)
         )
         return plan.EntryPoint(
-            attribute(self._function, "sym_name"),
+            attribute(self._function, "sym_name").partition(".variant")[0],
             tuple(self._dimensions),
             tuple(inputs),
             tuple(
@@ -156,6 +157,9 @@ class _EntryBuilder:
         if op.name == "oar.launch":
             for launch in self._launches(op):
                 self._steps.add(launch, scope)
+        elif op.name == "oar.transfer" and "overlapped" in op.attributes:
+            copy = plan.Copy(self._place(op.operands[0]), self._place(op.result), overlapped=True)
+            self._travelling[op.result] = self._steps.add(copy)
         elif op.name in ("oar.transfer", control.COPY):
             self._copy(self._place(op.operands[0]), self._place(op.result), scope)
         elif op.name == "oar.append":

@@ -22,6 +22,7 @@ from oarlock_compiler.passes.sharding.propagate import SHARDINGS
 from oarlock_compiler.pipeline_layout import summarize_pipeline
 from oarlock_compiler.traffic import list_collectives
 from oarlock_compiler.training import Training
+from oarlock_compiler.variants import summarize_memory
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.locations import Source
 from oarlock_dialects.mesh import MICRO_BATCH, is_coordinate
@@ -130,7 +131,7 @@ def summarize(program: Program) -> dict[str, Any]:
                 "where": operations.where(op),
             }
             for op in body
-            if op.name == "oar.transfer"
+            if op.name == "oar.transfer" and "overlapped" not in op.attributes
         ],
         "weight_bytes": sizes.total(map(tensors.byte_count, stored)),
         "state_bytes": _state_bytes(program),
@@ -140,6 +141,7 @@ def summarize(program: Program) -> dict[str, Any]:
             for name, op in parameter_ops(program).items()
         ],
         "arena_bytes": None if arena is None else ranges.example(arena[0]),
+        "memory": summarize_memory(program),
         "max_length": generation.max_length if generation and generates else None,
         "mesh": {axis.name: axis.size for axis in program.mesh()} or None,
         "shardings": [{"origin": None} | entry for entry in program.get(SHARDINGS, ())],

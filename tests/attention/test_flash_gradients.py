@@ -142,9 +142,9 @@ def everything_in_torch(visible, keep):
     return dense
 
 
-def problem_with_everything(dtype, length=150):
+def problem_with_everything(dtype, length=150, depth=16):
     """The padded queries see nothing, so their weights lie in hidden tiles."""
-    floats = problem(length, length, heads=(2, 2), batch=2, dtype=dtype)
+    floats = problem(length, length, depth, heads=(2, 2), batch=2, dtype=dtype)
     floats.append(RANDOM.standard_normal((9, 2)).astype(dtype))
     visible = np.tri(length, dtype=bool) & (np.arange(length) >= np.reshape([0, 70], (2, 1, 1, 1)))
     keep = RANDOM.random((2, 2, length, length)) > 0.2
@@ -159,6 +159,13 @@ def test_a_cap_a_learned_bias_a_finite_fill_and_dropout(target, dtype):
     # Each of its elements sums hundreds of rounded terms, so the largest sets the scale.
     bound = (1e-5 if dtype == F32 else 2e-2) * np.abs(expected[-1]).max()
     np.testing.assert_allclose(by_table.astype(float), expected[-1], rtol=0, atol=bound)
+
+
+@slow
+def test_dropout_with_the_fewest_scores_in_registers():
+    inputs, expected = problem_with_everything(BF16, depth=128)
+    found = flash_model(with_gradients(everything), inputs, "simt")(*inputs)
+    assert_all_close(found, expected[:-1])
 
 
 def test_the_references_of_the_tiled_ops():

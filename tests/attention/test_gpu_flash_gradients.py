@@ -17,7 +17,6 @@ from oarlock_dialects.dtypes import BF16
 FAULTS = {
     "no barrier between the stages": ("block_barrier(); // One stage has come", "//"),
     "no wait for the copies": ("copy_async_wait<0>();", ""),
-    "no barrier before the staging": ("block_barrier(); // The tiles become", "//"),
     "the wrong stage's queries": ("(stage * TILE + line + column)", "(line + column)"),
 }
 

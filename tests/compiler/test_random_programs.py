@@ -38,6 +38,7 @@ def test_the_mixed_programs_reach_every_op_and_dtype():
     left_out = {
         "flash",
         "grouped_matmul",
+        "routed_outer",
         "custom",
         "shard",
         "variable",

@@ -107,11 +107,9 @@ def test_a_derivative_inside_a_loop():
 
 
 def test_a_parameter_inside_a_loop_is_trained():
-    weight = W.copy()
-
     def loss(x, n):
         def step(state):
-            return state[0] + 1, oarlock.tanh(state[1] @ weight)
+            return state[0] + 1, oarlock.tanh(state[1] @ W)
 
         return oarlock.while_loop(lambda s: s[0] < n, step, (0, x), max_iterations=4)[1].sum()
 

@@ -6,6 +6,7 @@ import torch
 from test_branches_and_loops import loaded
 
 import oarlock
+from oarlock.cli.main import main
 
 
 class Block(torch.nn.Module):
@@ -75,3 +76,24 @@ def test_precision_reaches_inside(exported, target, precision, tolerance):
     assert_like_pytorch(artifact, exported, tolerance)
     if precision == "int8":
         assert [layer["recipe"] for layer in artifact.summary()["layers"]] == ["int8"] * 3
+
+
+class Shrinking(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = torch.cond(x.sum() > 0, lambda x: self.layer(x), torch.sqrt, (x,))
+        return torch.while_loop(lambda x: x.abs().max() > 1, lambda x: (x / 2,), (x,))[0]
+
+
+@pytest.mark.slow
+def test_a_module_compiles_and_verifies(tmp_path, capsys):
+    module, x = Shrinking().eval(), torch.full((3, 4), 50.0)
+    with torch.no_grad():
+        expected = module(x)
+        torch.export.save(torch.export.export(module, (x,)), tmp_path / "shrinking.pt2")
+    np.testing.assert_allclose(loaded(oarlock.compile(module, (x,)))(x), expected, atol=1e-6)
+    assert main(["verify", str(tmp_path / "shrinking.pt2")]) == 0
+    assert "Nothing diverges" in capsys.readouterr().out

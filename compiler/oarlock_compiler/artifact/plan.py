@@ -104,6 +104,8 @@ class Copy:
 
     source: Buffer
     destination: Buffer
+    # Between the host's arena or state and the device, it may only start, as a collective may.
+    overlapped: bool = False
 
 
 class RowCounts(NamedTuple):
@@ -142,7 +144,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Wait:
-    """Completes the overlapped collective that has this index among the steps."""
+    """Completes the overlapped collective or copy that has this index among the steps."""
 
     step: int
 

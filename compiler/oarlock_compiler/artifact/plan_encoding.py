@@ -148,7 +148,7 @@ class _EntryPointEncoder:
         self._body.string(type(step).__name__.lower())
         # The device, its queue, and the events to wait for.
         self._body.integer(isinstance(step, Launch) and step.on_host)
-        self._body.integer(isinstance(step, Collective) and step.overlapped)
+        self._body.integer(isinstance(step, Collective | Copy) and step.overlapped)
         self._body.each([step.step] if isinstance(step, Wait) else [], self._body.integer)
         if isinstance(step, Launch):
             self._launch(step)

@@ -34,7 +34,7 @@ def inputs_axis(op: ir.Operation) -> int:
 
 def terms_axis(op: ir.Operation) -> int:
     """The axis of the right operand, a weight, that this product sums along."""
-    return inputs_axis(op) ^ (attribute(op, "product") == INPUT_GRADIENT)
+    return inputs_axis(op) ^ int(attribute(op, "product") == INPUT_GRADIENT)
 
 
 def by_token(value: ir.Value) -> ir.Value:

@@ -28,6 +28,7 @@ from oarlock_dialects.program import (
     output_names,
     returned,
 )
+from oarlock_dialects.scopes import has_control_flow
 from oarlock_dialects.sizes import Size
 
 _PREFIX = "probe#"
@@ -49,6 +50,8 @@ class Probe:
     def __init__(self, imported: Program, recipe: Recipe) -> None:
         if has_derivative(imported.main()):
             raise CompileError("calibrate measures a recipe's layers, but not in a derivative")
+        if has_control_flow(imported.main()):
+            raise CompileError("calibrate cannot measure a model that has cond or while_loop")
         # Of the layers that are quantized, by name.
         self.recipes: dict[str, str] = {}
         self.aliases: dict[str, set[str]] = {}

@@ -107,7 +107,7 @@ class _Products:
         """In blocks along the last axis, unless the recipe leaves it wide."""
         form = _format(op, role)
         quantize = functools.partial(self._along_rows, op, role)
-        return form and layer_codes.row_codes(value, form, quantize)
+        return None if form is None else layer_codes.row_codes(value, form, quantize)
 
     def _along_rows(self, op: ir.Operation, role: str, value: ir.Value, form: Format) -> Scaled:
         is_delayed, key = self._is_delayed(op), (value, form, f"rows in {attribute(op, 'recipe')}")

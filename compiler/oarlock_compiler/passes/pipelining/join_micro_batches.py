@@ -15,6 +15,7 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import MICRO_BATCH, Axes, Axis
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops import collectives, pipelining, reductions
+from oarlock_dialects.ops.sources import fill_value
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranks import axes_named, mentioned_dimensions
 
@@ -86,23 +87,41 @@ def _total(kind: str, term: ir.Value, count: int) -> ir.Value:
             return operations.rebuild(op, [total], tensors.shape(term), wide)
     if op is not None and kind == "sum" and len(_marks_of_terms(term)) > 1:
         with op.location:
-            totals = [ops.cast(_total(kind, each, count), wide) for each in op.operands]
-            return ops.elementwise("add", *totals) if op.name == "oar.add" else totals[0]
+            totals = [ops.cast(_total(kind, x, count), tensors.dtype(x)) for x in op.operands]
+            return ops.cast(operations.rebuild(op, totals, tensors.shape(term)), wide)
     place = ir.InsertionPoint.after(op) if op else ir.InsertionPoint.current
     with place, op.location if op else ir.Location.current:
         first = ops.full(tensors.shape(term), reductions.identity(kind, wide), wide)
         so_far = pipelining.running(first)
-        name = (_LOGICAL if wide == dtypes.BOOL else _ELEMENTWISE)[kind]
-        each = pipelining.finish(ops.elementwise(name, so_far, ops.cast(term, wide)), so_far)
+        each = pipelining.finish(_combined(kind, so_far, term), so_far)
     return pipelining.instance(each, count - 1)
+
+
+def _combined(kind: str, so_far: ir.Value, term: ir.Value) -> ir.Value:
+    wide, scatter = tensors.dtype(so_far), producer(term, "oar.scatter")
+    is_plain_sum = scatter and attribute(scatter, "kind") == kind == "sum"
+    if is_plain_sum and term.type == so_far.type and ops.splat_value(scatter.operands[0]) == 0:
+        # An embedding's gradient then touches only the rows that it changes.
+        return operations.rebuild(
+            scatter, [so_far, *list(scatter.operands)[1:]], tensors.shape(term)
+        )
+    name = (_LOGICAL if wide == dtypes.BOOL else _ELEMENTWISE)[kind]
+    return ops.elementwise(name, so_far, ops.cast(term, wide))
+
+
+def _is_linear(op: ir.Operation) -> bool:
+    if not all(dtypes.is_float(tensors.dtype(value)) for value in (*op.operands, *op.results)):
+        return False
+    if op.name == "oar.pad":
+        return bool(fill_value(op) == 0) and not mentioned_dimensions(op)
+    is_sum = op.name in collectives.COLLECTIVES and attribute(op, "kind") == "sum"
+    return is_sum or op.name in ("oar.add", "oar.cast", *_REARRANGING)
 
 
 def _marks_of_terms(value: ir.Value) -> set[int | None]:
     if (op := producer(value)) is None:
         return set()
-    between_floats = all(dtypes.is_float(tensors.dtype(v)) for v in (*op.operands, value))
-    is_linear = between_floats and op.name in ("oar.add", "oar.cast", *_REARRANGING)
-    if is_linear and len(operations.users(value)) == 1:
+    if _is_linear(op) and len(operations.users(value)) == 1:
         return {mark for each in op.operands for mark in _marks_of_terms(each)}
     return {mark_of(op)}
 

@@ -36,8 +36,8 @@ _MOST_CANDIDATES = 1024
 class PlaceStages(Pass):
     """Cuts the model's ops, in their order, into the stages of a pipeline, and marks each op.
 
-    Unless the user has named the modules that start them, the stages take about equal time, with
-    that of sending what crosses each cut. It runs before the model is differentiated.
+    Unless the user has named the modules that start them, the stages take about equal time, and
+    little crosses each cut. It runs before the model is differentiated.
     """
 
     name = "place-stages"
@@ -118,16 +118,16 @@ def _balanced_cuts(
     works = (footprints.work(op) for op in ops)
     elapsed = np.cumsum([0, *(rates.compute(w.flops, w.is_wide, sum(w.moved)) for w in works)])
     weighted = np.cumsum([0, *has_weights])
-    penalties = _cut_seconds(call, ops, rates, elapsed[-1] / count)
+    fair = elapsed[-1] / count or rates.latency
+    penalties = _cut_seconds(call, ops, rates, fair)
     # Of the cuts between two ops with weights, some must stay.
     by_weights = np.lexsort((penalties, weighted))
     kept = by_weights[np.unique(weighted[by_weights], return_index=True)[1]]
     places = np.union1d(kept, np.argsort(penalties, kind="stable")[:_MOST_CANDIDATES])
 
     begins, ends = places[:, None], places[None, :]
-    seconds = elapsed[ends] - elapsed[begins] + penalties[ends] + penalties[begins]
-    scale = elapsed[-1] + penalties.max()
-    costs = np.where(weighted[ends] > weighted[begins], (seconds / scale) ** _POWER, np.inf)
+    costs = ((elapsed[ends] - elapsed[begins]) / fair) ** _POWER / _POWER + penalties[ends] / fair
+    costs[weighted[ends] <= weighted[begins]] = np.inf
     best, choices = costs[0], []
     for _ in range(count - 1):
         totals = best[:, None] + costs
@@ -142,7 +142,7 @@ def _balanced_cuts(
 def _cut_seconds(
     call: Call, ops: Sequence[ir.Operation], rates: Rates, stage_seconds: float
 ) -> NDArray[np.float64]:
-    """What a cut before each op, or after the last, adds to the stages on both of its sides."""
+    """What a cut costs before each op, and after the last."""
     last_uses = {value: number for number, op in enumerate(ops) for value in op.operands}
     seconds, counts = np.zeros(len(ops) + 1), np.zeros(len(ops) + 1)
     for number, op in enumerate(ops):

@@ -15,6 +15,7 @@ from oarlock_compiler.passes.pipelining import timeline
 from oarlock_compiler.passes.pipelining.schedules import Task, order_tasks
 from oarlock_compiler.passes.pipelining.tasks import ENDING, ONCE, Step, Tasks
 from oarlock_compiler.passes.pipelining.timeline import Span
+from oarlock_compiler.passes.sharding.auto.goal import calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
 from oarlock_compiler.pipelining import INDEX, Pipelining
 from oarlock_compiler.traffic import kind_of_collective, sent_bytes
@@ -68,7 +69,7 @@ class SchedulePipeline(Pass):
 class _Kernels:
     def __init__(self, program: Program, rates: Rates) -> None:
         self._functions, self._mesh, self._rates = program.functions(), program.mesh(), rates
-        self._example = program.ranges().example
+        self._evaluate = calls_of(program)[0].evaluate
         self._work = functools.cache(lambda name: count_work(self._functions[name]))
         self._varies = functools.cache(lambda name: _mentions_index(self._functions[name]))
         self.nanoseconds = functools.cache(lambda op: round(self._seconds(op) * 1e9))
@@ -79,14 +80,14 @@ class _Kernels:
     def _seconds(self, op: ir.Operation) -> float:
         if op.name in COLLECTIVES:
             devices = device_count(axes_named(op, self._mesh))
-            sent = sent_bytes(op, self._example)
+            sent = sent_bytes(op, self._evaluate)
             return self._rates.collective(kind_of_collective(op), sent, devices)
         if op.name != "oar.launch":
             return 0
         work = self._work(attribute(op, "kernel"))
         reads = work.reads if work else map(tensors.byte_count, op.operands)
-        moved = self._example(sizes.total((*reads, *map(tensors.byte_count, op.results))))
-        flops = self._example(work.flops) if work else 0
+        moved = self._evaluate(sizes.total((*reads, *map(tensors.byte_count, op.results))))
+        flops = self._evaluate(work.flops) if work else 0
         return self._rates.compute(flops, not work or work.factors == "f32", moved)
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.budget.holdings import budgeted_sizes, planned_functions
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan import overwriting
 from oarlock_compiler.passes.plan.insert_transfers import is_on_host
@@ -44,15 +45,20 @@ class WriteInPlace(Pass):
     fallback_overwrites: int = 0
 
     def run(self, program: Program) -> None:
-        kernels = program.functions()
+        place = self.placer(program, is_trial=False)
+        for function in planned_functions(program):
+            place(function)
+
+    def placer(self, program: Program, is_trial: bool) -> Callable[[ir.Operation], None]:
+        """What does this to one function. A trial leaves the kernels as they are."""
+        kernels, example = program.functions(), budgeted_sizes(program) or program.ranges().example
 
         @functools.cache
         def overwritable(name: str) -> set[tuple[int, int]]:
             is_able = self.fallback_overwrites if is_fallback(kernels[name]) else self.overwrites
             return overwriting.overwritable(kernels[name]) if is_able else set()
 
-        for function in program.entry_points():
-            _Placer(Storage(function), kernels, overwritable).run(program.ranges().example)
+        return lambda body: _Placer(Storage(body), kernels, overwritable).run(example, is_trial)
 
 
 class _Placer:
@@ -75,7 +81,7 @@ class _Placer:
         # An op's hash follows its attributes, so these are set last.
         self._marks: list[tuple[ir.Operation, str, object]] = []
 
-    def run(self, example: Callable[[Size], int]) -> None:
+    def run(self, example: Callable[[Size], int], is_trial: bool) -> None:
         ops = self._storage.ops
         updates = [op for op in ops if op.name == "oar.update"]
         for op in updates:
@@ -85,7 +91,8 @@ class _Placer:
         for op in sorted(copies, key=lambda op: -len(loops_in(self._storage.scopes.of(op)))):
             self._spare_copy(op)
         self._reuse_operands(example)
-        self._mark_kernels()
+        if not is_trial:
+            self._mark_kernels()
         if updates and self._last_check >= 0 and not self._commits:
             self._commit()
         for op, name, mark in self._marks:

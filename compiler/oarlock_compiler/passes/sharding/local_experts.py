@@ -48,6 +48,16 @@ def local_routed_matmul(split: Split) -> ir.Value:
     return rebuild(split.op, operands, split.shape, **{_MARK: mark})
 
 
+def local_routed_outer(split: Split) -> ir.Value:
+    """The rows of other devices' experts count for none here."""
+    left, right, choices = split.operands()
+    if layout := split.sharding(-1).dimensions[0]:
+        own, is_here = shares.local_index(choices, layout)
+        is_chosen = ops.compare("ge", choices, ops.full_like(choices, 0))
+        choices = ops.select(ops.elementwise("and", is_here, is_chosen), own, ops.full_like(own, -1))
+    return rebuild(split.op, [left, right, choices], split.shape)
+
+
 def route_rows(program: Program) -> None:
     bodies = (operations.ops_in(operations.body(f)) for f in program.entry_points())
     if any(_MARK in op.attributes for body in bodies for op in body):

@@ -48,10 +48,11 @@ class ShardingRequest:
             goal = replace(goal, sizes={**plan.sizes, **goal.sizes})
         if mesh is None and plan is None:
             find_axis((), {}, (), pipelining)
-            given = {"a sharding": sharding, "a memory limit": memory_limit, "planning": plan_sizes}
-            for what in (what for what, value in given.items() if value is not None):
-                raise CompileError(f'{what} needs a mesh, such as {{"tp": 2}} or --mesh tp=2')
-            return None
+            if sharding is not None:
+                raise CompileError('a sharding needs a mesh, such as {"tp": 2} or --mesh tp=2')
+            if memory_limit is None and plan_sizes is not None:
+                raise CompileError("planning needs a mesh or a memory limit")
+            return None if memory_limit is None else ShardingRequest((), goal=goal)
         axes = plan.mesh if plan and mesh is None else annotating.check_mesh(mesh)
         if plan and set(plan.mesh) != set(axes):
             raise CompileError(
@@ -77,6 +78,9 @@ class ShardingRequest:
 
     def record(self, program: Program) -> None:
         """A mesh of one device is checked, and then changes nothing."""
+        if not self.mesh:
+            self.goal.record(program)
+            return
         target = program if device_count(self.mesh) > 1 else program.copy()
         annotating.declare_mesh(target, self.mesh)
         annotating.annotate(target, self.specs)

@@ -12,7 +12,7 @@ from oarlock_compiler.passes.sharding.local_attention import (
     local_attention,
     local_attention_gradient,
 )
-from oarlock_compiler.passes.sharding.local_experts import local_routed_matmul
+from oarlock_compiler.passes.sharding.local_experts import local_routed_matmul, local_routed_outer
 from oarlock_compiler.passes.sharding.local_ops import LOCAL_OPS, Split, same_op
 from oarlock_compiler.passes.sharding.provenance import Provenance
 from oarlock_dialects import layouts, operations, ops, tensors
@@ -29,6 +29,7 @@ _BUILDERS: Mapping[str, Callable[[Split], ir.Value]] = {
     "oar.attention": local_attention,
     "oar.attention_gradient": local_attention_gradient,
     "oar.routed_matmul": local_routed_matmul,
+    "oar.routed_outer": local_routed_outer,
 }
 
 

@@ -26,7 +26,7 @@ def mma_flash_gradient(sweep: Sweep) -> LaunchShape:
     frame.shared_bytes = gradient_shared_bytes(gradient.depth, gradient.width)
     in_batch = functools.partial(sweep.in_batch, frame)
     fetches = [fetcher(in_batch, x, True) for x in (*sweep.own_factors, *sweep.other_factors)]
-    choices = (sweep.owns_keys, sweep.by_slopes, sweep.by_weights)
+    choices = (sweep.owns_keys, sweep.by_slopes, sweep.by_weights, gradient.drops)
     settings = [
         f"Factor::{templates.NARROW_FACTORS[gradient.query.dtype]}",
         *("true" if choice else "false" for choice in choices),

@@ -99,7 +99,7 @@ def _is_transposed(matrix: ir.Value) -> bool:
     view = producer(matrix, "oar.transpose", "oar.slice")
     if view is None or tensors.rank(matrix) != 2:
         return False
-    return _is_transposed(view.operands[0]) != (view.name == "oar.transpose")
+    return _is_transposed(view.operands[0]) != bool(view.name == "oar.transpose")
 
 
 def _along_terms(codes: ir.Value, terms_axis: int, is_constant: bool) -> ir.Value:

@@ -107,6 +107,10 @@ class TiledScores:
         offset = sizes.flatten_index(list(index), tensors.shape(op.result))
         return Result(number, offset, tensors.dtype(op.result))
 
+    @property
+    def drops(self) -> bool:
+        return "keep" in self.terms
+
     def cap(self, scaled: Lanes) -> Lanes:
         return scaled if self.softcap is None else vector_math.tanh(scaled) * self.softcap
 
@@ -145,10 +149,6 @@ class Attention(TiledScores):
         if (mask := self.term("mask", at)) is not None:
             capped = lanes.select(mask, capped, 0.0)
         return capped if (bias := self.term("bias", at)) is None else capped + bias
-
-    @property
-    def drops(self) -> bool:
-        return "keep" in self.terms
 
     def drop(self, at: Position, weight: Lanes) -> Lanes:
         """In any tile, once the weight is part of the total. No lane may be outside."""

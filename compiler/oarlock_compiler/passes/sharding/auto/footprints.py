@@ -16,6 +16,7 @@ from oarlock_dialects.ops import attending
 from oarlock_dialects.ops.experts import has_factors
 from oarlock_dialects.program import returned
 from oarlock_dialects.rules import Kind, kind_of, signature_of
+from oarlock_dialects.signatures import factors_in
 
 _NEVER_STORED = (Kind.VIEW, Kind.GENERATED)
 _FUSIBLE = (Kind.ELEMENTWISE, Kind.PIECEWISE)
@@ -96,6 +97,8 @@ class Footprints:
         found = signature_of(op)
         # A row meets only one of the experts, and each device is taken to get as many.
         counted = set(found.factors) - set((found.dispatch or ())[1:])
+        if op.name == "oar.routed_outer":
+            counted -= set(factors_in(found.tensors[-1][0]))
         devices: int = operations.attribute(op, SHARED_BY, 1)
         return 2 * math.prod(evaluate(factor.size) for factor in counted) / devices
 

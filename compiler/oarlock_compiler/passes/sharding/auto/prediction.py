@@ -14,6 +14,7 @@ from oarlock_compiler.passes.sharding.auto.goal import Call, Goal, calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
 from oarlock_compiler.pipelining import Pipelining
 from oarlock_compiler.traffic import sent_bytes
+from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count
@@ -34,14 +35,16 @@ class PredictCost(Pass):
     target: str = "cpu"
 
     def run(self, program: Program) -> None:
-        limit = Goal.of(program).memory_limit
+        # `fit-memory` enforces a training step's.
+        limit = None if Training.of(program) else Goal.of(program).memory_limit
         # A pipeline's time and memory follow from its schedule.
         if (not program.mesh() and limit is None) or Pipelining.of(program):
             return
         found = predict(program, rates_of(self.target))
         if limit is not None and found.memory_bytes > limit:
+            subject = "this sharding" if program.mesh() else "the model"
             raise CompileError(
-                f"this sharding needs {found.describe_memory()}, which is more than the memory "
+                f"{subject} needs {found.describe_memory()}, which is more than the memory "
                 f"limit of {limit} bytes"
             )
         entries = asdict(found) | {"memory_bytes": found.memory_bytes}

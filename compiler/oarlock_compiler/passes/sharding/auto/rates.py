@@ -17,6 +17,8 @@ class Rates:
     link_bytes: float
     # The seconds that any collective takes besides.
     latency: float
+    # What it can copy to or from the host's memory, or None if that is its own.
+    host_bytes: float | None
 
     def compute(self, flops: float, is_wide: bool, moved_bytes: float) -> float:
         peak = self.wide_flops if is_wide else self.narrow_flops
@@ -27,12 +29,12 @@ class Rates:
         return self.latency + larger_side * share * (1 + (kind == "all_reduce")) / self.link_bytes
 
 
-_CPU = Rates(50e9, 50e9, 10e9, 4e9, 10e-6)
+_CPU = Rates(50e9, 50e9, 10e9, 4e9, 10e-6, None)
 _GPUS = {
-    "sm_80": Rates(20e12, 310e12, 2.0e12, 300e9, 10e-6),
-    "sm_90": Rates(67e12, 990e12, 3.3e12, 450e9, 10e-6),
-    "sm_100": Rates(75e12, 2200e12, 8.0e12, 900e9, 10e-6),
-    "sm_120": Rates(100e12, 210e12, 1.8e12, 60e9, 20e-6),
+    "sm_80": Rates(20e12, 310e12, 2.0e12, 300e9, 10e-6, 25e9),
+    "sm_90": Rates(67e12, 990e12, 3.3e12, 450e9, 10e-6, 50e9),
+    "sm_100": Rates(75e12, 2200e12, 8.0e12, 900e9, 10e-6, 50e9),
+    "sm_120": Rates(100e12, 210e12, 1.8e12, 60e9, 20e-6, 50e9),
 }
 
 

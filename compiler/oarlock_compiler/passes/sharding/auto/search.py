@@ -20,6 +20,7 @@ from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.propagate import Graph, PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import AUTO, STRATEGIES
 from oarlock_compiler.pipelining import Pipelining
+from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -102,6 +103,9 @@ class _Search:
                 return plan
             aim = estimate - excess * trial
         plan = self._drafter.draft(self._solver.fastest(0), base)
+        if Training.of(self._program):
+            # `fit-memory` may yet make room, and has the last word.
+            return plan
         if (least := self._partitioned(plan)).memory_bytes > limit:
             raise CompileError(
                 f"no plan fits in the memory limit of {limit} bytes: the smallest needs "

@@ -15,8 +15,8 @@ template <Factor F, u32 COLUMNS, class Fetch>
 OAR_DEVICE void fetch_rows(u8 *tile, u32 batch, u32 first, Fetch fetch) {
   OAR_ROLLED
   for (u32 panel = 0; panel < (COLUMNS + 63) / 64; ++panel)
-    fetch_tile<F, Major::k, TILE, SWEEP_THREADS>(tile + panel * SWEEP_PANEL, afresh(batch), first, panel,
-                                                 fetch);
+    fetch_tile<F, Major::k, TILE, SWEEP_THREADS>(tile + panel * SWEEP_PANEL, afresh(batch), first,
+                                                 panel, fetch);
 }
 
 // The warp's own rows, times the first 2N of the others.
@@ -42,9 +42,10 @@ OAR_DEVICE void add_weighted_rows(float (&sums)[M], const u32 (&weights)[N][4], 
     multiply_slice<F, Major::mn>(sums, weights[slice], others, slice, matrix);
 }
 
-template <Factor F, bool OWNS_KEYS, bool BY_SLOPES, bool BY_WEIGHTS, u32 DEPTH, u32 WIDTH,
-          class Locate, class Look, class Describe, class Plain, class Mixed, class FinishSlopes,
-          class FinishWeights, class OwnDeep, class OwnWide, class OtherDeep, class OtherWide>
+template <Factor F, bool OWNS_KEYS, bool BY_SLOPES, bool BY_WEIGHTS, bool DROPS, u32 DEPTH,
+          u32 WIDTH, class Locate, class Look, class Describe, class Plain, class Mixed,
+          class FinishSlopes, class FinishWeights, class OwnDeep, class OwnWide, class OtherDeep,
+          class OtherWide>
 OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe describe,
                                    Plain pull_back_plain, Mixed pull_back_mixed,
                                    FinishSlopes finish_slopes, FinishWeights finish_weights,
@@ -53,8 +54,9 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
   constexpr u32 DEEP_PATCHES = (DEPTH + 31) / 32, WIDE_PATCHES = (WIDTH + 31) / 32;
   constexpr u32 WIDE = (DEPTH + 63) / 64 * SWEEP_PANEL;
   constexpr u32 SIDE = WIDE + (WIDTH + 63) / 64 * SWEEP_PANEL;
-  // The more registers the sums take, the fewer scores are held at a time.
-  constexpr u32 PIECE = BY_SLOPES * DEEP_PATCHES + BY_WEIGHTS * WIDE_PATCHES > 4 ? 32 : 64;
+  // The more registers the sums and the random numbers take, the fewer scores are held at a time.
+  constexpr u32 PIECE =
+      (BY_SLOPES * DEEP_PATCHES + BY_WEIGHTS * WIDE_PATCHES > 4 ? 32 : 64) >> DROPS;
   u8 *const own = first_tile(), *const stages = own + SIDE;
   float *const described = (float *)(stages + 2 * SIDE);
 
@@ -147,7 +149,8 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
         fetch_rows<F, WIDTH>(stages + stage * SIDE + WIDE, work.batch, walk.key, fetch_other_wide);
       }
       if (describes)
-        describe((u8 *)next, afresh(work.batch), smaller(walk.key + thread_index(), work.stop_key - 1));
+        describe((u8 *)next, afresh(work.batch),
+                 smaller(walk.key + thread_index(), work.stop_key - 1));
       OAR_ROLLED
       for (u32 line = 0; line < TILE && first + line < work.stop_key; line += PIECE)
         add_piece(stage ^ 1, line, first + line, is_plain);
@@ -159,7 +162,8 @@ OAR_DEVICE void mma_flash_gradient(u32 items, Locate locate, Look look, Describe
       is_plain = walk.is_plain;
     }
 
-    block_barrier(); // The tiles become the staging.
+    // A warp's staging is its own rows, which no other reads.
+    warp_barrier();
     const u32 warp = thread_index() / 32;
     const Place<u32> place = {work.batch, work.first_query};
     if constexpr (BY_SLOPES)
