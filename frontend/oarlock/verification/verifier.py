@@ -139,6 +139,9 @@ class Verifier:
                 self._results[name] = new = interpret(after, call)
                 if isinstance(step, _MAKING_A_STEP):
                     old, new = _in_common(old, new)
+                elif step.rounds:
+                    # A recipe may add states, for its scales and its random numbers.
+                    new = {key: x for key, x in new.items() if key in old or "#" not in key}
                 difference = errors.compare_all(new, old, tolerance)
             except CompileError as error:
                 new, difference = {}, Difference(float("inf"), True, f"it fails: {error}")
