@@ -25,6 +25,7 @@ MADE_BY_PASSES = {
     "oar.round_tf32",
 }
 TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "oar.stop_gradient"}
+TESTED_ELSEWHERE |= {"oar.threefry"}
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
