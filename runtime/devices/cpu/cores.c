@@ -20,7 +20,7 @@ static int read_numbers(const char *folder, const char *name, long long *first, 
   return count;
 }
 
-static int group_quota(const char *folder) {
+static long long group_quota(const char *folder) {
   long long quota = 0, period = 0, unused;
   if (read_numbers(folder, "cpu.max", &quota, &period) != 2) {
     read_numbers(folder, "cpu.cfs_quota_us", &quota, &unused);
@@ -28,18 +28,19 @@ static int group_quota(const char *folder) {
   }
   if (quota <= 0 || period <= 0 || quota / period >= INT_MAX)
     return INT_MAX;
-  return (int)((quota - 1) / period + 1);
+  return (quota - 1) / period + 1;
 }
 
-static bool lists_cpu(char *controllers) {
+static bool lists(char *controllers, const char *controller) {
   for (char *name; (name = strsep(&controllers, ","));)
-    if (strcmp(name, "cpu") == 0)
+    if (strcmp(name, controller) == 0)
       return true;
   return false;
 }
 
-int oar_cpu_cgroup_quota(const char *membership, const char *mount) {
-  int least = INT_MAX;
+long long oar_cpu_least_in_cgroups(const char *membership, const char *mount,
+                                   const char *controller, long long (*measure)(const char *)) {
+  long long least = LLONG_MAX;
   FILE *file = fopen(membership, "re");
   if (!file)
     return least;
@@ -49,13 +50,13 @@ int oar_cpu_cgroup_quota(const char *membership, const char *mount) {
     strsep(&rest, ":");
     char *controllers = strsep(&rest, ":");
     char *group = strsep(&rest, "\n");
-    if (!group || (*controllers && !lists_cpu(controllers)))
+    if (!group || (*controllers && !lists(controllers, controller)))
       continue;
     for (bool more = true; more;) {
       char folder[PATH_MAX];
-      snprintf(folder, sizeof folder, "%s%s%s", mount, *controllers ? "/cpu" : "", group);
-      int quota = group_quota(folder);
-      least = quota < least ? quota : least;
+      snprintf(folder, sizeof folder, "%s/%s%s", mount, *controllers ? controller : "", group);
+      long long measured = measure(folder);
+      least = measured < least ? measured : least;
       char *last_slash = strrchr(group, '/');
       more = last_slash != NULL;
       if (more)
@@ -64,6 +65,11 @@ int oar_cpu_cgroup_quota(const char *membership, const char *mount) {
   }
   fclose(file);
   return least;
+}
+
+int oar_cpu_cgroup_quota(const char *membership, const char *mount) {
+  long long least = oar_cpu_least_in_cgroups(membership, mount, "cpu", group_quota);
+  return least < INT_MAX ? (int)least : INT_MAX;
 }
 
 int oar_cpu_available_cores(void) {

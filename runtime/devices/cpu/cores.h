@@ -10,4 +10,8 @@ int oar_cpu_available_cores(void);
  * on their ancestors, with cgroups mounted at `mount`. INT_MAX when there is none. */
 int oar_cpu_cgroup_quota(const char *membership, const char *mount);
 
+/* The least that `measure` gives for the folder of any of those groups, or LLONG_MAX. */
+long long oar_cpu_least_in_cgroups(const char *membership, const char *mount,
+                                   const char *controller, long long (*measure)(const char *));
+
 #endif
