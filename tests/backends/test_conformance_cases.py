@@ -22,8 +22,7 @@ ROOT = Path(__file__).parents[2]
 # custom op calls the user's own function. Derivatives have become other ops.
 NEVER_LOWERED = {"oar.axis", "oar.shard", *COLLECTIVES, "oar.transfer", "oar.custom"}
 NEVER_LOWERED |= {"oar.variable", "oar.gradient", "oar.stop_gradient"}
-NEVER_LOWERED |= {"oar.straight_through", "oar.linear"}
-NEVER_LOWERED |= {"oar.routed_outer"}
+NEVER_LOWERED |= {"oar.straight_through", "oar.linear", "oar.routed_outer"}
 # Only a backend's own passes make it.
 MADE_BY_BACKENDS = {"oar.extern"}
 

@@ -46,6 +46,9 @@ def test_the_mixed_programs_reach_every_op_and_dtype():
         "stop_gradient",
         "straight_through",
         "linear",
+        "attention_gradient",
+        "flash_gradient",
+        "threefry",
         "quantize_randomly",
     }
     assert {
