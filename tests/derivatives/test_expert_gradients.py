@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from random_shardings import MESHES, simulated_at_random
 
 import oarlock
 from oarlock.scratch import load_contents
+from oarlock_dialects.ops.experts import routed_outer
+from oarlock_dialects.program import ProgramBuilder
 
 EXPERTS, DEPTH, WIDTH = 4, 5, 19
 
@@ -40,3 +43,15 @@ def test_any_routing_of_any_number_of_rows(target):
         by_gates = np.einsum("mk,mkn,mn->m", x, stack[chosen], seed)
         for found, expected in zip(model(*arguments), (by_x, by_stack, by_gates), strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_the_matrices_gradient_under_random_shardings(mesh):
+    x, _, _, chosen, seed = call([3, 0, -1, 2, 2, 9, 1, 3, 0, 2, 2])
+    expected = np.stack([x[chosen == n].T @ seed[chosen == n] for n in range(EXPERTS)])
+    with ProgramBuilder() as builder:
+        inputs = [builder.input(f"x{n}", a.shape, a.dtype) for n, a in enumerate((x, seed, chosen))]
+        program = builder.finish({"sums": routed_outer(*inputs, EXPERTS)})
+    for number in range(6):
+        (found,) = simulated_at_random(program, MESHES[mesh], number, density=0.8)(x, seed, chosen)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)

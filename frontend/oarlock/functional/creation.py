@@ -43,6 +43,8 @@ def _step_count(start: Scalar, stop: Scalar, step: Scalar) -> Size:
         return max(math.ceil((stop - start) / step), 0)
     whole: list[Size] = []
     for bound in (start, stop, step):
+        if isinstance(bound, complex):
+            raise CompileError(f"a range takes real numbers, but got {bound}")
         if isinstance(bound, Computed):
             raise CompileError("the bounds of a dynamic range must be whole numbers")
         if isinstance(bound, float) and not bound.is_integer():

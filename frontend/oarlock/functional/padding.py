@@ -18,7 +18,9 @@ from oarlock_dialects.tensors import rank, shape
 Widths = Sequence[tuple[Size, Size]]
 
 
-def pad(value: ir.Value, widths: Widths, mode: str = "constant", fill: Number = 0) -> ir.Value:
+def pad(
+    value: ir.Value, widths: Widths, mode: str = "constant", fill: Number | complex = 0
+) -> ir.Value:
     """`mode` is constant, reflect, replicate or circular."""
     if len(widths) > rank(value):
         raise CompileError(f"cannot pad {len(widths)} axes of a tensor of rank {rank(value)}")
@@ -32,7 +34,7 @@ def pad(value: ir.Value, widths: Widths, mode: str = "constant", fill: Number = 
     return value
 
 
-def _pad_constant(value: ir.Value, widths: Widths, fill: Number) -> ir.Value:
+def _pad_constant(value: ir.Value, widths: Widths, fill: Number | complex) -> ir.Value:
     low, high = ([scope.larger(pair[side], 0) for pair in widths] for side in (0, 1))
     wanted = [sum(pair, size) for size, pair in zip(shape(value), widths, strict=True)]
     if any(width != 0 for width in (*low, *high)):

@@ -76,8 +76,8 @@ def _max_pool(count: int, value: ir.Value, *settings: Any) -> tuple[ir.Value, ir
 
 def _adaptive_max_pool(value: ir.Value, counts: Sequence[Size]) -> tuple[ir.Value, ir.Value]:
     first = pooling.adaptive_max_pool(value, counts)[1]
-    flat = (views.flatten(x, -len(counts)) for x in (value, first))
-    return ops.reshape(indexing.take_along_axis(*flat, -1), shape(first)), first
+    image, offsets = (views.flatten(x, -len(counts)) for x in (value, first))
+    return ops.reshape(indexing.take_along_axis(image, offsets, -1), shape(first)), first
 
 
 def _pooling(count: int) -> None:
