@@ -36,6 +36,8 @@ add_library(oarlock_objects OBJECT
   src/executor.c
   src/expression.c
   src/fallback.c
+  src/host_copies.c
+  src/host_memory.c
   src/layout.c
   src/mesh.c
   src/model.c
@@ -44,6 +46,7 @@ add_library(oarlock_objects OBJECT
   src/progress.c
   src/reader.c
   src/state.c
+  src/variants.c
   src/generation/cache.c
   src/generation/generate.c
   src/generation/sampling.c

@@ -172,6 +172,10 @@ OAR_API oar_status oar_context_create(const oar_model *model, oar_context **cont
 /* Accepts NULL. */
 OAR_API void oar_context_free(oar_context *context);
 
+/* Of a training step with a memory limit: the variant of its plan that the last call took, or that
+ * loading chose. 0 is the fastest, and the only one that any other model has. */
+OAR_API int32_t oar_context_variant(const oar_context *context);
+
 /* The first field of each optional request that a call carries. An unknown type is refused. */
 typedef struct oar_extension {
   size_t struct_size;

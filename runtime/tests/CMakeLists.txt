@@ -18,7 +18,8 @@ set_tests_properties(write_checkpoints write_sharded PROPERTIES
   ENVIRONMENT_MODIFICATION
     PYTHONPATH=path_list_prepend:${root}/compiler:${root}/tests/runtime:${root}/tests/devices)
 
-foreach(name api cores damage fuzzer gpu_calls gpu_image layout mesh npz plugin pool state weights)
+foreach(name api cores damage fuzzer gpu_calls gpu_image host_memory layout mesh npz plugin pool
+    state weights)
   add_executable(test_${name} test_${name}.c)
   target_link_libraries(test_${name} PRIVATE oarlock_objects)
   add_test(NAME ${name} COMMAND test_${name})

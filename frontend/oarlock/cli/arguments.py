@@ -210,7 +210,8 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory-limit",
         metavar="BYTES",
-        help="the most weights, activations and cache on each device, such as 16GiB",
+        help="the most that each device holds, such as 16GiB; a training step recomputes and "
+        "offloads to fit",
     )
     parser.add_argument(
         "--plan-sizes",

@@ -21,6 +21,7 @@ from oarlock.inspection.profile import (
     median_samples,
     profile_of,
     profile_of_labels,
+    untimed_samples,
 )
 from oarlock.inspection.profile_tables import profile_rows
 from oarlock.inspection.record import Record
@@ -111,6 +112,9 @@ def _profile(options: argparse.Namespace, call: Call) -> Profile:
         return profile_of_labels(samples)
     record, summary = Record(section), json.loads(native.section("summary") or "{}")
     dimensions = record.dimensions_of({name: array.shape for name, array in call.inputs.items()})
+    if summary.get("pipeline") and not is_first_rank(options):
+        # Nobody sees this profile, but all ranks must ask for the same probes.
+        samples = untimed_samples(record, dimensions)
     return _with_limits(options, profile_of(samples, record, summary, dimensions), summary)
 
 

@@ -17,6 +17,7 @@ from oarlock.cli.layers import calibration_lines, recipe_lines
 from oarlock.cli.meshes import collective_lines, mesh_line, plan_lines, prediction_lines
 from oarlock.cli.progress import ProgressBar
 from oarlock.inspection.schedule import schedule_lines
+from oarlock.inspection.variants import memory_lines
 from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.fallback.wording import report_fallbacks
@@ -139,6 +140,8 @@ def _compile(
         print("Pipeline:", "\n  ".join(schedule_lines(summary["pipeline"])))
     if summary["plan"]:
         print("\n".join(["Plan:", *indented(plan_lines(summary["plan"]))]))
+    if summary["memory"]:
+        print("Memory:", "\n  ".join(memory_lines(summary["memory"])))
     if summary["prediction"]:
         print("Predicted:", "\n  ".join(prediction_lines(summary["prediction"])))
     if request and (summary["plan"] or options.save_plan):

@@ -11,6 +11,7 @@ from oarlock.cli.meshes import collective_lines, mesh_line, prediction_lines, sh
 from oarlock.inspection.schedule import schedule_lines
 from oarlock.inspection.subject import Subject, Summary
 from oarlock.inspection.terminal import Row, Span, printable
+from oarlock.inspection.variants import memory_lines
 from oarlock_compiler.fallback.wording import describe_fallbacks
 from oarlock_runtime import Error
 
@@ -37,8 +38,10 @@ def overview_rows(subject: Subject) -> Iterator[Row]:
 def _fitted(topics: Mapping[str, list[str]]) -> dict[str, list[str]]:
     """The longest topics give way first."""
     heights = {name: min(len(lines), _HEIGHT) for name, lines in topics.items()}
-    while sum(heights.values()) > _HEIGHT:
-        heights[max(reversed(heights), key=heights.__getitem__)] -= 1
+    # A part of a schedule would tell nothing, so that may lengthen the screen.
+    yielding = [name for name in reversed(heights) if name != "pipeline"]
+    while sum(map(heights.__getitem__, yielding)) > _HEIGHT:
+        heights[max(yielding, key=heights.__getitem__)] -= 1
     fitted = {}
     for name, lines in topics.items():
         more = f"... (see {'--remarks' if name in _EXPLAINED else '--json'})"
@@ -82,6 +85,8 @@ def _topics(subject: Subject) -> dict[str, list[str]]:
         topics["weights"] = [format_bytes(summary["weight_bytes"]) + _absence(summary)]
     if known("arena_bytes"):
         topics["arena"] = [f"{format_bytes(summary['arena_bytes'])} at the example sizes"]
+    if known("memory"):
+        topics["memory"] = memory_lines(summary["memory"])
     if known("mesh"):
         topics["mesh"] = [mesh_line(summary)]
         topics["pipeline"] = schedule_lines(summary["pipeline"]) if known("pipeline") else []

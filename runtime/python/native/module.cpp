@@ -123,6 +123,8 @@ public:
 
   nb::list run(const nb::list &arrays) { return run_with(arrays, nullptr); }
 
+  int32_t variant() const { return oar_context_variant(context_.get()); }
+
   nb::list profile(const nb::list &arrays) {
     std::vector<Timing> timings;
     auto report = [](void *list, const char *kernel, const char *label, double seconds) noexcept {
@@ -303,6 +305,7 @@ NB_MODULE(_native, module) {
       .def("generate", &Context::generate, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def("profile", &Context::profile)
+      .def_prop_ro("variant", &Context::variant)
       .def_rw("calls", &Context::calls)
       .def_rw("is_doubtful", &Context::is_doubtful)
       .def("read_state", &Context::read_state)

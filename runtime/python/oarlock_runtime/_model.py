@@ -6,6 +6,7 @@ import contextlib
 import numbers
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -103,6 +104,14 @@ class Model:
         If it is not finite, that step was skipped.
         """
         return self._require_training("gradient norm").gradient_norm
+
+    @property
+    def variant(self) -> int:
+        """Under a memory limit, the variant that the last step took, or that loading chose.
+
+        0 is the fastest, and the only one that any other model has.
+        """
+        return self._contexts.context.variant if isinstance(self._contexts, SharedContext) else 0
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Copies of the parameters and buffers that calls change, by the source model's names."""
@@ -339,6 +348,13 @@ def load(
         model: Model = _ShardedModel(native, encoded_weights, seconds)
     else:
         model = Model(native, encoded_weights)
+    if native.section("variants") and model.variant and model.rank == 0:
+        warnings.warn(
+            f"the free memory holds only variant {model.variant} of the step, which is slower; "
+            "oarlock inspect lists the variants",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     if seed is not None and native.has_state and _SEED in model._state:
         model._state[_SEED] = np.uint64(seed).view(np.int64)
     return model
