@@ -36,6 +36,11 @@ typedef enum oar_status {
   OAR_DEVICE_ERROR = 7,
   /* Another rank of a sharded model has died, hung or left. The process should exit. */
   OAR_JOB_FAILED = 8,
+  /* A checksum shows that the hardware has miscomputed. No state has changed, so the call may be
+   * made again. Only an artifact that is compiled to detect corruption gives this or the next. */
+  OAR_CORRUPT_RESULT = 9,
+  /* The same, but the state may be damaged. Restore a checkpoint. */
+  OAR_CORRUPT_STATE = 10,
 } oar_status;
 
 /* Receives the cause of any status but OAR_OK. Every function accepts NULL in its place. */

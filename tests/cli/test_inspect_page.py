@@ -60,6 +60,17 @@ def legend(page):
     )
 
 
+@pytest.mark.slow
+def test_a_pipeline_has_a_tab_for_its_schedule(open_page, tmp_path):
+    artifact = compiled_network(mesh={"pp": 2}, stage_starts=["blocks.3"])
+    artifact.save(tmp_path / "staged.oar")
+    page = open_page(tmp_path / "staged.oar")
+    page.click("#schedule-tab")
+    tasks = [task for each in artifact.summary()["pipeline"]["positions"] for task in each["tasks"]]
+    assert len(page.texts("#schedule .mark")) == len(tasks)
+    assert "1, from blocks.3" in page.texts("#schedule td")
+
+
 def test_the_graph_folds_by_module_and_search_reveals_one(open_page, network):
     page = open_page(network)
     assert page.texts("#graph .node:not(.open) .title")[:3] == ["input ids", "table", "attention"]
