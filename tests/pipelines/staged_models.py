@@ -34,6 +34,14 @@ class Words(nn.Module):
         return loss + (states[2].square().mean((1, 2)) * importance).sum() / importance.sum()
 
 
+class Normalized(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
 def word_batches(sizes):
     """The rows have very different numbers of labels, so a mean of means would be wrong."""
     generator, batches = np.random.default_rng(0), []

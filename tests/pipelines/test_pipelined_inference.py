@@ -1,5 +1,6 @@
 """Pipelined calls on real ranks, against PyTorch, and what `compile` and `inspect` say of them."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -7,13 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 from mpi_jobs import shared_job, use_model
-from staged_models import save
+from staged_models import Normalized, save
 from tiny_models import DECODER, SEQ2SEQ, Tiny, save_tiny
 from torch import nn
 
 import oarlock
 from oarlock.cli.main import main
 from oarlock.optim import SGD
+from oarlock_compiler.artifact.writer import write_artifact
 
 slow = pytest.mark.slow
 X = torch.randn(7, 64, generator=torch.Generator().manual_seed(0))
@@ -39,9 +41,14 @@ def exported():
 
 
 @pytest.fixture(scope="module")
-def tower(exported, tmp_path_factory):
+def artifact(exported):
+    return oarlock.compile(exported, mesh={"pp": 2}, micro_batches=3)
+
+
+@pytest.fixture(scope="module")
+def tower(artifact, tmp_path_factory):
     path = tmp_path_factory.mktemp("tower") / "tower.oar"
-    oarlock.compile(exported, mesh={"pp": 2}, micro_batches=3).save(path)
+    artifact.save(path)
     return path
 
 
@@ -73,6 +80,23 @@ def test_a_rank_reads_only_its_own_weights(tower, tmp_path, layer):
         )
 
 
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([2, 0, 2, 0, 1], "a newer kind of pipeline"),
+        ([1, 1, 2, 0, 1], "its pipeline names no mesh axis"),
+        ([1, 0, 2, 0, 0], "does not give each position an entry point"),
+        ([1, 0, 2, 0, 1, 0], "bytes follow its pipeline"),
+    ],
+)
+def test_a_bad_section_is_refused(artifact, tmp_path, capsys, words, message):
+    contents, path = artifact._contents, tmp_path / "bad.oar"
+    sections = {**contents.sections, "pipeline": np.array(words, "<i8").tobytes()}
+    write_artifact(dataclasses.replace(contents, sections=sections), path)
+    assert main(["inspect", str(path)]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_the_stages_are_balanced_and_their_messages_listed(exported):
     summary = oarlock.compile(exported, mesh={"pp": 3}, micro_batches=2).summary()
     assert summary["pipeline"]["stage_starts"] == ["layers.2", "layers.4"]
@@ -90,6 +114,19 @@ def test_inspect_draws_the_schedule(tower, capsys):
     assert re.search(r"1f1b on pp, 3 micro-batches, \d+% idle", text)
     assert re.search(r"pp=0 +#?0+1+2+[.#]+ +peak \d.*\n +pp=1 +[.#]+0+1+2+[.#]* +peak \d", text)
     assert "cut before layers.3" in text
+    assert main(["inspect", str(tower), "--layer", "layers.5"]) == 0
+    assert "computes aten.linear" in capsys.readouterr().out
+
+
+@slow
+def test_the_command_line_profiles_a_pipeline(exported, tmp_path, capfd):
+    torch.export.save(exported, model := tmp_path / "tower.pt2")
+    flags = ["--mesh=pp=2", "--chunks=2", "--stage-starts=layers.1,layers.2,layers.5"]
+    assert main(["compile", str(model), "-o", str(tmp_path / "tower.oar"), *flags]) == 0
+    assert "cut before layers.1, layers.2, layers.5" in capfd.readouterr().out
+    assert main(["bench", str(tmp_path / "tower.oar"), "--profile", "--runs=2"]) == 0
+    printed = capfd.readouterr()
+    assert "recv" in printed.out and "could not be measured" not in printed.err
 
 
 @pytest.mark.parametrize(
@@ -113,14 +150,6 @@ def test_inspect_draws_the_schedule(tower, capsys):
 def test_bad_settings_are_refused(exported, options, message):
     with pytest.raises(oarlock.Error, match=message):
         oarlock.compile(exported, **options)
-
-
-class Normalized(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
-
-    def forward(self, x):
-        return super().forward(x).square().mean()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Pipelined training steps on real ranks, against PyTorch and against one device."""
 
+import json
+
 import gpu_built
 import numpy as np
 import on_rank
@@ -9,7 +11,9 @@ import stand_in
 import torch
 from mpi_jobs import Job, shared_job
 from staged_models import (
+    WIDTH,
     WORDS,
+    Normalized,
     Words,
     as_tensors,
     assert_same_training,
@@ -21,6 +25,7 @@ from staged_models import (
 )
 from tiny_models import DECODER, Tiny, save_tiny
 
+from oarlock.cli.main import main
 from oarlock.optim import SGD, AdamW
 from oarlock.request import Examples, Trust
 from oarlock.sources import import_model
@@ -92,6 +97,12 @@ def test_a_schedule_takes_pytorchs_steps(
     assert_same_training(job.call(on_stage.train, path, BATCHES), pytorchs)
 
 
+def test_a_tied_weight_crosses_once_each_way(two_stages, capsys):
+    assert main(["inspect", str(two_stages), "--json"]) == 0
+    sends = [c for c in json.loads(capsys.readouterr().out)["collectives"] if c["kind"] == "send"]
+    assert [each["position"] for each in sends if each["bytes"] == WORDS * WIDTH * 4] == [0, 1]
+
+
 def test_a_rank_holds_only_its_own_states(two_stages):
     first, last = shared_job(2).call(on_stage.held_states, two_stages)
     assert first & last == {"#learning_rate", "#step"}
@@ -149,6 +160,27 @@ def test_messages_travel_through_nccl(words, pytorchs, tmp_path, schedule):
         for violations, leaks, calls in job.call(on_rank.report_of_stand_ins, *libraries):
             assert not violations and not leaks and not [c for c in calls if "violation" in c]
             assert any(call.startswith("ncclGroup") for call in calls)
+
+
+@slow
+def test_batch_norm_and_accumulation_train_in_one_micro_batch(tmp_path):
+    torch.manual_seed(0)
+    batches = [{"x": x} for x in torch.randn(6, 7, 64).numpy()]
+    optimizer = SGD(lr=0.1, accumulation_steps=2)
+    program = imported(Normalized(), optimizer, kwargs=as_tensors(batches[0]))
+    expected = on_stage.train(save_imported(tmp_path / "alone.oar", program), batches)
+    path = save_imported(tmp_path / "step.oar", program, {"pp": 2}, micro_batches=1)
+    assert_same_training(shared_job(2).call(on_stage.train, path, batches), expected)
+
+
+@slow
+@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 1e-2), ("bf16", 5e-2)])
+def test_narrow_floats_match_one_device(words, tmp_path, precision, tolerance):
+    """Each micro-batch's gradient is rounded, where one device rounds only their sum."""
+    alone = save_imported(tmp_path / "alone.oar", words, precision=precision)
+    path = save_imported(tmp_path / "step.oar", words, {"pp": 2}, precision=precision)
+    outcomes = shared_job(2).call(on_stage.train, path, BATCHES)
+    assert_same_training(outcomes, on_stage.train(alone, BATCHES), tolerance)
 
 
 def text_batches():

@@ -138,7 +138,10 @@ class Layer:
         )
 
     def _launches(self) -> list[str]:
-        steps = self._subject.record.steps()
+        record = self._subject.record
+        # In a pipeline, the plain call has an entry point for each position.
+        entries = (entry for entry in record.entry_points if entry.startswith(MAIN))
+        steps = [step for entry in entries for step in record.steps(entry=entry)]
         groups: dict[str, list[Step]] = {}
         for step in steps:
             if self._has_any(step.places):

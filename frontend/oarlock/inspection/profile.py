@@ -96,6 +96,15 @@ def median_samples(runs: Iterable[Sequence[Sample]]) -> list[Sample]:
     ]
 
 
+def untimed_samples(record: Record, dimensions: Mapping[str, int]) -> list[Sample]:
+    """What the first position of a pipeline reports, for a rank that runs other steps."""
+    return [
+        (symbol, step.where, 0)
+        for step in record.steps(dimensions)
+        for symbol in (record.symbols[step.name] if step.kind == "launch" else [step.name])
+    ]
+
+
 def profile_of_labels(samples: Sequence[Sample]) -> Profile:
     """For an artifact with no record, and so with no count of its work."""
 

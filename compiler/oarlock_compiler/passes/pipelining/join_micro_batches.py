@@ -7,8 +7,9 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.pipelining.stages import mark_of
-from oarlock_compiler.passes.rewriting import rewrite
+from oarlock_compiler.passes.rewriting import rewrite, rewrite_if_any
 from oarlock_compiler.passes.sharding.partition import PARTITIONED
+from oarlock_compiler.passes.sharding.propagate import SHARDINGS
 from oarlock_compiler.passes.sharding.split_state import split_states
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
@@ -42,12 +43,14 @@ class JoinMicroBatches(Pass):
         for name, state in split_states(program).items():
             if any(axis.name in run["axes"] for runs in state["runs"] for run in runs):
                 raise refusal(f"the parameter {name} has a row for each example")
+        rewrite_if_any(program, "oar.scatter", _scatter_apart)
         for op in operations.ops_in(operations.body(program.main())):
             if op.name in collectives.COLLECTIVES and axis.name in attribute(op, "axes"):
                 with ir.InsertionPoint(op), op.location:
                     op.results[0].replace_all_uses_with(_join(op, axis, axes_named(op, mesh)))
                 op.erase()
         _make_dimension(program, axis)
+        _unlist(program, axis)
         rewrite(program, *SIMPLIFICATIONS)
 
 
@@ -56,6 +59,16 @@ def refusal(cause: str) -> CompileError:
         f"the batch cannot be cut into micro-batches, because {cause}. "
         "Pass --micro-batches 1 (in Python, micro_batches=1)."
     )
+
+
+def _scatter_apart(op: ir.Operation) -> ir.Value | None:
+    """A tied embedding's rows go into zeros, and not into another stage's part of its gradient."""
+    base, *rest = op.operands
+    is_plain = ops.splat_value(base) is not None or _marks_of_terms(base) <= {mark_of(op)}
+    if is_plain or attribute(op, "kind") != "sum" or not dtypes.is_float(tensors.dtype(base)):
+        return None
+    rows = operations.rebuild(op, [ops.full_like(base, 0), *rest], tensors.shape(base))
+    return ops.elementwise("add", base, rows)
 
 
 def _join(op: ir.Operation, axis: Axis, axes: Axes) -> ir.Value:
@@ -124,6 +137,15 @@ def _marks_of_terms(value: ir.Value) -> set[int | None]:
     if _is_linear(op) and len(operations.users(value)) == 1:
         return {mark for each in op.operands for mark in _marks_of_terms(each)}
     return {mark_of(op)}
+
+
+def _unlist(program: Program, axis: Axis) -> None:
+    """The summary lists only what the user's own axes split."""
+    entries = []
+    for entry in program.get(SHARDINGS, ()):
+        axes = [[name for name in names if name != axis.name] for names in entry["axes"]]
+        entries += [entry | {"axes": axes}] * any(axes)
+    program.set(SHARDINGS, entries)
 
 
 def _make_dimension(program: Program, axis: Axis) -> None:
