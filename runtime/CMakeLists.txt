@@ -29,6 +29,7 @@ add_library(oarlock_objects OBJECT
   src/binding.c
   src/checksum.c
   src/context.c
+  src/corruption.c
   src/device_tables.c
   src/driver.c
   src/dtype.c
@@ -52,6 +53,7 @@ add_library(oarlock_objects OBJECT
   src/generation/sampling.c
   src/generation/settings.c
   src/ranks/agreement.c
+  src/ranks/checksums.c
   src/ranks/collective.c
   src/ranks/combine.c
   src/ranks/exchange.c

@@ -22,6 +22,7 @@
 
 extern "C" {
 #include "checksum.h"
+#include "context.h"
 #include "model.h"
 }
 
@@ -200,9 +201,11 @@ private:
       throw Refusal(error.message);
     nb::list results = allocate_outputs();
     call_without_gil([&](oar_error *error) {
+      // A checkpoint may have changed it. It picks the checks for corruption, and names the step.
+      context_->calls = calls;
       oar_status status = oar_run(context_.get(), &call, error);
-      is_doubtful |=
-          status != OAR_OK && status != OAR_INVALID_ARGUMENT && status != OAR_CHECK_FAILED;
+      is_doubtful |= status != OAR_OK && status != OAR_INVALID_ARGUMENT &&
+                     status != OAR_CHECK_FAILED && status != OAR_CORRUPT_RESULT;
       return status;
     });
     ++calls;
@@ -252,11 +255,16 @@ uint64_t checksum(const nb::ndarray<const uint8_t, nb::c_contig, nb::device::cpu
   return oar_checksum(bytes.data(), bytes.size());
 }
 
+PyObject *corrupt_result_type, *corrupt_state_type;
+
 void translate_refusal(const std::exception_ptr &thrown, void *error_type) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Refusal &refusal) {
-    PyErr_SetObject(static_cast<PyObject *>(error_type), decode(refusal.what()).ptr());
+    PyObject *type = refusal.status == OAR_CORRUPT_RESULT  ? corrupt_result_type
+                     : refusal.status == OAR_CORRUPT_STATE ? corrupt_state_type
+                                                           : static_cast<PyObject *>(error_type);
+    PyErr_SetObject(type, decode(refusal.what()).ptr());
   }
 }
 
@@ -270,6 +278,16 @@ NB_MODULE(_native, module) {
       "oarlock_runtime.Error", "Oarlock's refusal of a model, an artifact or an input.", nullptr,
       nullptr);
   module.attr("Error") = nb::handle(error_type);
+  corrupt_result_type = PyErr_NewExceptionWithDoc(
+      "oarlock_runtime.CorruptResultError",
+      "The hardware has miscomputed. No state has changed, so the call may be made again.",
+      error_type, nullptr);
+  module.attr("CorruptResultError") = nb::handle(corrupt_result_type);
+  corrupt_state_type = PyErr_NewExceptionWithDoc(
+      "oarlock_runtime.CorruptStateError",
+      "The hardware has miscomputed, and the state may be damaged. Load a checkpoint.", error_type,
+      nullptr);
+  module.attr("CorruptStateError") = nb::handle(corrupt_state_type);
   nb::register_exception_translator(translate_refusal, error_type);
 
   nb::class_<Model>(module, "Model")
