@@ -206,7 +206,7 @@ def test_the_physics_example_trains_as_pytorch_does(tmp_path):
 
 @slow
 def test_the_physics_example_finds_the_solution(tmp_path):
-    assert example("pinn").train(1000, tmp_path)[1] < 0.02
+    assert example("pinn").train(2000, tmp_path)[1] < 5e-3
 
 
 @slow

@@ -29,6 +29,7 @@ KNOWN = {
     "nn.functional.max_unpool?d": "PyTorch also credits the writes that a later one replaces",
     "nn.functional.hardsigmoid": "PyTorch's slope is a sixth in f32",
     "to_sparse": "PyTorch refuses complex numbers",
+    "nn.functional.scaled_dot_product_attention": "a saturated softmax leaves errors of 2e-14",
     "sgn": "PyTorch's gradient is a tensor without data",
 }
 
