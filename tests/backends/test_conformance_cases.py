@@ -23,6 +23,9 @@ ROOT = Path(__file__).parents[2]
 NEVER_LOWERED = {"oar.axis", "oar.shard", *COLLECTIVES, "oar.transfer", "oar.custom"}
 NEVER_LOWERED |= {"oar.variable", "oar.gradient", "oar.stop_gradient"}
 NEVER_LOWERED |= {"oar.straight_through", "oar.linear", "oar.routed_outer"}
+# Branches, loops and micro-batches become steps of the plan.
+NEVER_LOWERED |= {f"oar.{name}" for name in ("enter", "merge", "carry", "repeat", "leave", "copy")}
+NEVER_LOWERED |= {f"oar.{name}" for name in ("commit", "await", "running", "finish", "instance")}
 # Only a backend's own passes make it.
 MADE_BY_BACKENDS = {"oar.extern"}
 
@@ -37,7 +40,8 @@ def test_every_op_of_the_dialect_has_a_case():
 
     used = used_in(Batch.of(list(CASES.values())).program)
     # The ops that passes make show only once these are lowered.
-    lowered = [CASES[f"ops/{name}"] for name in ("routed_matmul", "gather.wrapping", "iota")]
+    names = ("routed_matmul", "gather.wrapping", "iota", "attention.gradients")
+    lowered = [CASES[f"ops/{name}"] for name in names]
     for program in (Batch.of(lowered).program, build_decoder()):
         pipeline.emit(program, "cpu", "kernels")
         used |= used_in(program)

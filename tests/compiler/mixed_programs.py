@@ -284,7 +284,8 @@ class MixedGenerator(Generator):
         return self.scaled(ops.routed_matmul(x, self.fresh(matrices, dtype(x)), choices), terms)
 
     def quantize(self, x):
-        scheme, terms = SCHEMES[self.random.choice(list(SCHEMES))], shape(x)[-1]
+        distinct = [name for name, scheme in SCHEMES.items() if not scheme.is_delayed]
+        scheme, terms = SCHEMES[self.random.choice(distinct)], shape(x)[-1]
         if self.random.random() < 0.4 or not isinstance(terms, int):
             scaled = ops.quantize_as(x, scheme.activations or scheme.weights)
             if dtype(scaled.codes) == dtypes.F4E2M1FN and terms % 2 == 0:

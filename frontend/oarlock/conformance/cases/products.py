@@ -14,6 +14,7 @@ from oarlock.conformance.cases.values import any_bits, between, label, sprinkled
 from oarlock.conformance.comparison import Match
 from oarlock_compiler.recipes import SCHEMES
 from oarlock_dialects import ops
+from oarlock_dialects.differentiation import pull_back
 from oarlock_dialects.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, DType
 from oarlock_dialects.formats import Format
 from oarlock_dialects.ops.quantizing import quantize_within
@@ -115,12 +116,20 @@ def _one_query(t: Draft) -> ir.Value:
     return ops.attention(query, key, value, 0.25)
 
 
+def _attention_gradients(t: Draft) -> list[ir.Value]:
+    """With a single key, two of them would be nothing but cancellation."""
+    factors = [t.input([2, rows, 32]) for rows in (t.n, t.m + 3, t.m + 3)]
+    result = ops.attention(factors[0], factors[1], factors[2], 32**-0.5)
+    return list(pull_back([(result, t.input([2, t.n, 32]))], factors).values())
+
+
 def _add_attention() -> None:
     _add("attention.f32", partial(_attention, depth=20, softcap=3.0))
     _add("attention.causal", partial(_attention, causal=True))
     _add("attention.masked", _masked)
     _add("attention.bf16", partial(_attention, dtype=BF16, depth=64, causal=True))
     _add("attention.one_query", _one_query)
+    _add("attention.gradients", _attention_gradients)
 
 
 def _quantize(form: Format, t: Draft) -> list[ir.Value]:
