@@ -29,7 +29,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	bench-training bench-convergence gpu-bundle
+	bench-training bench-memory bench-convergence gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -114,6 +114,9 @@ bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists th
 
 bench-training: setup ## Time training steps against PyTorch, and measure their memory
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py $(ARGS)
+
+bench-memory: setup ## Time a GPT-2 training step in half of its arena
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/memory_budget.py $(ARGS)
 
 bench-attention: setup ## Time masked attention against SDPA and FlexAttention
 	$(BIN)/python benchmarks/attention.py $(ARGS)

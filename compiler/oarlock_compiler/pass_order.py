@@ -12,6 +12,7 @@ from oarlock_compiler.fallback.refusals import RefuseKernels, RefuseOps, RefuseP
 from oarlock_compiler.fallback.save_copies import SaveCopies
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.budget.fit_memory import FitMemory
+from oarlock_compiler.passes.corruption.check_matmuls import CheckMatmuls
 from oarlock_compiler.passes.graph.bind_kernels import BindKernels
 from oarlock_compiler.passes.graph.check_program import CheckProgram
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
@@ -138,6 +139,7 @@ def passes_by_stage(
             SaveCopies(),
             OutlineCustom(),
             FormKernels(int(backend.stores_several_results)),
+            CheckMatmuls(target_name),
             LowerToLinalg(),
             RefuseKernels(target_name),
         ],

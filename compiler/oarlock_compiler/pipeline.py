@@ -5,7 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from oarlock_compiler import generation, inspection, pipeline_layout, summary, training, variants
+from oarlock_compiler import (
+    corruption,
+    generation,
+    inspection,
+    pipeline_layout,
+    summary,
+    training,
+    variants,
+)
 from oarlock_compiler.artifact import binding
 from oarlock_compiler.artifact.fallback import fallback_sections
 from oarlock_compiler.artifact.plan import Contents
@@ -109,6 +117,8 @@ def compile_program(
         sections[generation.SECTION] = settings.encode()
     if step := training.Training.of(program):
         sections[training.SECTION] = step.encode(program)
+    if period := corruption.period_of(program):
+        sections[corruption.SECTION] = corruption.encode_section(period)
     if signature := program.get("oar.signature"):
         sections["signature"] = signature.encode()
     return Contents(plan, binary.code, weights, sections)

@@ -17,7 +17,7 @@ from oarlock.request import Examples, Trust
 from oarlock.sources import Source, blaming_ir, import_model
 from oarlock.weight_origins import frozen_sections
 from oarlock.weights import checked_weights
-from oarlock_compiler import pipeline
+from oarlock_compiler import corruption, pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
@@ -90,6 +90,7 @@ def compile(
     calibrate: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     max_error: float | None = None,
     max_length: int | None = None,
+    detect_corruption: bool | int = False,
     strict: bool = False,
     kernels: Sequence[Kernel] = (),
     inspection: bool = True,
@@ -123,8 +124,8 @@ def compile(
         optimizer: `oarlock.optim.AdamW(...)` or `SGD(...)`. The model must then return a loss, and
             each call of the artifact is one training step. A Hub model takes `labels`.
         dropout: `False` trains a PyTorch model without its dropout.
-        memory_limit: The most bytes of weights, activations and cache on each device of the mesh.
-            A string may have a unit, as in `"16GiB"`.
+        memory_limit: The most bytes that each device holds. A string may have a unit, as in
+            `"16GiB"`. A training step recomputes activations and offloads to the host to fit.
         plan_sizes: The dynamic sizes at which time and memory are predicted, such as
             `{"batch": 8}`. By default they are the examples.
         schedule: For the pipeline on the mesh axis `pp`: `gpipe`, `1f1b`, which is the default,
@@ -140,6 +141,9 @@ def compile(
             `calibrate` is at most this.
         max_length: For a causal language model, the most tokens in a prompt and its continuation.
             It bounds the cache of `generate`, and is by default the model's own maximum.
+        detect_corruption: Test one matmul in 16 in each call, or one in this many; and on a mesh
+            the collectives and the replicas' weights. A mismatch raises `CorruptResultError` or
+            `CorruptStateError`.
         strict: Refuse if the target does not take every op. Otherwise such ops run on the CPU,
             with a warning that lists them.
         kernels: Custom kernels, each an `oarlock.Kernel`. Every one must match in the model.
@@ -158,6 +162,7 @@ def compile(
         request = ShardingRequest.checked(mesh, sharding, memory_limit, plan_sizes, pipelining)
         if max_length is not None and (type(max_length) is not int or max_length < 1):
             raise CompileError(f"max_length must be a positive integer, not {max_length!r:.80}")
+        period = corruption.checked_period(detect_corruption)
         custom = checked_kernels(kernels)
         training = Training.checked(optimizer, dropout)
         examples = Examples.checked(args, kwargs, dynamic_shapes)
@@ -165,6 +170,7 @@ def compile(
         source = import_model(model, examples, trust, checked_weights(weights), training=training)
         if max_length is not None:
             limit_length(source.program, max_length)
+        corruption.record_period(source.program, period)
         artifact = compile_source(
             source,
             target,
