@@ -31,7 +31,7 @@ def pad(
     value: ir.Value,
     low: Sequence[Size],
     high: Sequence[Size],
-    fill: Number = 0,
+    fill: Number | complex = 0,
     interior: Sequence[int] | None = None,
 ) -> ir.Value:
     interior = tuple(interior or [0] * len(low))
