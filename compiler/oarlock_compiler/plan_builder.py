@@ -11,6 +11,7 @@ from mlir import ir
 
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.backend.code import Binary, launches_of
+from oarlock_compiler.corruption import turn_of
 from oarlock_compiler.generation import Generation
 from oarlock_compiler.passes.budget.holdings import planned_functions
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
@@ -37,7 +38,9 @@ _Space = Literal["input", "output", "weight", "state", "arena"]
 def build_plan(program: Program, target: str, binary: Binary, weights: Sequence[str]) -> plan.Plan:
     """`weights` names the stored tensors, in the artifact's order."""
     tables = _Tables(program, weights)
-    entries = [_EntryBuilder(program, entry, tables).build() for entry in planned_functions(program)]
+    entries = [
+        _EntryBuilder(program, entry, tables).build() for entry in planned_functions(program)
+    ]
     return plan.Plan(
         target,
         binary.device,
@@ -156,6 +159,8 @@ class _EntryBuilder:
             self._travelling = {v: step for v, step in self._travelling.items() if step != started}
         if op.name == "oar.launch":
             for launch in self._launches(op):
+                if turn := turn_of(op):
+                    self._steps.add(plan.Turn(*turn), scope)
                 self._steps.add(launch, scope)
         elif op.name == "oar.transfer" and "overlapped" in op.attributes:
             copy = plan.Copy(self._place(op.operands[0]), self._place(op.result), overlapped=True)

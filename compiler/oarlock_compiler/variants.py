@@ -15,12 +15,11 @@ from oarlock_compiler.passes.budget.holdings import (
     holdings_of,
     variants_of,
 )
-from oarlock_compiler.passes.budget.writing import RECOMPUTED
-from oarlock_compiler.passes.placement import is_fallback
+from oarlock_compiler.passes.budget.writing import choices_in
 from oarlock_compiler.passes.sharding.auto.goal import Evaluate, Goal
-from oarlock_dialects import operations, sizes, tensors
+from oarlock_dialects import sizes, tensors
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.operations import attribute, producer
+from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import Program
 
 SECTION = "variants"
@@ -66,17 +65,10 @@ def _planned_holdings(function: ir.Operation, evaluate: Evaluate) -> Holdings:
 def _describe(function: ir.Operation, evaluate: Evaluate) -> dict[str, Any]:
     holdings, variant = _planned_holdings(function, evaluate), Variant.of(function)
     assert variant is not None
-    body = operations.ops_in(operations.body(function))
-    transfers = [op for op in body if op.name == "oar.transfer" and "overlapped" in op.attributes]
-    states = [op for t in transfers if (op := producer(t.operands[0], "oar.state")) is not None]
-    updates = {op.operands[1] for op in body if op.name == "oar.update"}
-
-    def byte_count(op: ir.Operation) -> int:
-        return sum(evaluate(tensors.byte_count(result)) for result in op.results)
-
-    def placed(op: ir.Operation) -> dict[str, Any]:
-        return {"where": operations.where(op), "bytes": byte_count(op)}
-
+    choices: dict[str, list[object]] = {"recomputed": [], "offloaded": [], "offloaded_states": []}
+    for choice in choices_in(function):
+        count = sum(evaluate(tensors.byte_count(result)) for result in choice.op.results)
+        choices[choice.kind].append({"where": choice.subject, "bytes": count})
     return {
         "bytes": holdings.total,
         "weight_bytes": holdings.weights,
@@ -84,9 +76,5 @@ def _describe(function: ir.Operation, evaluate: Evaluate) -> dict[str, Any]:
         "arena_bytes": holdings.arena,
         "argument_bytes": holdings.arguments,
         "relative_time": variant.seconds / variant.plain_seconds if variant.plain_seconds else 1.0,
-        "recomputed": [placed(op) for op in body if RECOMPUTED in op.attributes],
-        "offloaded": [placed(op) for op in transfers if is_fallback(op) and op.result not in updates],
-        "offloaded_states": [
-            {"name": attribute(op, "name"), "bytes": byte_count(op)} for op in dict.fromkeys(states)
-        ],
+        **choices,
     }

@@ -219,6 +219,46 @@ typedef struct oar_device_collectives {
   oar_device_status (*query)(oar_device_queue *queue, bool *is_idle, oar_device_error *error);
 } oar_device_collectives;
 
+#define OAR_DEVICE_EXTENSION_MEMORY 4
+
+/* Lets the runtime choose among the variants of a training step. */
+typedef struct oar_device_memory {
+  oar_device_extension extension;
+  /* An allocation of more than half of this takes a multiple of it. At least 1. */
+  size_t page_bytes;
+  /* What allocations could still take, after those of every process. */
+  oar_device_status (*free_bytes)(oar_device *device, size_t *bytes, oar_device_error *error);
+} oar_device_memory;
+
+#define OAR_DEVICE_EXTENSION_HOST_COPIES 5
+
+typedef struct oar_device_host_copy {
+  size_t struct_size;
+  /* A small number, which no other copy under way on the queue has. */
+  size_t ticket;
+  bool is_upload;
+  /* It is not empty. */
+  oar_device_buffer buffer;
+  /* As many bytes, inside memory from `allocate_on_host`. */
+  void *host;
+} oar_device_host_copy;
+
+/* Uploads and downloads beside the other commands. Without them, offloading takes turns with the
+ * kernels. Every function is required. */
+typedef struct oar_device_host_copies {
+  oar_device_extension extension;
+  /* As `allocate` and `deallocate`, but `memory` is an address of the host's. */
+  oar_device_status (*allocate_on_host)(oar_device *device, size_t size, void **memory,
+                                        oar_device_error *error);
+  void (*deallocate_on_host)(oar_device *device, void *memory);
+  /* The copy follows the earlier commands. Later ones need not follow it until `wait` is given the
+   * same copy. `synchronize` completes it in any case. */
+  oar_device_status (*start)(oar_device_queue *queue, const oar_device_host_copy *copy,
+                             oar_device_error *error);
+  oar_device_status (*wait)(oar_device_queue *queue, const oar_device_host_copy *copy,
+                            oar_device_error *error);
+} oar_device_host_copies;
+
 /* Any host address serves as a `memory`, so weights, inputs and outputs are used in place. */
 #define OAR_DEVICE_USES_HOST_MEMORY 1u
 /* A machine may have several of the device, and "name:N" chooses one. */

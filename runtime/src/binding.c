@@ -44,7 +44,8 @@ static const char *step_problem(const oar_plan *plan, const oar_entry_point *ent
                       (size_t)offset + (size_t)size > space_bytes(plan, entry, values, buffer)))
       return "has a buffer outside its memory";
   }
-  if (step->kind == OAR_WAIT || step->kind == OAR_JUMP || step->kind == OAR_COMMIT)
+  if (step->kind == OAR_WAIT || step->kind == OAR_COPY_WAIT || step->kind == OAR_JUMP ||
+      step->kind == OAR_COMMIT || step->kind == OAR_TURN)
     return NULL;
   if (step->kind == OAR_TEST)
     return values[step->buffers[0].size] == 1 ? NULL : "does not read one byte";

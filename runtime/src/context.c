@@ -117,7 +117,8 @@ static oar_status initialize(oar_context *context, oar_error *error) {
     OAR_TRY(create_frame(&plan->entry_points[i], &context->frames[i], error));
 
   OAR_TRY(oar_create_queue(driver, &context->queue, error));
-  if (plan->fallback.is_present)
+  context->variant = plan->variants.first;
+  if (plan->fallback.uses_host)
     OAR_TRY(oar_create_queue(&context->model->host_driver, &context->host_queue, error));
   oar_status status = OAR_OK;
   for (size_t i = 0; i < plan->state_count && status == OAR_OK; ++i)
@@ -141,6 +142,8 @@ oar_status oar_context_create(const oar_model *model, oar_context **context, oar
     oar_context_free(created);
   return status;
 }
+
+int32_t oar_context_variant(const oar_context *context) { return (int32_t)context->variant; }
 
 void oar_context_free(oar_context *context) {
   if (!context)

@@ -23,13 +23,17 @@ typedef struct oar_frame {
 struct oar_context {
   const oar_model *model;
   oar_device_queue *queue;
-  /* NULL unless something falls back. */
+  /* NULL unless something falls back or is offloaded. */
   oar_device_queue *host_queue;
   /* The side that has had the steps since the last synchronization. */
   oar_side turn;
   oar_block arenas[OAR_SIDE_COUNT];
   oar_block *states;
   oar_frame *frames;
+  /* Those that have succeeded. */
+  uint64_t calls;
+  /* That of the last call. */
+  size_t variant;
   /* What generation keeps on the host. */
   oar_block text;
   /* By ticket. */

@@ -19,6 +19,8 @@ static const size_t API_SIZE = SIZE_THROUGH(oar_device_api, synchronize);
 static const size_t TIMING_SIZE = SIZE_THROUGH(oar_device_timing, timed_launch);
 static const size_t BORROWING_SIZE = SIZE_THROUGH(oar_device_borrowing, copy_strided);
 static const size_t COLLECTIVES_SIZE = SIZE_THROUGH(oar_device_collectives, query);
+static const size_t MEMORY_SIZE = SIZE_THROUGH(oar_device_memory, free_bytes);
+static const size_t HOST_COPIES_SIZE = SIZE_THROUGH(oar_device_host_copies, wait);
 
 enum { MOST_EXTENSIONS = 1024, MOST_DIGITS = 9 };
 
@@ -78,6 +80,22 @@ static const char *missing_in_collectives(const void *extension) {
   return NULL;
 }
 
+static const char *missing_in_memory(const void *extension) {
+  const oar_device_memory *table = extension;
+  REQUIRE(table, page_bytes);
+  REQUIRE(table, free_bytes);
+  return NULL;
+}
+
+static const char *missing_in_host_copies(const void *extension) {
+  const oar_device_host_copies *table = extension;
+  REQUIRE(table, allocate_on_host);
+  REQUIRE(table, deallocate_on_host);
+  REQUIRE(table, start);
+  REQUIRE(table, wait);
+  return NULL;
+}
+
 static oar_status check_extension(const oar_device_api *api, const oar_device_extension *link,
                                   const char *kind, size_t size,
                                   const char *(*missing_in)(const void *), oar_error *error) {
@@ -106,6 +124,13 @@ static oar_status read_extensions(oar_driver *driver, oar_error *error) {
       OAR_TRY(check_extension(api, link, "collectives", COLLECTIVES_SIZE, missing_in_collectives,
                               error));
       driver->collectives = (const void *)link;
+    } else if (link->type == OAR_DEVICE_EXTENSION_MEMORY && !driver->memory) {
+      OAR_TRY(check_extension(api, link, "memory", MEMORY_SIZE, missing_in_memory, error));
+      driver->memory = (const void *)link;
+    } else if (link->type == OAR_DEVICE_EXTENSION_HOST_COPIES && !driver->host_copies) {
+      OAR_TRY(check_extension(api, link, "host copies", HOST_COPIES_SIZE, missing_in_host_copies,
+                              error));
+      driver->host_copies = (const void *)link;
     }
   }
   return OAR_OK;

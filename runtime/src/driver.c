@@ -69,14 +69,19 @@ oar_status oar_reserve_on_device(const oar_driver *driver, oar_block *block, siz
     return OAR_OK;
   oar_release_on_device(driver, block);
   oar_device_error cause;
-  OAR_TRY(oar_device_outcome(driver->api->allocate(driver->device, size, &block->memory, &cause),
-                             &cause, error));
+  const oar_driver *lender = driver->lender;
+  OAR_TRY(oar_device_outcome(
+      lender ? lender->host_copies->allocate_on_host(lender->device, size, &block->memory, &cause)
+             : driver->api->allocate(driver->device, size, &block->memory, &cause),
+      &cause, error));
   block->capacity = size;
   return OAR_OK;
 }
 
 void oar_release_on_device(const oar_driver *driver, oar_block *block) {
-  if (block->capacity > 0)
+  if (block->capacity > 0 && driver->lender)
+    driver->lender->host_copies->deallocate_on_host(driver->lender->device, block->memory);
+  else if (block->capacity > 0)
     driver->api->deallocate(driver->device, block->memory);
   *block = (oar_block){0};
 }

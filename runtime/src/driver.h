@@ -14,6 +14,12 @@ typedef struct oar_driver {
   const oar_device_borrowing *borrowing;
   /* NULL when collectives go through the host. */
   const oar_device_collectives *collectives;
+  /* NULL when it cannot tell how much memory is free. */
+  const oar_device_memory *memory;
+  /* NULL when uploads and downloads are in order with the kernels. */
+  const oar_device_host_copies *host_copies;
+  /* For the host's side of a model: the device whose `host_copies` give its memory, or NULL. */
+  const struct oar_driver *lender;
   bool uses_host_memory;
   /* Which of its kind the device is. */
   int32_t index;

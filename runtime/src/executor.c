@@ -5,6 +5,7 @@
 #include "checksum.h"
 #include "cpu/clock.h"
 #include "error.h"
+#include "host_copies.h"
 #include "ranks/agreement.h"
 #include "ranks/flights.h"
 
@@ -117,6 +118,8 @@ static oar_device_status submit_step(const oar_context *context, const oar_frame
   oar_device_queue *queue = oar_queue_on(context, step->side);
   const int64_t *values = frame->binding.values;
   find_buffers(context, frame, step);
+  if (step->is_overlapped && driver->host_copies)
+    return oar_overlap_copy(driver, queue, step, frame->buffers, false, cause);
   if (step->kind == OAR_COPY)
     return submit_copy(context, step, &frame->buffers[0], &frame->buffers[1], cause);
 
@@ -186,6 +189,19 @@ static void test(oar_context *context, oar_frame *frame, size_t index, oar_progr
   oar_synchronize(context, progress);
 }
 
+/* A device that cannot overlap the copy has made it in order. */
+static void wait_for_copy(oar_context *context, oar_frame *frame, const oar_step *copy,
+                          oar_progress *progress) {
+  const oar_driver *driver = &context->model->driver;
+  if (progress->status != OAR_OK || !driver->host_copies || !has_work(copy, frame->binding.values))
+    return;
+  oar_device_error cause;
+  find_buffers(context, frame, copy);
+  oar_note_outcome(progress,
+                   oar_overlap_copy(driver, context->queue, copy, frame->buffers, true, &cause),
+                   &cause);
+}
+
 /* A GPU runs on after a failed check, and so do the other ranks, unless they are stopped here. */
 static oar_status commit(oar_context *context, oar_progress *progress, oar_error *error) {
   oar_job *job = context->model->ranks.job;
@@ -224,6 +240,10 @@ static oar_status submit_steps(oar_context *context, oar_frame *frame, bool time
   for (size_t next = 0; next < frame->entry->step_count;) {
     size_t i = next++;
     const oar_step *step = &frame->entry->steps[i];
+    if (step->kind == OAR_TURN) {
+      next += context->calls % step->period != step->remainder;
+      continue;
+    }
     if (step->kind == OAR_JUMP) {
       if (progress->status == OAR_OK && (frame->truths[step->awaited] != 0) == step->when)
         next = step->target;
@@ -233,6 +253,8 @@ static oar_status submit_steps(oar_context *context, oar_frame *frame, bool time
     progress->step += progress->status == OAR_OK;
     if (step->kind == OAR_COLLECTIVE || step->kind == OAR_WAIT) {
       OAR_TRY(communicate(context, frame, i, timed, progress, error));
+    } else if (step->kind == OAR_COPY_WAIT) {
+      wait_for_copy(context, frame, &frame->entry->steps[step->awaited], progress);
     } else if (step->kind == OAR_COMMIT) {
       OAR_TRY(commit(context, progress, error));
     } else if (progress->status == OAR_OK && step->kind == OAR_TEST) {
@@ -266,21 +288,41 @@ static void report_profile(const oar_plan *plan, const oar_frame *frame,
   }
 }
 
+/* A call that is larger than planned may need a leaner variant, and then every rank takes that. */
+static oar_status move_to_variant(oar_context *context, const oar_call *call, oar_status status,
+                                  oar_frame **frame, oar_error *error) {
+  const oar_plan *plan = &context->model->plan;
+  oar_job *job = context->model->ranks.job;
+  oar_frame *frames = context->frames;
+  size_t index = 0;
+  while (status == OAR_OK && index + 1 < plan->entry_point_count &&
+         !oar_variant_fits(plan, frames[index].entry, frames[index].binding.values)) {
+    ++index;
+    status = oar_bind(plan, frames[index].entry, call->inputs, &frames[index].binding, error);
+  }
+  oar_vote vote = {.topic = OAR_STARTING_A_CALL, .status = status, .number = index};
+  OAR_TRY(job ? oar_agree(job, &vote, error) : status);
+  *frame = &frames[job ? vote.highest : index];
+  context->variant = (*frame)->entry->variant;
+  return OAR_OK;
+}
+
 /* All that can fail for want of memory or for a wrong argument, and so before any rank goes on. */
-static oar_status prepare(oar_context *context, const oar_call *call, oar_frame **frame,
+static oar_status prepare(oar_context *context, const oar_call *call, oar_frame *frame,
                           const oar_profile **profile, oar_error *error) {
   const oar_driver *driver = &context->model->driver;
-  OAR_TRY(bind_call(context, call, frame, error));
-  const int64_t *values = (*frame)->binding.values;
+  if (frame != context->frames && context->model->plan.variants.count > 0)
+    OAR_TRY(oar_bind(&context->model->plan, frame->entry, call->inputs, &frame->binding, error));
+  const int64_t *values = frame->binding.values;
   OAR_TRY(read_extensions(driver, call, profile, error));
-  OAR_TRY(oar_arguments_accept(&(*frame)->arguments, driver, call, values, error));
+  OAR_TRY(oar_arguments_accept(&frame->arguments, driver, call, values, error));
   OAR_TRY(oar_reserve_on_device(driver, &context->arenas[OAR_ON_DEVICE],
-                                (size_t)values[(*frame)->entry->arena_bytes], error));
+                                (size_t)values[frame->entry->arena_bytes], error));
   if (context->host_queue)
     OAR_TRY(oar_reserve_on_device(&context->model->host_driver, &context->arenas[OAR_ON_HOST],
-                                  oar_host_arena_bytes((*frame)->entry, values), error));
-  OAR_TRY(oar_reserve_flights(context, *frame, error));
-  return oar_arguments_send(&(*frame)->arguments, driver, context->queue, error);
+                                  oar_host_arena_bytes(frame->entry, values), error));
+  OAR_TRY(oar_reserve_flights(context, frame, error));
+  return oar_arguments_send(&frame->arguments, driver, context->queue, error);
 }
 
 static uint64_t fingerprint(const oar_plan *plan, const oar_frame *frame) {
@@ -296,7 +338,14 @@ static void run(oar_context *context, const oar_call *call, oar_progress *progre
   oar_job *job = model->ranks.job;
   oar_frame *frame = NULL;
   const oar_profile *profile = NULL;
-  progress->status = prepare(context, call, &frame, &profile, &progress->cause);
+  progress->status = bind_call(context, call, &frame, &progress->cause);
+  if (model->plan.variants.count > 0 && model->plan.entry_point_count > 1) {
+    progress->status = move_to_variant(context, call, progress->status, &frame, &progress->cause);
+    if (progress->status != OAR_OK)
+      return;
+  }
+  if (progress->status == OAR_OK)
+    progress->status = prepare(context, call, frame, &profile, &progress->cause);
   if (job)
     agree(job, OAR_STARTING_A_CALL,
           progress->status == OAR_OK ? fingerprint(&model->plan, frame) : 0, progress);
@@ -313,6 +362,7 @@ static void run(oar_context *context, const oar_call *call, oar_progress *progre
     agree(job, OAR_ENDING_A_CALL, 0, progress);
   if (progress->status != OAR_OK)
     return;
+  ++context->calls;
   oar_arguments_write_back(&frame->arguments);
   if (profile)
     report_profile(&model->plan, frame, profile);

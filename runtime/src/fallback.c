@@ -1,5 +1,6 @@
 #include "fallback.h"
 
+#include "error.h"
 #include "plan.h"
 
 enum { VERSION = 1 };
@@ -48,7 +49,7 @@ static oar_sides *sides_of(oar_plan *plan, oar_entry_point *entry, const oar_buf
   case OAR_WEIGHT:
     return &plan->fallback.weights[buffer->index];
   case OAR_STATE:
-    return &plan->states[buffer->index].sides;
+    return entry->variant == plan->variants.first ? &plan->states[buffer->index].sides : NULL;
   default:
     return NULL;
   }
@@ -64,8 +65,11 @@ static void note_step(oar_reader *reader, oar_plan *plan, oar_entry_point *entry
     const oar_buffer *buffer = &step->buffers[i];
     oar_require(reader, step->kind == OAR_COPY || buffer->side == step->side,
                 "a step uses another device's memory");
-    oar_require(reader, buffer->side == OAR_ON_DEVICE || plan->fallback.is_present,
+    oar_require(reader,
+                buffer->side == OAR_ON_DEVICE || plan->fallback.is_present ||
+                    plan->variants.count > 0,
                 "a step uses the host's memory, but nothing falls back");
+    plan->fallback.uses_host |= buffer->side == OAR_ON_HOST;
     oar_sides *sides = sides_of(plan, entry, buffer);
     if (sides)
       sides->has[buffer->side] = true;
@@ -80,6 +84,9 @@ static void settle(oar_reader *reader, oar_sides *sides, bool is_written) {
 }
 
 static void find_sides(oar_reader *reader, oar_plan *plan) {
+  plan->fallback.uses_host = plan->fallback.is_present;
+  for (size_t i = 0; i < plan->state_count; ++i)
+    plan->states[i].sides = (oar_sides){0};
   for (size_t e = 0; e < plan->entry_point_count; ++e) {
     oar_entry_point *entry = &plan->entry_points[e];
     for (size_t i = 0; i < entry->step_count; ++i)
@@ -93,6 +100,12 @@ static void find_sides(oar_reader *reader, oar_plan *plan) {
     settle(reader, &plan->states[i].sides, true);
 }
 
+oar_status oar_find_sides(oar_plan *plan, oar_error *error) {
+  oar_reader reader = {.allocations = &plan->artifact.allocations, .error = error};
+  find_sides(&reader, plan);
+  return reader.status;
+}
+
 oar_status oar_read_fallback(oar_plan *plan, oar_error *error) {
   oar_artifact *artifact = &plan->artifact;
   oar_reader reader = {.allocations = &artifact->allocations, .error = error};
@@ -104,7 +117,11 @@ oar_status oar_read_fallback(oar_plan *plan, oar_error *error) {
     read_section(&reader, plan);
   }
   plan->fallback.weights = oar_reader_allocate(&reader, artifact->weight_count, sizeof(oar_sides));
-  if (reader.status == OAR_OK)
-    find_sides(&reader, plan);
-  return reader.status;
+  OAR_TRY(reader.status);
+  for (size_t count = plan->variants.count; count > 1; --count) {
+    plan->variants.first = count - 1;
+    OAR_TRY(oar_find_sides(plan, error));
+  }
+  plan->variants.first = 0;
+  return oar_find_sides(plan, error);
 }

@@ -18,6 +18,8 @@ static inline oar_side oar_home(oar_sides sides) {
 
 typedef struct oar_fallback {
   bool is_present;
+  /* Kernels fall back, or steps offload. */
+  bool uses_host;
   /* The plan's kernels from this one on are the host's. */
   size_t first_kernel;
   const char *architecture;
@@ -32,6 +34,9 @@ struct oar_plan;
 
 /* Reads the sections, if there are any, and finds each tensor's sides. */
 oar_status oar_read_fallback(struct oar_plan *plan, oar_error *error);
+
+/* Finds the sides again. Those of the states are the first variant's. */
+oar_status oar_find_sides(struct oar_plan *plan, oar_error *error);
 
 oar_side oar_side_of_kernel(const oar_fallback *fallback, size_t kernel);
 

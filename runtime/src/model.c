@@ -33,7 +33,7 @@ static oar_status load_device_program(oar_model *model, oar_error *error) {
   return load_program(model, OAR_ON_DEVICE, &code, error);
 }
 
-static oar_status load_fallback(oar_model *model, int32_t threads, oar_error *error) {
+static oar_status open_host(oar_model *model, int32_t threads, oar_error *error) {
   const oar_fallback *fallback = &model->plan.fallback;
   oar_device_code code = {.struct_size = sizeof code,
                           .architecture = fallback->architecture,
@@ -44,22 +44,40 @@ static oar_status load_fallback(oar_model *model, int32_t threads, oar_error *er
                           .symbols = model->plan.kernels + fallback->first_kernel,
                           .symbol_count = model->plan.kernel_count - fallback->first_kernel};
   OAR_TRY(oar_driver_open(NULL, "cpu", threads, 0, &model->host_driver, error));
-  return load_program(model, OAR_ON_HOST, &code, error);
+  if (model->plan.variants.count > 0 && model->driver.host_copies)
+    model->host_driver.lender = &model->driver;
+  return fallback->is_present ? load_program(model, OAR_ON_HOST, &code, error) : OAR_OK;
+}
+
+static int32_t thread_count(const oar_load_options *options, const oar_job *job) {
+  return options->threads == 0 && job ? job->threads : options->threads;
+}
+
+static oar_status open_device(const oar_load_options *options, oar_model *model, oar_error *error) {
+  const oar_job *job = model->ranks.job;
+  OAR_TRY(oar_plan_read(&model->plan, job ? job->all.position : 0, error));
+  OAR_TRY(oar_open_weights(&model->plan, options->weights, &model->checkpoint, error));
+  model->has_checkpoint = options->weights != NULL;
+  OAR_TRY(oar_driver_open(options->device, model->plan.device, thread_count(options, job),
+                          job ? job->host_position : 0, &model->driver, error));
+  return load_device_program(model, error);
+}
+
+static oar_status fill_device(const oar_load_options *options, oar_model *model, oar_error *error) {
+  if (model->plan.fallback.uses_host)
+    OAR_TRY(open_host(model, thread_count(options, model->ranks.job), error));
+  return oar_place_weights(model, model->has_checkpoint ? &model->checkpoint : NULL, error);
 }
 
 static oar_status load_own_part(const oar_load_options *options, oar_model *model,
                                 oar_error *error) {
-  const oar_job *job = model->ranks.job;
-  int32_t threads = options->threads == 0 && job ? job->threads : options->threads;
-  OAR_TRY(oar_plan_read(&model->plan, job ? job->all.position : 0, error));
-  OAR_TRY(oar_open_weights(&model->plan, options->weights, &model->checkpoint, error));
-  model->has_checkpoint = options->weights != NULL;
-  OAR_TRY(oar_driver_open(options->device, model->plan.device, threads,
-                          job ? job->host_position : 0, &model->driver, error));
-  OAR_TRY(load_device_program(model, error));
-  if (model->plan.fallback.is_present)
-    OAR_TRY(load_fallback(model, threads, error));
-  return oar_place_weights(model, model->has_checkpoint ? &model->checkpoint : NULL, error);
+  oar_membership *ranks = &model->ranks;
+  oar_status status = open_device(options, model, error);
+  if (oar_has_variants(&model->plan))
+    OAR_TRY(oar_choose_variant(model, status, error));
+  if (status == OAR_OK)
+    status = fill_device(options, model, error);
+  return ranks->job ? oar_form_circles(&model->plan, &model->driver, status, ranks, error) : status;
 }
 
 static oar_status load(const char *path, const oar_load_options *options, oar_model *model,
@@ -72,7 +90,6 @@ static oar_status load(const char *path, const oar_load_options *options, oar_mo
     return load_own_part(options, model, error);
   OAR_TRY(oar_job_enter(ranks->job, timeout, error));
   oar_status status = load_own_part(options, model, error);
-  status = oar_form_circles(&model->plan, &model->driver, status, ranks, error);
   oar_job_exit(ranks->job);
   return status;
 }

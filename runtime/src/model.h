@@ -8,7 +8,7 @@
 struct oar_model {
   oar_plan plan;
   oar_driver driver;
-  /* The cpu device, open only if something falls back. */
+  /* The cpu device, open only if something falls back or is offloaded. */
   oar_driver host_driver;
   /* By side, as is the next. */
   oar_device_program *programs[OAR_SIDE_COUNT];
@@ -26,7 +26,7 @@ static inline const oar_driver *oar_driver_on(const oar_model *model, oar_side s
 
 /* The sides that the model uses are those below this. */
 static inline oar_side oar_side_count(const oar_model *model) {
-  return model->plan.fallback.is_present ? OAR_SIDE_COUNT : OAR_ON_HOST;
+  return model->plan.fallback.uses_host ? OAR_SIDE_COUNT : OAR_ON_HOST;
 }
 
 #endif

@@ -4,9 +4,11 @@
 #include <string.h>
 
 #include "binding.h"
+#include "corruption.h"
 #include "dtype.h"
 #include "error.h"
 #include "expression.h"
+#include "host_copies.h"
 #include "ranks/stages.h"
 
 static const char *const OPERATORS[] = {"constant", "dimension", "coordinate", "add",
@@ -16,8 +18,9 @@ static const char *const SPACES[] = {"input",      "output",     "weight",      
                                      "arena",      "host input", "host output", "host weight",
                                      "host state", "host arena"};
 static const char *const STEP_KINDS[] = {"launch", "copy", "collective", "wait",
-                                         "test",   "jump", "commit"};
-static const char *const CHECK_KINDS[] = {"index", "divisor", "finite", "status", "size"};
+                                         "test",   "jump", "commit",     "turn"};
+static const char *const CHECK_KINDS[] = {"index",  "divisor", "finite",
+                                          "status", "size",    "checksum"};
 
 static bool read_flag(oar_reader *reader) {
   return oar_read_index(reader, 2, "a flag is neither 0 nor 1");
@@ -203,13 +206,18 @@ static void read_jump(oar_reader *reader, const oar_plan *plan, const oar_entry_
     oar_refuse(reader, "ability", "jumps on a mesh");
 }
 
+static void read_turn(oar_reader *reader, oar_step *step) {
+  step->period = (uint64_t)oar_read_integer(reader);
+  step->remainder = oar_read_index(reader, step->period, "a turn lies outside its period");
+}
+
 static void read_placement(oar_reader *reader, const oar_entry_point *entry, oar_step *step) {
   int64_t device = oar_read_integer(reader);
   step->side = device == OAR_ON_HOST && step->kind == OAR_LAUNCH ? OAR_ON_HOST : OAR_ON_DEVICE;
   if (device != step->side)
     oar_refuse(reader, "ability", "several devices");
   int64_t queue = oar_read_integer(reader);
-  step->is_overlapped = queue == 1 && step->kind == OAR_COLLECTIVE;
+  step->is_overlapped = queue == 1 && (step->kind == OAR_COLLECTIVE || step->kind == OAR_COPY);
   if (queue != step->is_overlapped)
     oar_refuse(reader, "ability", "several queues");
   if (oar_read_integer(reader) != (step->kind == OAR_WAIT))
@@ -232,6 +240,10 @@ static void read_step(oar_reader *reader, oar_plan *plan, const oar_entry_point 
     read_test(reader, plan, entry, step);
   else if (step->kind == OAR_JUMP)
     read_jump(reader, plan, entry, step);
+  else if (step->kind == OAR_TURN)
+    read_turn(reader, step);
+  oar_require(reader, step == entry->steps || step[-1].kind != OAR_TURN || step->kind == OAR_LAUNCH,
+              "a turn is not followed by a launch");
 }
 
 static void describe_shape(oar_reader *reader, const oar_entry_point *entry,
@@ -289,6 +301,7 @@ static void read_entry_point(oar_reader *reader, oar_plan *plan, oar_entry_point
   entry->steps = oar_read_list(reader, sizeof *entry->steps, &entry->step_count);
   for (size_t i = 0; i < entry->step_count; ++i)
     read_step(reader, plan, entry, &entry->steps[i]);
+  oar_match_copies(reader, entry);
   oar_match_waits(reader, plan, entry);
   try_example(reader, plan, entry);
 }
@@ -357,9 +370,11 @@ oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
                        .error = error};
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
+  OAR_TRY(oar_read_variants(plan, error));
   OAR_TRY(oar_keep_own_stages(plan, error));
   OAR_TRY(oar_read_fallback(plan, error));
   OAR_TRY(oar_read_generation_settings(plan, error));
+  OAR_TRY(oar_read_check_period(plan, error));
   OAR_TRY(oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error));
   keep_computed_starts(plan);
   return oar_keep_own_weights(plan, error);
@@ -370,6 +385,9 @@ oar_status oar_explain_fault(const oar_plan *plan, oar_device_fault fault, oar_e
     return oar_fail(error, OAR_CHECK_FAILED, "a kernel reported the unknown error %" PRId64,
                     fault.code);
   const oar_check *check = &plan->checks[fault.code - 1];
+  if (check->kind == OAR_CHECK_CHECKSUM)
+    return oar_fail(error, OAR_CORRUPT_RESULT, "the kernel %s, has computed a wrong sum",
+                    check->where);
   if (check->kind == OAR_CHECK_FINITE)
     return oar_fail(error, OAR_CHECK_FAILED, "a weight is not finite: NaN or infinity in %s",
                     check->where);

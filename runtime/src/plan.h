@@ -8,6 +8,7 @@
 #include "generation/settings.h"
 #include "oarlock_device.h"
 #include "ranks/collective.h"
+#include "variants.h"
 #include "weights/recipe.h"
 
 /* A row of the entry point's expression table. */
@@ -78,6 +79,9 @@ typedef enum oar_step_kind {
   OAR_TEST,
   OAR_JUMP,
   OAR_COMMIT,
+  OAR_TURN,
+  /* A wait whose step is a copy. */
+  OAR_COPY_WAIT,
 } oar_step_kind;
 
 typedef struct oar_step {
@@ -90,11 +94,16 @@ typedef struct oar_step {
   /* NULL in any other kind of step. */
   oar_collective *collective;
   bool is_overlapped;
+  /* Tells an overlapped copy from the others that are under way. */
+  size_t ticket;
   /* The index of the step that a wait completes, or of the test that a jump goes by. */
   size_t awaited;
   /* A jump goes on at `target` if its test has read `when`. */
   bool when;
   size_t target;
+  /* A turn skips the next step, a launch, unless the calls so far leave this remainder. */
+  uint64_t period;
+  uint64_t remainder;
   const char *label;
   /* The rest is a launch's. */
   size_t kernel;
@@ -118,6 +127,11 @@ struct oar_entry_point {
   oar_expression_id arena_bytes;
   oar_step *steps;
   size_t step_count;
+  /* Under a memory limit: its number, the weights and state that it keeps on the device, and the
+   * expression table at the planned sizes. */
+  size_t variant;
+  size_t stored_bytes;
+  int64_t *planned_values;
 };
 
 typedef enum oar_check_kind {
@@ -125,7 +139,8 @@ typedef enum oar_check_kind {
   OAR_CHECK_DIVISOR,
   OAR_CHECK_FINITE,
   OAR_CHECK_STATUS,
-  OAR_CHECK_SIZE
+  OAR_CHECK_SIZE,
+  OAR_CHECK_CHECKSUM
 } oar_check_kind;
 
 typedef struct oar_check {
@@ -165,7 +180,10 @@ typedef struct oar_plan {
   size_t last_ticket;
   oar_recipe recipe;
   oar_fallback fallback;
+  oar_variants variants;
   oar_generation_settings generation;
+  /* In calls. It is 0 unless the artifact detects corruption. */
+  int64_t check_period;
 } oar_plan;
 
 /* Opens an artifact for any device and validates it, leaving its code alone. `plan` starts zeroed,

@@ -245,7 +245,7 @@ def test_a_constraint_in_the_model_is_kept_and_turns_the_default_off():
     [
         ({"sharding": "data", "memory_limit": "2MiB"}, r"needs \d+ bytes .* limit of 2097152"),
         ({"mesh": {"tp": 1}, "memory_limit": 2e6}, r"2097152 of weights.* limit of 2000000"),
-        ({"mesh": None, "memory_limit": 1}, "a memory limit needs a mesh"),
+        ({"mesh": None, "memory_limit": 1}, "the model needs .* memory limit of 1 bytes"),
         *(
             ({"memory_limit": x}, "positive number of bytes")
             for x in (0, -1, True, "16 G", "1,5GB")

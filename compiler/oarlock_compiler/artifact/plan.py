@@ -170,14 +170,22 @@ class Commit:
     """Waits for the earlier steps. If a check has failed, on any rank, no later step writes."""
 
 
-Step = Launch | Copy | Collective | Wait | Test | Jump | Commit
+@dataclass(frozen=True)
+class Turn:
+    """Skips the next step, a launch, unless the number of earlier calls leaves this remainder."""
+
+    period: int
+    remainder: int
+
+
+Step = Launch | Copy | Collective | Wait | Test | Jump | Commit | Turn
 
 
 @dataclass(frozen=True)
 class Check:
     """What the error code `1 + index in Plan.checks` means. `where` names the op and its line."""
 
-    kind: Literal["index", "divisor", "finite", "status", "size"]
+    kind: Literal["index", "divisor", "finite", "status", "size", "checksum"]
     where: str
 
 

@@ -23,6 +23,7 @@ from oarlock_compiler.artifact.plan import (
     Step,
     TensorSpec,
     Test,
+    Turn,
     Wait,
 )
 from oarlock_compiler.artifact.words import WordWriter
@@ -162,6 +163,9 @@ class _EntryPointEncoder:
         elif isinstance(step, Jump):
             for number in (step.test, step.when, step.target):
                 self._body.integer(number)
+        elif isinstance(step, Turn):
+            self._body.integer(step.period)
+            self._body.integer(step.remainder)
 
     def _launch(self, step: Launch) -> None:
         self._body.integer(step.kernel)

@@ -6,10 +6,10 @@ oar_device_status oar_cuda_append(oar_cuda_batch *batch, const oar_gpu_kernel *k
                                   CUfunction function, int64_t grid, uint64_t **words,
                                   oar_device_error *error) {
   size_t word_count = batch->word_count + oar_gpu_word_count(kernel);
-  OAR_DEVICE_TRY(oar_cuda_reserve(&batch->launches, &batch->capacity, batch->count + 1,
-                                  sizeof *batch->launches, error));
-  OAR_DEVICE_TRY(oar_cuda_reserve(&batch->words, &batch->word_capacity, word_count,
-                                  sizeof *batch->words, error));
+  OAR_DEVICE_TRY(oar_device_reserve(&batch->launches, &batch->capacity, batch->count + 1,
+                                    sizeof *batch->launches, error));
+  OAR_DEVICE_TRY(oar_device_reserve(&batch->words, &batch->word_capacity, word_count,
+                                    sizeof *batch->words, error));
   batch->launches[batch->count++] =
       (oar_cuda_launch){kernel, function, (unsigned)grid, batch->word_count};
   *words = batch->words + batch->word_count;

@@ -99,6 +99,7 @@ enum { OAR_CUDA_CONSTANTS(OAR_CUDA_DEFINE_CONSTANT) };
   X(cuFuncSetAttribute, "", (CUfunction, CUfunction_attribute, int)) \
   X(cuMemAlloc, "_v2", (CUdeviceptr *, size_t)) \
   X(cuMemFree, "_v2", (CUdeviceptr)) \
+  X(cuMemGetInfo, "_v2", (size_t *, size_t *)) \
   X(cuMemHostAlloc, "", (void **, size_t, unsigned)) \
   X(cuMemFreeHost, "", (void *)) \
   X(cuPointerGetAttributes, "", (unsigned, CUpointer_attribute *, void **, CUdeviceptr)) \

@@ -26,6 +26,8 @@ struct oar_device_queue {
   oar_cuda_copier copier;
   oar_cuda_stopwatch stopwatch;
   oar_cuda_side_stream side;
+  /* For downloads and for uploads, which the bus carries at the same time. */
+  oar_cuda_side_stream copies[2];
 
   block scratch;
   /* Where a copy whose sides overlap stops on its way. */
@@ -55,6 +57,8 @@ static void release_on_gpu(oar_device_queue *queue) {
   if (queue->stream)
     gpu->cuStreamSynchronize(queue->stream);
   oar_cuda_destroy_side_stream(gpu, &queue->side);
+  for (size_t i = 0; i < OAR_COUNT(queue->copies); ++i)
+    oar_cuda_destroy_side_stream(gpu, &queue->copies[i]);
   oar_cuda_destroy_graphs(gpu, &queue->graphs);
   oar_cuda_destroy_staging(gpu, &queue->staging);
   oar_cuda_destroy_copier(gpu, &queue->copier);
@@ -114,8 +118,8 @@ static oar_device_status grow(oar_device_queue *queue, block *grown, size_t size
                               oar_device_error *error) {
   if (size <= grown->capacity)
     return OAR_DEVICE_OK;
-  OAR_DEVICE_TRY(oar_cuda_reserve(&queue->outgrown, &queue->outgrown_capacity,
-                                  queue->outgrown_count + 1, sizeof *queue->outgrown, error));
+  OAR_DEVICE_TRY(oar_device_reserve(&queue->outgrown, &queue->outgrown_capacity,
+                                    queue->outgrown_count + 1, sizeof *queue->outgrown, error));
   void *memory;
   OAR_DEVICE_TRY(oar_cuda_allocate(queue->gpu, size, &memory, error));
   if (grown->memory)
@@ -231,9 +235,42 @@ static oar_device_status download(oar_device_queue *queue, const oar_device_buff
   OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, fetch(queue, source, destination, error), error);
 }
 
+static oar_device_status branch_off(oar_device_queue *queue, const oar_device_host_copy *copy,
+                                    oar_device_error *error) {
+  OAR_DEVICE_TRY(flush(queue, error));
+  return oar_cuda_overlap_copy(queue->gpu, &queue->copies[copy->is_upload], queue->stream, copy,
+                               error);
+}
+
+static oar_device_status start_copy(oar_device_queue *queue, const oar_device_host_copy *copy,
+                                    oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, branch_off(queue, copy, error), error);
+}
+
+static oar_device_status rejoin(oar_device_queue *queue, const oar_cuda_side_stream *side,
+                                size_t ticket, oar_device_error *error) {
+  OAR_DEVICE_TRY(flush(queue, error));
+  if (ticket >= side->event_count)
+    return OAR_DEVICE_OK;
+  return OAR_CUDA_CALL(queue->gpu, error, cuStreamWaitEvent, queue->stream, side->events[ticket],
+                       0);
+}
+
+static oar_device_status wait_for_copy(oar_device_queue *queue, const oar_device_host_copy *copy,
+                                       oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(
+      queue->gpu, rejoin(queue, &queue->copies[copy->is_upload], copy->ticket, error), error);
+}
+
 static oar_device_status finish(oar_device_queue *queue, oar_device_fault *fault,
                                 oar_device_error *error) {
   oar_device_status status = flush(queue, error);
+  for (size_t i = 0; i < OAR_COUNT(queue->copies); ++i) {
+    CUstream stream = queue->copies[i].stream;
+    CUresult result = stream ? queue->gpu->cuStreamSynchronize(stream) : CUDA_SUCCESS;
+    if (status == OAR_DEVICE_OK)
+      status = oar_cuda_outcome(queue->gpu, result, "cuStreamSynchronize", error);
+  }
   if (status == OAR_DEVICE_OK && queue->has_launched)
     status = fetch(queue, &(oar_device_buffer){queue->error_words, 0, sizeof *fault}, fault, error);
   /* Even after a failure, nothing may be left running on the caller's memory. */
@@ -313,14 +350,8 @@ static oar_device_status submit(oar_device_queue *queue, const oar_device_collec
   OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, communicate(queue, collective, error), error);
 }
 
-static oar_device_status rejoin(oar_device_queue *queue, size_t ticket, oar_device_error *error) {
-  OAR_DEVICE_TRY(flush(queue, error));
-  return OAR_CUDA_CALL(queue->gpu, error, cuStreamWaitEvent, queue->stream,
-                       queue->side.events[ticket], 0);
-}
-
 static oar_device_status wait_for(oar_device_queue *queue, size_t ticket, oar_device_error *error) {
-  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, rejoin(queue, ticket, error), error);
+  OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, rejoin(queue, &queue->side, ticket, error), error);
 }
 
 static oar_device_status look(oar_device_queue *queue, bool *is_idle, oar_device_error *error) {
@@ -338,8 +369,26 @@ static oar_device_status query(oar_device_queue *queue, bool *is_idle, oar_devic
   OAR_CUDA_RETURN_FROM_VISIT(queue->gpu, look(queue, is_idle, error), error);
 }
 
+static const oar_device_host_copies HOST_COPIES = {
+    .extension = {.struct_size = sizeof HOST_COPIES, .type = OAR_DEVICE_EXTENSION_HOST_COPIES},
+    .allocate_on_host = oar_cuda_allocate_pinned,
+    .deallocate_on_host = oar_cuda_deallocate_pinned,
+    .start = start_copy,
+    .wait = wait_for_copy,
+};
+
+static const oar_device_memory MEMORY = {
+    .extension = {.struct_size = sizeof MEMORY,
+                  .type = OAR_DEVICE_EXTENSION_MEMORY,
+                  .next = &HOST_COPIES.extension},
+    .page_bytes = 2 << 20,
+    .free_bytes = oar_cuda_free_bytes,
+};
+
 static const oar_device_collectives COLLECTIVES = {
-    .extension = {.struct_size = sizeof COLLECTIVES, .type = OAR_DEVICE_EXTENSION_COLLECTIVES},
+    .extension = {.struct_size = sizeof COLLECTIVES,
+                  .type = OAR_DEVICE_EXTENSION_COLLECTIVES,
+                  .next = &MEMORY.extension},
     .prepare = oar_nccl_prepare,
     .get_unique_id = oar_nccl_get_unique_id,
     .create_communicator = oar_nccl_create,

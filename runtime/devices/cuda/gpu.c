@@ -161,3 +161,22 @@ void oar_cuda_deallocate(oar_device *gpu, void *memory) {
   gpu->cuMemFree((uintptr_t)memory);
   oar_cuda_leave(gpu, &visit, OAR_DEVICE_OK);
 }
+
+oar_device_status oar_cuda_free_bytes(oar_device *gpu, size_t *bytes, oar_device_error *error) {
+  size_t total;
+  OAR_CUDA_RETURN_FROM_VISIT(gpu, OAR_CUDA_CALL(gpu, error, cuMemGetInfo, bytes, &total), error);
+}
+
+oar_device_status oar_cuda_allocate_pinned(oar_device *gpu, size_t size, void **memory,
+                                           oar_device_error *error) {
+  OAR_CUDA_RETURN_FROM_VISIT(gpu, OAR_CUDA_CALL(gpu, error, cuMemHostAlloc, memory, size, 0),
+                             error);
+}
+
+void oar_cuda_deallocate_pinned(oar_device *gpu, void *memory) {
+  oar_cuda_visit visit;
+  if (oar_cuda_enter(gpu, &visit, &(oar_device_error){0}) != OAR_DEVICE_OK)
+    return;
+  gpu->cuMemFreeHost(memory);
+  oar_cuda_leave(gpu, &visit, OAR_DEVICE_OK);
+}

@@ -55,9 +55,13 @@ oar_device_status oar_cuda_leave(const oar_device *gpu, oar_cuda_visit *visit,
     return oar_cuda_leave(gpu, &visit, call);                                                      \
   } while (0)
 
-/* These two enter by themselves. */
+/* These enter by themselves. */
 oar_device_status oar_cuda_allocate(oar_device *gpu, size_t size, void **memory,
                                     oar_device_error *error);
 void oar_cuda_deallocate(oar_device *gpu, void *memory);
+oar_device_status oar_cuda_free_bytes(oar_device *gpu, size_t *bytes, oar_device_error *error);
+oar_device_status oar_cuda_allocate_pinned(oar_device *gpu, size_t size, void **memory,
+                                           oar_device_error *error);
+void oar_cuda_deallocate_pinned(oar_device *gpu, void *memory);
 
 #endif

@@ -5,8 +5,8 @@
 oar_device_status oar_cuda_time(const oar_device *gpu, oar_cuda_stopwatch *stopwatch,
                                 const CUDA_KERNEL_NODE_PARAMS *launch, CUstream stream,
                                 double *seconds, oar_device_error *error) {
-  OAR_DEVICE_TRY(oar_cuda_reserve(&stopwatch->laps, &stopwatch->capacity, stopwatch->count + 1,
-                                  sizeof *stopwatch->laps, error));
+  OAR_DEVICE_TRY(oar_device_reserve(&stopwatch->laps, &stopwatch->capacity, stopwatch->count + 1,
+                                    sizeof *stopwatch->laps, error));
   oar_cuda_lap *lap = &stopwatch->laps[stopwatch->count];
   for (size_t i = 0; i < 2; ++i) {
     CUevent event = lap->events[i];

@@ -12,6 +12,7 @@
 #include "cpu/pool.h"
 #include "failure.h"
 #include "gpu/parameters.h"
+#include "list.h"
 #include "memory.h"
 #include "program.h"
 
@@ -31,6 +32,9 @@ struct oar_device_queue {
   oar_pool *pool;
   void *scratch;
   size_t scratch_capacity;
+  /* By ticket, the copies that have started. A slot that is free has no `host`. */
+  oar_device_host_copy *copies;
+  size_t copy_capacity;
   alignas(64) int64_t error_words[3];
 
   /* The launch being run. */
@@ -77,6 +81,7 @@ static oar_device_status create_queue(oar_device *device, oar_device_queue **que
 static void destroy_queue(oar_device_queue *queue) {
   oar_pool_destroy(queue->pool);
   oar_simt_deallocate(queue->device, queue->scratch);
+  free(queue->copies);
   free(queue);
 }
 
@@ -84,10 +89,10 @@ static oar_device_status reserve_scratch(oar_device_queue *queue, size_t size,
                                          oar_device_error *error) {
   if (size <= queue->scratch_capacity)
     return OAR_DEVICE_OK;
-  void *memory;
-  OAR_DEVICE_TRY(oar_simt_allocate(queue->device, size, &memory, error));
   oar_simt_deallocate(queue->device, queue->scratch);
-  queue->scratch = memory;
+  queue->scratch = NULL;
+  queue->scratch_capacity = 0;
+  OAR_DEVICE_TRY(oar_simt_allocate(queue->device, size, &queue->scratch, error));
   queue->scratch_capacity = size;
   return OAR_DEVICE_OK;
 }
@@ -176,17 +181,77 @@ static oar_device_status download(oar_device_queue *queue, const oar_device_buff
   return OAR_DEVICE_OK;
 }
 
+static oar_device_status allocate_on_host(oar_device *device, size_t size, void **memory,
+                                          oar_device_error *error) {
+  (void)device;
+  return posix_memalign(memory, 64, size) == 0 ? OAR_DEVICE_OK
+                                               : oar_device_fail_to_allocate(error, size);
+}
+
+static void deallocate_on_host(oar_device *device, void *memory) {
+  (void)device;
+  free(memory);
+}
+
+/* The destination is spoiled as early as a GPU may write it, and filled as late. */
+static oar_device_status start_copy(oar_device_queue *queue, const oar_device_host_copy *started,
+                                    oar_device_error *error) {
+  OAR_DEVICE_TRY(oar_device_reserve(&queue->copies, &queue->copy_capacity, started->ticket + 1,
+                                    sizeof *queue->copies, error));
+  queue->copies[started->ticket] = *started;
+  memset(started->is_upload ? oar_simt_overwrite(&started->buffer) : started->host, 0xFF,
+         started->buffer.size);
+  return OAR_DEVICE_OK;
+}
+
+static void complete_copy(oar_device_queue *queue, size_t ticket) {
+  oar_device_host_copy *started = &queue->copies[ticket];
+  if (started->host && started->is_upload)
+    upload(queue, started->host, &started->buffer, NULL);
+  else if (started->host)
+    download(queue, &started->buffer, started->host, NULL);
+  started->host = NULL;
+}
+
+static oar_device_status wait_for_copy(oar_device_queue *queue, const oar_device_host_copy *awaited,
+                                       oar_device_error *error) {
+  (void)error;
+  if (awaited->ticket < queue->copy_capacity)
+    complete_copy(queue, awaited->ticket);
+  return OAR_DEVICE_OK;
+}
+
 static oar_device_status synchronize(oar_device_queue *queue, oar_device_fault *fault,
                                      oar_device_error *error) {
   (void)error;
+  for (size_t ticket = 0; ticket < queue->copy_capacity; ++ticket)
+    complete_copy(queue, ticket);
   oar_pool_rest(queue->pool);
   *fault = (oar_device_fault){queue->error_words[0], queue->error_words[1], queue->error_words[2]};
   memset(queue->error_words, 0, sizeof queue->error_words);
   return OAR_DEVICE_OK;
 }
 
+static const oar_device_host_copies HOST_COPIES = {
+    .extension = {.struct_size = sizeof HOST_COPIES, .type = OAR_DEVICE_EXTENSION_HOST_COPIES},
+    .allocate_on_host = allocate_on_host,
+    .deallocate_on_host = deallocate_on_host,
+    .start = start_copy,
+    .wait = wait_for_copy,
+};
+
+static const oar_device_memory MEMORY = {
+    .extension = {.struct_size = sizeof MEMORY,
+                  .type = OAR_DEVICE_EXTENSION_MEMORY,
+                  .next = &HOST_COPIES.extension},
+    .page_bytes = 1,
+    .free_bytes = oar_simt_free_bytes,
+};
+
 static const oar_device_timing TIMING = {
-    .extension = {.struct_size = sizeof TIMING, .type = OAR_DEVICE_EXTENSION_TIMING},
+    .extension = {.struct_size = sizeof TIMING,
+                  .type = OAR_DEVICE_EXTENSION_TIMING,
+                  .next = &MEMORY.extension},
     .timed_launch = timed_launch,
 };
 

@@ -7,6 +7,9 @@
 
 #include "oarlock_device.h"
 
+/* OARLOCK_SIMT_MEMORY may give the bytes that all of the process's allocations can take. */
+oar_device_status oar_simt_free_bytes(oar_device *device, size_t *bytes, oar_device_error *error);
+
 oar_device_status oar_simt_allocate(oar_device *device, size_t size, void **memory,
                                     oar_device_error *error);
 

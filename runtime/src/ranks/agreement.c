@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "corruption.h"
 #include "error.h"
 #include "ranks/waiting.h"
 
@@ -32,6 +33,9 @@ static oar_status share_failure(oar_job *job, int32_t culprit, oar_error *error)
     cause = *error;
   OAR_TRY(oar_broadcast(job, &job->all, culprit, &cause, sizeof cause, "the cause of a failure",
                         error));
+  /* It names its rank, and all must recover from it in the same way. */
+  if (oar_is_corruption(votes[culprit].status))
+    return oar_fail(error, votes[culprit].status, "%s", cause.message);
   bool is_general = own->step == votes[culprit].step;
   for (int32_t rank = 0; rank < job->all.size; ++rank)
     is_general &= votes[rank].status != OAR_OK;
@@ -65,6 +69,7 @@ oar_status oar_agree(oar_job *job, oar_vote *vote, oar_error *error) {
   int32_t culprit = -1;
   for (int32_t rank = 0; rank < job->all.size; ++rank) {
     vote->wants_to_stop |= votes[rank].wants_to_stop;
+    vote->highest = votes[rank].number > vote->highest ? votes[rank].number : vote->highest;
     if (votes[rank].status != OAR_OK && (culprit < 0 || votes[rank].step < votes[culprit].step))
       culprit = rank;
   }

@@ -24,6 +24,8 @@ typedef struct oar_vote {
   uint64_t fingerprint;
   /* Afterwards, rank 0's. */
   uint64_t number;
+  /* Afterwards, the highest of the ranks' numbers. */
+  uint64_t highest;
   /* Afterwards, whether any rank had set it. */
   bool wants_to_stop;
 } oar_vote;

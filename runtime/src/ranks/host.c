@@ -51,8 +51,10 @@ oar_status oar_share_host(oar_job *job, oar_error *error) {
     memset(&own->cores, 0xFF, sizeof own->cores);
   OAR_TRY(oar_gather_from_all(job, own, seats, sizeof *own, "the other ranks to join", error));
 
-  for (int32_t other = 0; other < rank; ++other)
-    job->host_position += seats[other].host == own->host;
+  for (int32_t other = 0; other < count; ++other) {
+    job->host_position += other < rank && seats[other].host == own->host;
+    job->host_size += seats[other].host == own->host;
+  }
   int quota = oar_cpu_cgroup_quota("/proc/self/cgroup", "/sys/fs/cgroup");
   double share = oar_share_of_cores(seats, count, rank, quota);
   job->lacks_a_core = share < 1;

@@ -25,8 +25,9 @@ typedef struct oar_job {
   pid_t process;
   bool needs_main_thread;
 
-  /* This rank's place among those of its host, and its share of their cores. */
+  /* This rank's place among those of its host, their number, and its share of their cores. */
   int32_t host_position;
+  int32_t host_size;
   int32_t threads;
   bool lacks_a_core;
 

@@ -105,6 +105,13 @@ CUresult cuMemFree(CUdeviceptr pointer) {
   });
 }
 
+CUresult cuMemGetInfo(size_t *free, size_t *total) {
+  API(kNeedsContext, {
+    *total = setting("memory_bytes");
+    *free = *total > bytes_in_use ? *total - bytes_in_use : 0;
+  });
+}
+
 CUresult cuMemHostAlloc(void **pointer, size_t size, unsigned flags) {
   API(kNeedsContext | kUnsafe, {
     require(size > 0 && flags == 0, "the size is 0, or the stand-in lacks the flags");

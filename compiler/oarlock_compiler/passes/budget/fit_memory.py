@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
+from oarlock_compiler.passes.budget.holdings import Holdings, Variant, budgeted_sizes, holdings_of
 from oarlock_compiler.passes.budget.offloading import with_transfers_hidden
 from oarlock_compiler.passes.budget.orders import Kind, Order
 from oarlock_compiler.passes.budget.reading import KernelFacts, Reader, kernel_facts
 from oarlock_compiler.passes.budget.savings import ever_leaner
-from oarlock_compiler.passes.budget.writing import rewritten
-from oarlock_compiler.passes.budget.holdings import Holdings, Variant, budgeted_sizes, holdings_of
+from oarlock_compiler.passes.budget.writing import choices_in, rewritten
 from oarlock_compiler.passes.plan.plan_memory import PlanMemory
 from oarlock_compiler.passes.plan.write_in_place import WriteInPlace
+from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.sharding.auto.goal import Evaluate, Goal
 from oarlock_compiler.passes.sharding.auto.rates import rates_of
 from oarlock_dialects import operations
@@ -47,7 +48,9 @@ class FitMemory(Pass):
         rates, functions = rates_of(self.target), program.entry_points()
         facts = kernel_facts(program.functions(), rates, evaluate, bool(self.overwrites))
         measure = self._measurer(program, evaluate)
-        ladders = [_Ladder(function, evaluate, facts, rates.host_bytes, measure) for function in functions]
+        ladders = [
+            _Ladder(function, evaluate, facts, rates.host_bytes, measure) for function in functions
+        ]
         fullest = max(ladders, key=lambda ladder: ladder.holdings(ladder.leanest).total)
         if (least := fullest.holdings(fullest.leanest)).total > limit:
             place = attribute(fullest.function, POSITION)
@@ -62,6 +65,8 @@ class FitMemory(Pass):
                 ladder.write_variant(rung, number)
         for function in functions:
             function.erase()
+        made = (choice for each in program.entry_points() for choice in choices_in(each))
+        explain(program, self.name, dict.fromkeys(choice.explained() for choice in made))
 
     def _measurer(self, program: Program, evaluate: Evaluate) -> Callable[[ir.Operation], Holdings]:
         placing = WriteInPlace(self.overwrites, self.fallback_overwrites)

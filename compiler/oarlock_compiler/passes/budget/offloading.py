@@ -108,5 +108,7 @@ def with_transfers_hidden(order: Order, may_overlap: bool) -> Order:
             earliest = arrivals.get(on_host, lives.births[on_host] + 1)
             count = reach(step, step.writes[0], range(time - 1, earliest - 1, -1))
             added[time - count].append(step)
-    kept = ([*added[time], *[step] * (step.kind is not Kind.UPLOAD)] for time, step in enumerate(steps))
+    kept = (
+        [*added[time], *[step] * (step.kind is not Kind.UPLOAD)] for time, step in enumerate(steps)
+    )
     return replace(order, steps=[step for group in kept for step in group])

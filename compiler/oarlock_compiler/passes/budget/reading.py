@@ -121,7 +121,9 @@ class Reader:
         if len(group.values) > 1 or self._is_nested(op):
             first, last = self._lives[group]
             return Block(number, size * (first == storage.birth(value)), min(last, end))
-        holds = [min(use.until, end) for use in storage.uses(value) if not self._takes_copies(use.op)]
+        holds = [
+            min(use.until, end) for use in storage.uses(value) if not self._takes_copies(use.op)
+        ]
         if "overlapped" in op.attributes:
             holds.append(min(storage.times[user] for user in operations.users(value) or [op]))
         return Block(number, size, max(holds, default=None))
@@ -132,7 +134,12 @@ class Reader:
         is_nested, is_overlapped = self._is_nested(op), "overlapped" in op.attributes
         if not self._is_plain_launch(op):
             return Step(
-                Kind.ORIGINAL, number, reads, writes, is_nested=is_nested, is_overlapped=is_overlapped
+                Kind.ORIGINAL,
+                number,
+                reads,
+                writes,
+                is_nested=is_nested,
+                is_overlapped=is_overlapped,
             )
         facts = self._facts(attribute(op, "kernel"))
         # A second copy of an output or of an update would take room that the first does not.

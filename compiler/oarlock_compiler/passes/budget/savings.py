@@ -36,7 +36,9 @@ class _Price(NamedTuple):
     brevity: int
 
 
-def ever_leaner(order: Order, states: Sequence[OptimizerState], host_rate: float | None) -> list[Point]:
+def ever_leaner(
+    order: Order, states: Sequence[OptimizerState], host_rate: float | None
+) -> list[Point]:
     """The order, and then what each saving makes of it. No limit has a say in them.
 
     `host_rate` is in bytes a second, or None if the device's memory is the host's.

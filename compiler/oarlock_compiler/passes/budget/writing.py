@@ -2,17 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from mlir import ir
 
 from oarlock_compiler.passes.budget.orders import Block, Kind, Order, Step
-from oarlock_compiler.passes.placement import mark_fallback
+from oarlock_compiler.passes.placement import is_fallback, mark_fallback
 from oarlock_dialects import operations
 from oarlock_dialects.ops import pipelining
 
 # On a launch that is not where the model has it: it runs again, or has been put off.
-RECOMPUTED = "oar.recomputed"
+_RECOMPUTED = "oar.recomputed"
+
+
+class Choice(NamedTuple):
+    kind: Literal["recomputed", "offloaded", "offloaded_states"]
+    # The launch, the download or the `oar.state`.
+    op: ir.Operation
+
+    @property
+    def subject(self) -> str:
+        is_state = self.op.name == "oar.state"
+        return str(operations.attribute(self.op, "name")) if is_state else operations.where(self.op)
+
+    def explained(self) -> tuple[str, str]:
+        action = "computed when it is needed" if self.kind == "recomputed" else "kept on the host"
+        return self.subject, f"{action}, to fit in the memory limit"
+
+
+def choices_in(function: ir.Operation) -> Iterator[Choice]:
+    """What a rewritten function does not simply keep."""
+    for op in operations.ops_in(operations.body(function)):
+        if _RECOMPUTED in op.attributes:
+            yield Choice("recomputed", op)
+        elif op.name in ("oar.state", "oar.transfer") and _is_uploaded(op):
+            yield Choice("offloaded_states" if op.name == "oar.state" else "offloaded", op)
+
+
+def _is_uploaded(op: ir.Operation) -> bool:
+    transfers = (user for user in operations.users(op.result) if user.name == "oar.transfer")
+    return is_fallback(op) and any("overlapped" in each.attributes for each in transfers)
 
 
 def rewritten(function: ir.Operation, arguments: Sequence[Block], order: Order) -> ir.Operation:
@@ -56,7 +86,7 @@ def _placed(
         op.move_before(end)
     else:
         op = original.clone(ir.InsertionPoint(end)).operation
-        op.attributes[RECOMPUTED] = ir.UnitAttr.get()
+        op.attributes[_RECOMPUTED] = ir.UnitAttr.get()
     _set_operands(op, operands)
     return op
 

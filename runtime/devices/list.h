@@ -1,5 +1,5 @@
-#ifndef OAR_CUDA_LIST_H
-#define OAR_CUDA_LIST_H
+#ifndef OAR_DEVICE_LIST_H
+#define OAR_DEVICE_LIST_H
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,8 +8,8 @@
 
 /* Makes room for `needed` items in a list that only grows. `items` is the address of the list's
  * pointer. New items are zeroed. */
-static inline oar_device_status oar_cuda_reserve(void *items, size_t *capacity, size_t needed,
-                                                 size_t item_size, oar_device_error *error) {
+static inline oar_device_status oar_device_reserve(void *items, size_t *capacity, size_t needed,
+                                                   size_t item_size, oar_device_error *error) {
   if (needed <= *capacity)
     return OAR_DEVICE_OK;
   char *grown;
