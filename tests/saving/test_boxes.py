@@ -24,7 +24,7 @@ ENTRIES = [Entry(name, data.dtype, data.shape) for name, data in TENSORS.items()
 
 
 def part(name, box):
-    return TENSORS[name][(*box.within(Box.whole(TENSORS[name].shape)), ...)]
+    return TENSORS[name][box.within(Box.whole(TENSORS[name].shape))]
 
 
 def grid(shape, counts):

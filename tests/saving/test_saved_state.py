@@ -136,6 +136,9 @@ def test_a_resumed_run_is_the_undisturbed_one(step, tmp_path, target):
         optimizer = oarlock.optim.SGD(RATE, 0.9, accumulation_steps=2)
         step = save_small(tmp_path / "step.oar", optimizer, target=target, precision="f16")
     first, second = load(step, seed=7), load(step)
+    if target != "cpu":
+        # The first steps overflow, and lower it.
+        first._state["#loss_scale"] = 2.0**22
     with (
         contextlib.nullcontext() if target == "cpu" else pytest.warns(RuntimeWarning, match="scale")
     ):

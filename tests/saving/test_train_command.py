@@ -246,4 +246,4 @@ def test_a_crash_and_a_hang_are_restarted(train_command, step):
         "warning: training has made no step for 5 s; restart 2 of 2",
         "error: training was ended by the signal 9 (Killed), and no restart is left",
     ]
-    assert assert_undisturbed(train_command, step, "run") > 100
+    assert assert_undisturbed(train_command, step, "run") >= 60

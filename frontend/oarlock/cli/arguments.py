@@ -141,6 +141,16 @@ def _add_compile_options(parser: argparse.ArgumentParser) -> None:
         help="run this file, and use the custom kernels in its list KERNELS",
     )
     parser.add_argument(
+        "--detect-corruption",
+        metavar="N",
+        type=_positive,
+        nargs="?",
+        const=True,
+        default=False,
+        help="test one matmul in N (default: 16) in each call, and on a mesh the collectives and "
+        "the replicas' weights, for hardware that miscomputes",
+    )
+    parser.add_argument(
         "--strict",
         action="store_true",
         help="refuse if the target does not take every op, instead of running those on the CPU",

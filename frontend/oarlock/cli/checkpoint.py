@@ -166,7 +166,7 @@ def _write_state(
         def read(name: str, box: Box) -> NDArray[Any]:
             if tensors[name] is stored.get(name):
                 return count(checkpoint.read(name, box))
-            return count(tensors[name].read()[(*box.within(Box.whole(tensors[name].shape)), ...)])
+            return count(tensors[name].read()[box.within(Box.whole(tensors[name].shape))])
 
         path = add_checkpoint(options.destination, entries, shards, read, checkpoint.position)
     print(f"Wrote {path}: {_size_of(tensors)}, in {shard_count} shard{'s' * (shard_count > 1)}")

@@ -9,6 +9,7 @@ from oarlock.cli.training_arguments import optimizer_settings
 from oarlock.request import Examples, Trust
 from oarlock.sources import Source, import_model
 from oarlock.weights import checked_weights
+from oarlock_compiler import corruption
 from oarlock_compiler.custom.kernel import Kernel, read_kernels
 from oarlock_compiler.generation import limit_length
 from oarlock_compiler.optimizers import OPTIMIZERS
@@ -38,7 +39,9 @@ def import_source(options: argparse.Namespace, bar: ProgressBar) -> Source:
     weights = checked_weights(options.weights)
     optimizer = options.optimizer and OPTIMIZERS[options.optimizer](**optimizer_settings(options))
     training = Training.checked(optimizer, options.dropout)
+    period = corruption.checked_period(options.detect_corruption)
     source = import_model(options.model, Examples(), trust, weights, bar.frontend_step, training)
     if options.max_length is not None:
         limit_length(source.program, options.max_length)
+    corruption.record_period(source.program, period)
     return source

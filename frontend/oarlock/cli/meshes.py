@@ -26,7 +26,7 @@ def pipeline_line(pipeline: Mapping[str, Any]) -> str:
         count and f"{count} micro-batch{'es' * (count != 1)}",
         idle is not None and f"{idle:.0%} idle by the cost model",
     ]
-    return ", ".join(filter(None, parts))
+    return ", ".join(part for part in parts if part)
 
 
 def collective_lines(collectives: Sequence[Mapping[str, Any]]) -> list[str]:

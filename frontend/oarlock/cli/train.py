@@ -18,7 +18,7 @@ from oarlock.cli.ranks import decide_together, is_first_rank
 from oarlock.cli.restarts import Heartbeat
 from oarlock.cli.stopping import SIGNALLED, stopping_gently
 from oarlock.cli.training_log import TrainingLog
-from oarlock_runtime import Error, Model
+from oarlock_runtime import CorruptResultError, CorruptStateError, Error, Model
 from oarlock_runtime._checkpoint_series import is_checkpoint, list_checkpoints
 
 
@@ -81,6 +81,7 @@ class _Session:
         self._heartbeat = Heartbeat(options.heartbeat)
         self._position = 0
         self._stop = 0
+        self._rollbacks = 0
         self._schedule = None
         # Before a checkpoint replaces the artifact's rate by that of some step.
         if options.lr is not None or options.warmup or options.decay:
@@ -101,17 +102,25 @@ class _Session:
     def run(self) -> int:
         """Returns the exit status."""
         options, first = self._options, self._position
-        failures = []
+        failures, is_spoiled = [], False
         with TrainingLog(first, options.steps, options.log_every) as log:
             try:
                 while self._position < options.steps and not self._is_stopping():
-                    self._step(log)
+                    try:
+                        self._step(log)
+                    except (CorruptResultError, CorruptStateError) as error:
+                        self._roll_back(error, log)
             except BrokenPipeError:
                 self.request_stop(signal.SIGPIPE)
+            except (CorruptResultError, CorruptStateError) as error:
+                failures.append(
+                    f"{error}\nThe limit of --rollbacks {options.rollbacks} is reached."
+                )
+                is_spoiled = isinstance(error, CorruptStateError)
             except Error as error:
                 failures.append(f"step {self._position + 1}: {error}")
         # A step that is refused, or meets a bad index, leaves the state as it was.
-        if failures and (self._position == first or self._model._state.is_doubtful):
+        if failures and (self._position == first or is_spoiled or self._model._state.is_doubtful):
             raise Error(failures[0] + self._what_is_kept())
         is_finished = self._position >= options.steps
         saved = self._save(self._position > first, is_finished, failures)
@@ -137,11 +146,33 @@ class _Session:
             model.learning_rate = self._schedule(self._position)
         outputs = model._run(self._batches[self._position])
         self._position += 1
+        if self._position == options.steps:
+            # Saving would too, but by then it is too late to go back.
+            model._compare_replicas(everything=True)
         is_due = self._position % options.save_every == 0 and self._position < options.steps
         if options.checkpoint and is_due:
             model.save_state(options.checkpoint, keep=options.keep, wait=False)
         loss, norm = float(outputs["loss"]), float(outputs["gradient_norm"])
         log.add(self._position, loss, norm, model.learning_rate)
+
+    def _roll_back(self, error: Error, log: TrainingLog) -> None:
+        """Every rank has the same error."""
+        options, remedy = self._options, "making the step again"
+        if self._rollbacks == options.rollbacks:
+            raise error
+        self._rollbacks += 1
+        if isinstance(error, CorruptStateError):
+            self._model._saver.finish()
+            folder = options.checkpoint
+            if folder and decide_together(options, bool(list_checkpoints(folder))):
+                self._position = self._model.load_state(folder)
+                remedy = f"going back to the checkpoint of step {self._position}"
+            else:
+                self._model, self._position = load_model(options, options.seed), 0
+                remedy = "starting over, since there is no checkpoint"
+            log.rewind(self._position)
+        count = f"rollback {self._rollbacks} of {options.rollbacks}"
+        warnings.warn(f"{error}; {remedy} ({count})", stacklevel=1)
 
     def _save(self, has_trained: bool, is_finished: bool, failures: list[str]) -> list[str]:
         """Returns what was saved, and adds to `failures`. One does not prevent the other."""

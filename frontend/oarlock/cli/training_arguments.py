@@ -126,6 +126,13 @@ def add_train_options(parser: argparse.ArgumentParser, positive: Callable[[str],
         type=_count,
         help="resume up to N times after a crash, or a step that takes longer than --timeout",
     )
+    parser.add_argument(
+        "--rollbacks",
+        metavar="N",
+        type=_count,
+        default=3,
+        help="go back up to N times after corruption is detected (default: 3)",
+    )
     # What the process that restarts this one listens on.
     parser.add_argument("--heartbeat", help=argparse.SUPPRESS)
 

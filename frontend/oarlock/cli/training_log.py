@@ -45,6 +45,11 @@ class TrainingLog:
         if step % self._interval == 0:
             self.flush()
 
+    def rewind(self, step: int) -> None:
+        """The later steps are made again."""
+        self._losses = []
+        self._bar.update(step - self._bar.n)
+
     def flush(self) -> None:
         """A loss that is not finite has been warned of, and would hide the others."""
         if not self._losses:

@@ -4,9 +4,17 @@ import os
 
 from oarlock_runtime import _native
 from oarlock_runtime._model import Model, TensorInfo, load
-from oarlock_runtime._native import Error
+from oarlock_runtime._native import CorruptResultError, CorruptStateError, Error
 
-__all__ = ["Error", "Model", "TensorInfo", "get_prefix", "load"]
+__all__ = [
+    "CorruptResultError",
+    "CorruptStateError",
+    "Error",
+    "Model",
+    "TensorInfo",
+    "get_prefix",
+    "load",
+]
 
 
 def get_prefix() -> str:

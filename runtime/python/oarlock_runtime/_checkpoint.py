@@ -53,10 +53,10 @@ class Box(NamedTuple):
     def end(self) -> tuple[int, ...]:
         return tuple(at + size for at, size in zip(self.offset, self.shape, strict=True))
 
-    def within(self, outer: Box) -> tuple[slice, ...]:
-        """Its place in an array that holds `outer`."""
+    def within(self, outer: Box) -> tuple[Any, ...]:
+        """Its place in an array that holds `outer`. The ellipsis makes even a scalar's a view."""
         sides = zip(self.offset, self.end, outer.offset, strict=True)
-        return tuple(slice(begin - origin, end - origin) for begin, end, origin in sides)
+        return (*(slice(begin - origin, end - origin) for begin, end, origin in sides), ...)
 
 
 class _Piece(NamedTuple):
@@ -166,7 +166,7 @@ class Checkpoint:
 
     def read_into(self, name: str, box: Box, into: NDArray[Any]) -> None:
         for piece, part in self._overlaps(name, box):
-            place = into[(*part.within(box), ...)]
+            place = into[part.within(box)]
             if part == piece.box and place.flags.c_contiguous:
                 self._read_blocks(name, piece, 0, bytes_of(place))
                 continue
@@ -241,7 +241,7 @@ class Checkpoint:
         """In the piece's bytes: the part's blocks, its first element and its strides."""
         size, shape = self.tensors[name].dtype.itemsize, piece.box.shape
         strides = [size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        sides = list(zip(part.within(piece.box), strides, strict=True))
+        sides = list(zip(part.within(piece.box)[:-1], strides, strict=True))
         first = sum(side.start * stride for side, stride in sides)
         end = size + sum((side.stop - 1) * stride for side, stride in sides)
         end = min(end + -end % self._block_bytes, size * math.prod(shape))

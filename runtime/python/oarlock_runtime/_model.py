@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from oarlock_runtime import _native, _training
+from oarlock_runtime import _native, _replicas, _training
 from oarlock_runtime._arrays import as_native_input
 from oarlock_runtime._checkpoint_series import weights_in
 from oarlock_runtime._contexts import ContextPool, SharedContext
@@ -239,6 +239,9 @@ class Model:
             self._training.observe(outputs, stacklevel=2)
         return dict(zip(self._output_names, outputs, strict=True))
 
+    def _compare_replicas(self, everything: bool) -> None:
+        """One process has none."""
+
     def _profile(self, /, *args: object, **kwargs: object) -> list[tuple[str, str, float]]:
         """Runs a call, and returns each launch's kernel, label and seconds."""
         return self._contexts.call(_native.Context.profile, self._signature.flatten(args, kwargs))
@@ -268,7 +271,20 @@ class _ShardedModel(Model):
 
     def __init__(self, native: _native.Model, weights: bytes | None, timeout: float) -> None:
         self._job = _native.Job(timeout)
-        super().__init__(native, weights, Ranks(self._job, timeout))
+        super().__init__(native, weights, ranks := Ranks(self._job, timeout))
+        self._replicas = None
+        if self._training and (section := native.section(_replicas.SECTION)):
+            trained = self._training.description["parameters"]
+            self._replicas = _replicas.Replicas(section, trained, self._state, self._shares, ranks)
+
+    def _compare_replicas(self, everything: bool) -> None:
+        if self._replicas:
+            with self._together():
+                self._replicas.compare(everything)
+
+    def _run(self, inputs: Mapping[str, object]) -> dict[str, NDArray[Any]]:
+        self._compare_replicas(everything=False)
+        return super()._run(inputs)
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:
@@ -282,6 +298,7 @@ class _ShardedModel(Model):
                 raise
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        self._compare_replicas(everything=False)
         with self._together():
             return super().__call__(*args, **kwargs)
 
@@ -290,10 +307,12 @@ class _ShardedModel(Model):
             return super().generate(*args, **kwargs)
 
     def save_weights(self, *args: Any, **kwargs: Any) -> None:
+        self._compare_replicas(everything=True)
         with self._together():
             super().save_weights(*args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> None:
+        self._compare_replicas(everything=True)
         with self._together():
             super().save_state(*args, **kwargs)
 
