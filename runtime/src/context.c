@@ -82,6 +82,8 @@ static oar_status start_state(oar_context *context, size_t index, oar_error *err
     return OAR_OK;
   if (state->is_zeroed)
     return assemble_state(context, index, NULL, NULL, error);
+  if (model->starts && model->starts[state->initial_weight].capacity > 0)
+    return send_state(context, index, model->starts[state->initial_weight].memory, error);
   oar_side side = oar_home(state->sides);
   const oar_driver *driver = oar_driver_on(model, side);
   const oar_block *placed = &model->weights[side][state->initial_weight];

@@ -63,10 +63,59 @@ static oar_status open_device(const oar_load_options *options, oar_model *model,
   return load_device_program(model, error);
 }
 
+static oar_status move_to_host(oar_model *model, size_t weight, oar_device_queue *queue,
+                               oar_error *error) {
+  const oar_driver *driver = &model->driver;
+  oar_block *placed = &model->weights[OAR_ON_DEVICE][weight];
+  oar_device_buffer source = {placed->memory, 0, placed->capacity};
+  OAR_TRY(oar_reserve_on_host(&model->starts[weight], source.size, error));
+  oar_device_error cause;
+  oar_status status = oar_device_outcome(
+      driver->api->download(queue, &source, model->starts[weight].memory, &cause), &cause, error);
+  OAR_TRY(oar_finish_queue(driver, queue, status, &(oar_device_fault){0}, error));
+  oar_release_on_device(driver, placed);
+  return OAR_OK;
+}
+
+/* What a launch of the binding makes cannot be read from a file, so it is kept for each context
+ * that starts a state from it. `is_only_start` has room for a flag for each weight. */
+static oar_status bind_checkpoint(oar_model *model, bool *is_only_start, oar_error *error) {
+  oar_plan *plan = &model->plan;
+  bool has_any = false;
+  for (const oar_state *state = plan->states; state < plan->states + plan->state_count; ++state) {
+    if (state->is_zeroed || !plan->recipe.slots[state->initial_weight].is_computed)
+      continue;
+    oar_side side = oar_home(state->sides);
+    bool *is_placed = &plan->fallback.weights[state->initial_weight].has[side];
+    if (!*is_placed && side == OAR_ON_DEVICE && state->size > 0)
+      has_any = is_only_start[state->initial_weight] = true;
+    *is_placed = true;
+  }
+  OAR_TRY(oar_place_weights(model, &model->checkpoint, error));
+  if (!has_any || model->driver.uses_host_memory)
+    return OAR_OK;
+  oar_device_queue *queue;
+  OAR_TRY(oar_create_queue(&model->driver, &queue, error));
+  oar_status status = OAR_OK;
+  for (size_t i = 0; i < plan->artifact.weight_count && status == OAR_OK; ++i)
+    if (is_only_start[i])
+      status = move_to_host(model, i, queue, error);
+  model->driver.api->destroy_queue(queue);
+  return status;
+}
+
 static oar_status fill_device(const oar_load_options *options, oar_model *model, oar_error *error) {
   if (model->plan.fallback.uses_host)
     OAR_TRY(open_host(model, thread_count(options, model->ranks.job), error));
-  return oar_place_weights(model, model->has_checkpoint ? &model->checkpoint : NULL, error);
+  if (!model->has_checkpoint)
+    return oar_place_weights(model, NULL, error);
+  size_t count = model->plan.artifact.weight_count + 1;
+  bool *flags = calloc(count, sizeof *flags);
+  model->starts = calloc(count, sizeof *model->starts);
+  oar_status status =
+      flags && model->starts ? bind_checkpoint(model, flags, error) : oar_fail_to_allocate(error);
+  free(flags);
+  return status;
 }
 
 static oar_status load_own_part(const oar_load_options *options, oar_model *model,
@@ -156,6 +205,9 @@ void oar_model_free(oar_model *model) {
     if (model->programs[side])
       driver->api->unload_program(driver->device, model->programs[side]);
   }
+  for (size_t i = 0; model->starts && i < model->plan.artifact.weight_count; ++i)
+    oar_release_on_host(&model->starts[i]);
+  free(model->starts);
   oar_driver_close(&model->driver);
   oar_driver_close(&model->host_driver);
   close_checkpoint(model);

@@ -14,6 +14,8 @@ struct oar_model {
   oar_device_program *programs[OAR_SIDE_COUNT];
   /* With no capacity where the device reads the file's mapping in place. */
   oar_block *weights[OAR_SIDE_COUNT];
+  /* By weight, on the host: the start of a state that binding a checkpoint has computed. */
+  oar_block *starts;
   /* Stays open if there is state, which each new context reads from it. */
   oar_checkpoint checkpoint;
   bool has_checkpoint;

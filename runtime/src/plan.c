@@ -327,14 +327,6 @@ static void read_state(oar_reader *reader, const oar_artifact *artifact, oar_sta
               "a state does not fit its weight");
 }
 
-/* What a launch of the binding makes cannot be made again, so it stays on the device. */
-static void keep_computed_starts(oar_plan *plan) {
-  for (const oar_state *state = plan->states; state < plan->states + plan->state_count; ++state)
-    if (!state->is_zeroed && plan->recipe.slots &&
-        plan->recipe.slots[state->initial_weight].is_computed)
-      plan->fallback.weights[state->initial_weight].has[oar_home(state->sides)] = true;
-}
-
 static void read_plan(oar_reader *reader, oar_plan *plan) {
   plan->target = oar_read_string(reader);
   plan->device = oar_read_string(reader);
@@ -376,7 +368,6 @@ oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
   OAR_TRY(oar_read_generation_settings(plan, error));
   OAR_TRY(oar_read_check_period(plan, error));
   OAR_TRY(oar_read_recipe(&plan->artifact, plan->kernel_count, rank, &plan->recipe, error));
-  keep_computed_starts(plan);
   return oar_keep_own_weights(plan, error);
 }
 

@@ -17,14 +17,14 @@ class Run(NamedTuple):
     variants: list[int]
 
 
-def train(path, capacities, batches):
+def train(path, capacities, batches, weights):
     """With each rank's `simt` capped, unless that is None. Returns the refusal if there is one."""
     gc.collect()
     capacity = {"OARLOCK_SIMT_MEMORY": str(capacities[mpi_jobs.rank()] or "")}
     with mock.patch.dict(os.environ, capacity), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the free memory holds only variant")
         try:
-            step = oarlock_runtime.load(path)
+            step = oarlock_runtime.load(path, weights=weights)
         except oarlock_runtime.Error as error:
             return str(error)
         steps = [(step(**each).tobytes(), step.variant) for each in batches]
