@@ -174,9 +174,11 @@ def test_batch_norm_and_accumulation_train_in_one_micro_batch(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("precision", "tolerance"), [("f16", 1e-2), ("bf16", 5e-2)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("f16", 1e-2), ("bf16", 5e-2), ("fp8-delayed", 1e-4)]
+)
 def test_narrow_floats_match_one_device(words, tmp_path, precision, tolerance):
-    """Each micro-batch's gradient is rounded, where one device rounds only their sum."""
+    """In 16 bits each micro-batch's gradient is rounded, and on one device only their sum."""
     alone = save_imported(tmp_path / "alone.oar", words, precision=precision)
     path = save_imported(tmp_path / "step.oar", words, {"pp": 2}, precision=precision)
     outcomes = shared_job(2).call(on_stage.train, path, BATCHES)

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "corruption.h"
 #include "error.h"
 #include "ranks/waiting.h"
 
@@ -61,6 +62,12 @@ static bool is_staged(const trip *t, size_t buffer) {
   return buffer >= OAR_SENT_COUNTS || !(t->driver->uses_host_memory || runs_on_device(t));
 }
 
+/* A ragged all-to-all on the device has none, since its counts arrive apart from its rows. */
+static bool has_checksums(const trip *t) {
+  return t->context->model->plan.check_period > 0 && oar_has_checksums(t->collective) &&
+         !(t->collective->is_ragged && runs_on_device(t));
+}
+
 static oar_status reserve_zeros(oar_block *zeros, size_t size, oar_error *error) {
   if (size <= zeros->capacity)
     return OAR_OK;
@@ -76,8 +83,10 @@ static oar_status reserve(const trip *t, const int64_t *values, oar_error *error
     OAR_TRY(reserve_zeros(&flight->zeros, t->block_bytes, error));
   if (members == 1)
     return OAR_OK;
+  if (has_checksums(t))
+    OAR_TRY(oar_checksums_reserve(&flight->checksums, t->collective, t->block_bytes, error));
   for (size_t i = 0; i < t->step->buffer_count; ++i)
-    if (is_staged(t, i))
+    if (is_staged(t, i) || (has_checksums(t) && runs_on_device(t)))
       OAR_TRY(
           oar_reserve_on_host(&flight->staged[i], (size_t)values[t->step->buffers[i].size], error));
   if (!runs_on_device(t))
@@ -103,6 +112,7 @@ void oar_release_flight(oar_flight *flight) {
   oar_release_on_host(&flight->zeros);
   oar_release_on_host(&flight->transfers);
   oar_exchange_release(&flight->exchange);
+  oar_checksums_release(&flight->checksums);
 }
 
 static void upload(const trip *t, const void *source, oar_device_buffer destination,
@@ -183,7 +193,53 @@ static oar_status start_on_host(const trip *t, oar_progress *progress, oar_error
                      .received = on_host(t, OAR_RECEIVED_COUNTS),
                      .counts_per_member = t->counts_per_member,
                      .row_bytes = t->row_bytes};
+  if (has_checksums(t))
+    OAR_TRY(oar_checksums_start(t->job, &t->flight->checksums, &order, error));
   return oar_exchange_start(t->job, &t->flight->exchange, &order, error);
+}
+
+/* Even once the call has failed, or the other ranks would blame the hardware. */
+static oar_status fetch_for_checksums(const trip *t, size_t buffer, oar_progress *progress,
+                                      oar_error *error) {
+  OAR_TRY(oar_settle_device(t->context, error));
+  oar_progress own = {.status = OAR_OK};
+  download(t, buffer, &own);
+  oar_synchronize(t->context, &own);
+  if (progress->status == OAR_OK) {
+    progress->status = own.status;
+    progress->cause = own.cause;
+  }
+  return OAR_OK;
+}
+
+/* That takes copies on the host, so it is done in only one call of each period. */
+static oar_status start_checksums_of_device(const trip *t, oar_progress *progress,
+                                            oar_error *error) {
+  uint64_t period = (uint64_t)t->context->model->plan.check_period;
+  if (!has_checksums(t) || t->context->calls % period != 0)
+    return OAR_OK;
+  OAR_TRY(fetch_for_checksums(t, OAR_SOURCE, progress, error));
+  oar_order order = {.collective = t->collective,
+                     .group = &t->circle->group,
+                     .label = t->step->label,
+                     .block_bytes = t->block_bytes,
+                     .source = t->flight->staged[OAR_SOURCE].memory,
+                     .destination = t->flight->staged[OAR_DESTINATION].memory};
+  return oar_checksums_start(t->job, &t->flight->checksums, &order, error);
+}
+
+static oar_status finish_checksums(const trip *t, const oar_entry_point *entry,
+                                   oar_progress *progress, oar_error *error) {
+  oar_flight *flight = t->flight;
+  if (!flight->checksums.is_under_way)
+    return OAR_OK;
+  if (flight->is_on_device)
+    OAR_TRY(fetch_for_checksums(t, OAR_DESTINATION, progress, error));
+  oar_verdict verdict;
+  OAR_TRY(oar_checksums_finish(t->job, &flight->checksums, !flight->is_on_device, &verdict, error));
+  if (verdict.has_mismatch && progress->status == OAR_OK)
+    oar_report_collective(t->context, entry, t->step, verdict.sender, progress);
+  return OAR_OK;
 }
 
 /* The part of a block that travels. */
@@ -279,6 +335,8 @@ oar_status oar_start_collective(oar_context *context, const oar_frame *frame, co
     return OAR_OK;
   }
   t.flight->is_on_device = runs_on_device(&t);
+  if (t.flight->is_on_device)
+    OAR_TRY(start_checksums_of_device(&t, progress, error));
   return t.flight->is_on_device ? start_on_device(&t, progress, error)
                                 : start_on_host(&t, progress, error);
 }
@@ -288,14 +346,15 @@ oar_status oar_finish_collective(oar_context *context, const oar_frame *frame, c
   trip t = describe(context, frame, step);
   if (is_empty(&t) || t.collective->group_size == 1)
     return OAR_OK;
-  if (!t.flight->is_on_device)
-    return finish_on_host(&t, progress, error);
-  if (!step->is_overlapped)
-    return OAR_OK;
-  oar_device_error cause;
-  oar_device_status status =
-      t.driver->collectives->wait(context->queue, t.collective->ticket, &cause);
-  return oar_break_on_failure(t.job, oar_device_outcome(status, &cause, error), error);
+  if (!t.flight->is_on_device) {
+    OAR_TRY(finish_on_host(&t, progress, error));
+  } else if (step->is_overlapped) {
+    oar_device_error cause;
+    oar_device_status status =
+        t.driver->collectives->wait(context->queue, t.collective->ticket, &cause);
+    OAR_TRY(oar_break_on_failure(t.job, oar_device_outcome(status, &cause, error), error));
+  }
+  return finish_checksums(&t, frame->entry, progress, error);
 }
 
 oar_status oar_nudge_flights(oar_context *context, oar_error *error) {

@@ -31,7 +31,8 @@ class Assignment:
 
     def __init__(self, program: Program, function: ir.Operation, micro_batches: int) -> None:
         self._function, self._typical = function, program.ranges().typical
-        self._staged = Dependence(program, function).staged
+        dependence = Dependence(program, function)
+        self._staged, self._parameters = dependence.staged, dependence.parameters
         # Of the values that belong to a stage.
         self.stages: dict[ir.Value, int] = {}
         self.parts: dict[ir.Value, str] = {}
@@ -117,6 +118,11 @@ class Assignment:
             follows = op.name == FINISH or any(producer(v, RUNNING) for v in op.operands)
             if stage is None or (sources and (part == AFTER or follows or self.is_movable(op))):
                 stage = self._stage_of_largest(sources)
+            if part == AFTER and op.name == "oar.select" and sources == [op.operands[0]]:
+                # Only the guard is staged, as in the history of a weight's maxima.
+                new = op.operands[1]
+                own = mark_of(new.owner.operation) if new in self._parameters else None
+                stage = stage if own is None else own
             if part == FORWARD:
                 stage = max([stage, *(self.stages[value] for value in sources)])
             self.stages |= dict.fromkeys(op.results, stage)

@@ -6,8 +6,9 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
+from oarlock_compiler.passes.pipelining.own_maxima import use_own_maxima
 from oarlock_compiler.passes.pipelining.stages import mark_of
-from oarlock_compiler.passes.rewriting import rewrite, rewrite_if_any
+from oarlock_compiler.passes.rewriting import clean_up, rewrite, rewrite_if_any
 from oarlock_compiler.passes.sharding.partition import PARTITIONED
 from oarlock_compiler.passes.sharding.propagate import SHARDINGS
 from oarlock_compiler.passes.sharding.split_state import split_states
@@ -30,7 +31,8 @@ class JoinMicroBatches(Pass):
     """Takes the axis of micro-batches out of a partitioned program's mesh, since they run in turn.
 
     An all-reduce over it becomes a running total, and an all-gather a concatenation. What they do
-    on other axes is done once, afterwards. The position on the axis becomes a dimension.
+    on other axes is done once, afterwards. The position on the axis becomes a dimension. Codes are
+    scaled by the maxima of their own micro-batch.
     """
 
     name = "join-micro-batches"
@@ -43,6 +45,8 @@ class JoinMicroBatches(Pass):
         for name, state in split_states(program).items():
             if any(axis.name in run["axes"] for runs in state["runs"] for run in runs):
                 raise refusal(f"the parameter {name} has a row for each example")
+        use_own_maxima(program.main(), axis, mesh)
+        clean_up(program)
         rewrite_if_any(program, "oar.scatter", _scatter_apart)
         for op in operations.ops_in(operations.body(program.main())):
             if op.name in collectives.COLLECTIVES and axis.name in attribute(op, "axes"):
@@ -112,8 +116,8 @@ def _total(kind: str, term: ir.Value, count: int) -> ir.Value:
 
 def _combined(kind: str, so_far: ir.Value, term: ir.Value) -> ir.Value:
     wide, scatter = tensors.dtype(so_far), producer(term, "oar.scatter")
-    is_plain_sum = scatter and attribute(scatter, "kind") == kind == "sum"
-    if is_plain_sum and term.type == so_far.type and ops.splat_value(scatter.operands[0]) == 0:
+    is_sum = scatter and attribute(scatter, "kind") == kind == "sum" and term.type == so_far.type
+    if scatter and is_sum and ops.splat_value(scatter.operands[0]) == 0:
         # An embedding's gradient then touches only the rows that it changes.
         return operations.rebuild(
             scatter, [so_far, *list(scatter.operands)[1:]], tensors.shape(term)

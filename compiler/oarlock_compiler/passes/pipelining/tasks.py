@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from oarlock_compiler.corruption import turn_of
 from oarlock_compiler.passes.pipelining.assignment import AFTER, BACKWARD, BEFORE, FORWARD
 from oarlock_compiler.passes.pipelining.schedules import WEIGHTS, Task
 from oarlock_compiler.passes.pipelining.split_stages import PART, STAGE
@@ -16,7 +17,7 @@ from oarlock_compiler.passes.training.regather import TURN
 from oarlock_dialects import operations
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.collectives import RECV, SEND
-from oarlock_dialects.ops.pipelining import FINISH, INSTANCE, RUNNING
+from oarlock_dialects.ops.pipelining import AWAIT, FINISH, INSTANCE, RUNNING
 
 # The last task, which gives the outputs and updates the state.
 ENDING = "ending"
@@ -55,6 +56,7 @@ class Tasks:
         # For each `oar.running`, the value that it continues.
         self._continued: dict[ir.Value, ir.Value] = {}
         roots: dict[tuple[str, int], list[ir.Operation]] = defaultdict(list)
+        self._watchers = self._find_watchers()
         splits_backward = any(task.kind == WEIGHTS for task in order)
         for op in self.ops:
             self._note_variation(op, varies)
@@ -74,6 +76,17 @@ class Tasks:
         self.work[Task(AFTER, position, ONCE)] = self._gather(checks)
         ends = [op for op in self.ops if op.name in ("oar.update", "oar.append", "func.return")]
         self.work[Task(ENDING, position, 0)] = self._gather(ends)
+
+    def _find_watchers(self) -> dict[ir.Operation, ir.Operation]:
+        """For each launch that is checked for corruption, the op that waits for the verdict."""
+        found = {}
+        for op in self.ops:
+            verdict = producer(op.operands[0]) if op.name == AWAIT else None
+            if verdict and turn_of(verdict):
+                sources = (each for v in verdict.operands if (each := producer(v, "oar.launch")))
+                work = (launch for launch in sources if not turn_of(launch))
+                found[max(work, key=self._times.__getitem__)] = op
+        return found
 
     def _note_variation(self, op: ir.Operation, varies: Callable[[ir.Operation], bool]) -> None:
         if op.name == FINISH and len(op.operands) > 1:
@@ -125,6 +138,8 @@ class Tasks:
             latest = max((ranks[each] for each in sources if each in ranks), default=(-1, 0, 0))
             ranks[step] = own if own > latest else (latest[0], latest[1], latest[2] + 1)
             self._done.add(step)
+            if watcher := self._watchers.get(step.op):
+                pending.append(Step(watcher, step.micro_batch))
         steps = sorted(ranks, key=ranks.__getitem__)
         return Work(
             [step for step in steps if step.op.name not in (SEND, RECV, FINISH)],
