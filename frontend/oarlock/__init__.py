@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from oarlock.tensor import Tensor as Tensor
     from oarlock_compiler.custom.kernel import Kernel as Kernel
     from oarlock_compiler.recipes import Recipe as Recipe
+    from oarlock_runtime import CorruptResultError as CorruptResultError
+    from oarlock_runtime import CorruptStateError as CorruptStateError
     from oarlock_runtime import Error as Error
     from oarlock_runtime import Model as Model
     from oarlock_runtime import load as load
@@ -87,7 +89,7 @@ _EXPORTS = {
     "oarlock.tensor": ("Tensor",),
     "oarlock_compiler.custom.kernel": ("Kernel",),
     "oarlock_compiler.recipes": ("Recipe",),
-    "oarlock_runtime": ("Error", "Model", "load"),
+    "oarlock_runtime": ("CorruptResultError", "CorruptStateError", "Error", "Model", "load"),
 }
 _MODULES = ("fft", "masks", "optim")
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

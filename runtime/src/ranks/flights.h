@@ -8,6 +8,7 @@
 #define OAR_RANKS_FLIGHTS_H
 
 #include "progress.h"
+#include "ranks/checksums.h"
 #include "ranks/exchange.h"
 
 /* What the collective that holds one ticket needs. Kept from call to call. */
@@ -20,6 +21,7 @@ typedef struct oar_flight {
   oar_block zeros;
   oar_block transfers;
   oar_exchange exchange;
+  oar_checksums checksums;
 } oar_flight;
 
 /* Before the call. It fails on this rank alone, and breaks nothing. */

@@ -1,0 +1,1 @@
+"""The checks that detect silent data corruption."""
