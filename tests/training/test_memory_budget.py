@@ -149,7 +149,7 @@ def test_a_larger_call_moves_to_a_leaner_variant():
     assert taken[0] == taken[3] == 0 < taken[1] < taken[2]
 
 
-def test_a_checkpoint_moves_between_variants(cap, tmp_path):
+def test_a_checkpoint_moves_between_variants(tmp_path):
     expected = unlimited("simt")
     step = load_contents(built("simt", least("simt"))._contents)
     trained(step, BATCHES[:2])
@@ -165,6 +165,33 @@ def test_accumulated_gradients_are_offloaded_too():
     artifact = built("simt", least("simt", **options), **options)
     assert any("#gradient" in each["where"] for each in variants(artifact)[0]["offloaded_states"])
     assert trained(load_contents(artifact._contents)) == unlimited("simt", **options)
+
+
+@pytest.mark.slow
+def test_a_branch_and_a_loop_are_left_as_they_are(cap):
+    generator = np.random.default_rng(0)
+    w = {f"w{n}": generator.standard_normal((16, 16), np.float32) / 4 for n in range(4)}
+
+    def loss(x):
+        first = oarlock.tanh(x @ w["w0"])
+        second = oarlock.tanh(first @ w["w1"])
+        chosen = oarlock.cond(oarlock.sum(second) > 0, oarlock.tanh, oarlock.sin, second)
+
+        def body(state):
+            return state[0] + 1, oarlock.tanh(state[1] @ w["w2"]) + second
+
+        _, last = oarlock.while_loop(lambda s: s[0] < 3, body, (0, chosen), max_iterations=4)
+        return oarlock.mean(oarlock.tanh(last @ w["w3"]) * first)
+
+    rows = generator.standard_normal((64, 16), np.float32)
+    options = {"target": "simt", "optimizer": oarlock.optim.SGD(0.1, momentum=0.9)}
+    artifact = oarlock.compile(loss, (rows,), memory_limit=AMPLE, **options)
+    batches = [{"x": rows}, {"x": -rows}]
+    expected = trained(load_contents(artifact._contents), batches)
+    assert variants(artifact)[-1]["recomputed"]
+    cap(variants(artifact)[-1]["bytes"])
+    with pytest.warns(RuntimeWarning, match="only variant"):
+        assert trained(load_contents(artifact._contents), batches) == expected
 
 
 def test_without_a_limit_there_are_no_variants():

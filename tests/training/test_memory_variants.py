@@ -7,7 +7,7 @@ from budgeted import BATCHES, ROWS, Residual, batch, build, least, planned
 from mpi_jobs import shared_job
 from safetensors.torch import save_file
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 def on_ranks(artifact, path, capacities, batches=BATCHES, weights=None):
@@ -21,10 +21,10 @@ def on_ranks(artifact, path, capacities, batches=BATCHES, weights=None):
     ("mesh", "sharding"),
     [
         ({"dp": 2}, "zero3"),
-        pytest.param({"pp": 2}, None, marks=slow),
-        pytest.param({"dp": 2}, "data", marks=slow),
-        pytest.param({"dp": 2}, "zero2", marks=slow),
-        pytest.param({"tp": 2}, "tensor", marks=slow),
+        ({"pp": 2}, None),
+        ({"dp": 2}, "data"),
+        ({"dp": 2}, "zero2"),
+        ({"tp": 2}, "tensor"),
     ],
 )
 def test_the_rank_with_least_memory_decides_for_all(mesh, sharding, tmp_path):
@@ -48,7 +48,6 @@ def test_the_rank_with_least_memory_decides_for_all(mesh, sharding, tmp_path):
         assert "rank 1: out of memory: the leanest variant" in report
 
 
-@slow
 @pytest.mark.parametrize(("mesh", "sharding"), [({"dp": 2}, "data"), ({"pp": 2}, None)])
 def test_the_ranks_move_to_a_leaner_variant_together(mesh, sharding, tmp_path):
     options, path = {"mesh": mesh, "sharding": sharding}, tmp_path / "step.oar"
@@ -61,7 +60,6 @@ def test_the_ranks_move_to_a_leaner_variant_together(mesh, sharding, tmp_path):
     assert np.sign(found[0].variants).tolist() == [0, 1, 0]
 
 
-@slow
 @pytest.mark.parametrize(("mesh", "sharding"), [({"x": 2}, "auto"), ({"pp": 2}, None)])
 def test_the_least_that_would_do_does_on_a_mesh(mesh, sharding):
     needed = least("cpu", mesh=mesh, sharding=sharding)

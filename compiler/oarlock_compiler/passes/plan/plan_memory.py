@@ -92,8 +92,9 @@ class _Rivals:
         self.firsts, self.lasts = np.array(lives, np.int64).reshape(-1, 2).T
 
     def __call__(self, block: int) -> NDArray[np.bool_]:
-        found: NDArray[np.bool_] = self.firsts <= self.lasts[block]
-        return found & (self.lasts >= self.firsts[block])
+        firsts, lasts = self.firsts, self.lasts
+        found: NDArray[np.bool_] = (firsts <= lasts[block]) & (lasts >= firsts[block])
+        return found
 
 
 def _lay_out(blocks: Sequence[Size], rivals: _Rivals, ranges: Ranges) -> tuple[list[Size], Size]:
@@ -112,7 +113,7 @@ def _lay_out_exactly(
 ) -> tuple[list[Size], Size]:
     """Term by term, a block of a fixed size never takes the room of one that grows.
 
-    So a second layout starts from the planned offsets, and adds what the blocks have grown by since.
+    So a second layout starts from the planned offsets, and adds what the blocks have grown by.
     Both keep the blocks in one order, and then so does the lesser of each two offsets.
     """
     if not blocks:
