@@ -29,7 +29,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	bench-training bench-memory bench-convergence gpu-bundle
+	bench-training bench-memory bench-corruption bench-convergence gpu-bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -80,7 +80,7 @@ docs: setup ## Write the generated pages: the dialect, and the supported ops
 test-models: backends ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
 		tests/quantization/test_real_recipes.py -m "not slow"
-	$(PYTEST) tests/experts tests/sharding tests/backends -m all_models
+	$(PYTEST) tests/experts tests/sharding tests/backends tests/training -m all_models
 
 test-slow: backends ## Run the tests that take minutes or gigabytes
 	@command -v mpiexec.openmpi > /dev/null || .ci/install openmpi-bin
@@ -111,12 +111,16 @@ bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists th
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/tensor_parallel.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py)
+	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/corruption.py)
 
 bench-training: setup ## Time training steps against PyTorch, and measure their memory
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py $(ARGS)
 
 bench-memory: setup ## Time a GPT-2 training step in half of its arena
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/memory_budget.py $(ARGS)
+
+bench-corruption: setup ## Time a GPT-2 training step with and without the checks for corruption
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/corruption.py $(ARGS)
 
 bench-attention: setup ## Time masked attention against SDPA and FlexAttention
 	$(BIN)/python benchmarks/attention.py $(ARGS)

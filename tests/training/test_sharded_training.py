@@ -97,10 +97,10 @@ def test_simulated_ranks_match_one_device(
 def test_the_traffic_is_that_of_a_plan_by_hand(source_of):
     source = source_of("llama")
     parameters = sum(x.nbytes for n, x in source.program.weights.items() if n.endswith(".weight"))
-    # Besides the gradients: the count of labels, the loss and the norm.
-    assert traffic(graph_of(source, {"dp": 2}, "data")) == {"all_reduce": parameters + 8}
+    # Besides the gradients, the loss and perhaps the norm travel. Every rank counts the labels.
+    assert traffic(graph_of(source, {"dp": 2}, "data")) == {"all_reduce": parameters + 4}
     zero = traffic(graph_of(source, {"dp": 2}, "zero2"))
-    assert zero == {"reduce_scatter": parameters, "all_gather": parameters, "all_reduce": 12}
+    assert zero == {"reduce_scatter": parameters, "all_gather": parameters, "all_reduce": 8}
     activation = 72 * 32 * 4
     assert traffic(graph_of(source, {"tp": 2}, "tensor")) == {"all_reduce": 8 * activation + 4}
 

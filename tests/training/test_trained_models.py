@@ -102,13 +102,19 @@ def test_a_model_without_a_head_is_refused(tmp_path):
 
 @pytest.mark.all_models
 def test_five_steps_of_gpt2_match_pytorch():
+    """In f64, since Adam magnifies the rounding of PyTorch's own f32 to 2e-3 by the third step."""
     name = "openai-community/gpt2"
     step = compiled(name, optimizer=AdamW(1e-4), dropout=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64)
     text = transformers.AutoTokenizer.from_pretrained(name)(torch.nn.Module.__doc__ * 3)
     batches = torch.tensor(text["input_ids"][:640]).view(5, 2, 64)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+    def loss(tokens):
+        # The model's own loss would narrow the logits to f32.
+        return torch.nn.functional.cross_entropy(model(tokens).logits[:, :-1].mT, tokens[:, 1:])
+
     ours = [step(input_ids=tokens, labels=tokens) for tokens in batches]
-    theirs = [pytorch_step(model, optimizer, tokens, labels=tokens) for tokens in batches]
+    theirs = [pytorch_step(loss, optimizer, tokens) for tokens in batches]
     print(f"{name}: {np.abs(np.subtract(ours, theirs)).max():.1e}")
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=TOLERANCE)

@@ -17,6 +17,7 @@ from oarlock.verification.interpreting import STATE, WRITTEN, Results, has_deriv
 from oarlock.verification.kernels import KernelChecker
 from oarlock.verification.narrowing import Narrowing
 from oarlock.verification.non_finite import any_result, has_infinity, has_nan, trace_origin
+from oarlock_compiler import corruption
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
@@ -63,6 +64,11 @@ class Verifier:
         self, program: Program, witness: Witness | None, expected: Mapping[str, Array]
     ) -> None:
         """`expected` holds outputs that PyTorch has given before."""
+        if corruption.period_of(program):
+            raise CompileError(
+                "verify compares each kernel with the model's own ops, so it takes no "
+                "--detect-corruption; the checks change no result"
+            )
         call, self._waits_for = self._calls[MAIN], program.get(NEXT_PASS)
         theirs: Results = {name: [data] for name, data in expected.items()}
         if witness:
