@@ -16,6 +16,7 @@ import sharded_plans
 import stand_in
 from flipping_pass import compile_faulty, small_loss
 from mpi_jobs import Job, shared_job, use_model
+from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
 import oarlock_runtime
@@ -163,3 +164,26 @@ def test_train_goes_back_to_a_checkpoint(step, tmp_path):
         "making the step again",
         "going back to the checkpoint of step 8",
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh": {"tp": 2}, "sharding": "tensor"},
+        {"mesh": {"pp": 2}, "schedule": "zero-bubble", "micro_batches": 2},
+        {"mesh": {"dp": 2}, "sharding": "zero3", "precision": "bf16"},
+    ],
+    ids=["tensor", "pipeline", "zero3"],
+)
+def test_every_matmul_of_a_sharded_llama_is_checked(tmp_path, options):
+    save_tiny(Tiny("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True}), tmp_path / "llama")
+    options |= {"optimizer": oarlock.optim.AdamW(), "detect_corruption": 1}
+    compile_faulty(tmp_path / "llama", **options).save(path := tmp_path / "step.oar")
+    tokens = np.random.default_rng(0).integers(101, size=(4, 9))
+    # Three products for each of a layer's seven weights, and for the head.
+    count = 3 * (7 * DECODER["num_hidden_layers"] + 1)
+    inputs = {"input_ids": tokens, "labels": tokens}
+    for errors, is_kept in shared_job(2).call(flipping.flip_each_matmul, path, inputs, None, count):
+        assert is_kept
+        assert [error and error[0] for error in errors] == ["CorruptResultError"] * count

@@ -129,8 +129,11 @@ def test_quantized_matmuls(precision, target):
     for data in (x, x * 1e30, x * 1e-36, np.abs(x), x * np.exp(3 * normal(20, 272))):
         np.testing.assert_array_equal(model(data), plain(data))
     for position in range(0, 960, 97):
-        with flipped(model, "#fault0", position), pytest.raises(oarlock.CorruptResultError):
-            model(x)
+        # One of the two makes the sum huge. The other makes it 0, which may be a small change.
+        with pytest.raises(oarlock.CorruptResultError):
+            for bit in (29, 30):
+                with flipped(model, "#fault0", position, bit):
+                    model(x)
 
 
 def test_each_call_checks_its_share_and_every_matmul_has_a_turn():
