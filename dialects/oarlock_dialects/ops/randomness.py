@@ -82,7 +82,7 @@ def uniform(shape: Sequence[Size], dtype: DType = F32) -> ir.Value:
 
 
 def unit_interval(bits: ir.Value, dtype: DType) -> ir.Value:
-    digits = ml_dtypes.finfo(dtype).nmant + 1
+    digits = ml_dtypes.finfo(dtype).nmant + 1  # type: ignore[no-untyped-call]
     # Signed integers convert faster.
     whole = Term(bits).apply("and", 2**digits - 1).cast(np.dtype("int32") if digits < 32 else I64)
     return (whole.cast(dtype) * 2.0**-digits).value
@@ -144,7 +144,10 @@ _IN_NUMPY = {
 def _reference(key: Array, counter: Array) -> Array:
     words = ([x.astype(_U32), (x >> np.uint64(32)).astype(_U32)] for x in (key, counter))
     low, high = _threefry(
-        next(words), next(words), lambda name, a, b: _IN_NUMPY[name](a, b), _U32.type
+        next(words),
+        next(words),
+        lambda name, a, b: _IN_NUMPY[name](a, b),
+        lambda n: np.asarray(n, _U32),
     )
     return np.asarray(low.astype(_U64) | high.astype(_U64) << np.uint64(32))
 

@@ -203,7 +203,7 @@ class Verifier:
         try:
             outputs = load_contents(contents)._run(inputs)
             outputs |= {WRITTEN + name: data for name, data in inputs.items()}
-            actual = {name: [data] for name, data in outputs.items()}
+            actual: Results = {name: [data] for name, data in outputs.items()}
             difference = errors.compare_all(actual, expected, self._tolerance(formed))
         except Error as error:
             difference = Difference(float("inf"), True, f"it fails: {error}")

@@ -8,7 +8,7 @@ from mlir import ir
 from numpy.typing import NDArray
 
 from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.passes.budget.holdings import budgeted_sizes, planned_functions
+from oarlock_compiler.passes.budget.holdings import planned_functions
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan.storage import (
     ALIGNMENT,
@@ -17,7 +17,8 @@ from oarlock_compiler.passes.plan.storage import (
     Storage,
     writes_results,
 )
-from oarlock_compiler.passes.sharding.auto.goal import Evaluate
+from oarlock_compiler.passes.sharding.auto.goal import Evaluate, calls_of
+from oarlock_compiler.training import Training
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Ranges
@@ -34,7 +35,7 @@ class PlanMemory(Pass):
     Results share memory when their lives do not overlap. The order of the blocks is chosen at the
     example sizes, largest first; the offsets are sizes that keep that order for every call. The
     function's `oar.arena` is the arena's size. What falls back to the CPU has an arena of its own.
-    Under a memory limit the order is chosen at the planned sizes, where the offsets are then exact.
+    In a training step the order is chosen at the planned sizes, where the offsets are then exact.
     """
 
     name = "plan-memory"
@@ -42,8 +43,9 @@ class PlanMemory(Pass):
     alignment: int = DEFAULT_ALIGNMENT
 
     def run(self, program: Program) -> None:
+        planned = calls_of(program)[0].evaluate if Training.of(program) else None
         for function in planned_functions(program):
-            self._plan(function, program.ranges(), budgeted_sizes(program))
+            self._plan(function, program.ranges(), planned)
 
     def arena_bytes(self, function: ir.Operation, planned: Evaluate) -> int:
         """What the device's arena will take at most, at the planned sizes."""

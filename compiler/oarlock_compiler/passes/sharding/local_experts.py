@@ -54,7 +54,9 @@ def local_routed_outer(split: Split) -> ir.Value:
     if layout := split.sharding(-1).dimensions[0]:
         own, is_here = shares.local_index(choices, layout)
         is_chosen = ops.compare("ge", choices, ops.full_like(choices, 0))
-        choices = ops.select(ops.elementwise("and", is_here, is_chosen), own, ops.full_like(own, -1))
+        choices = ops.select(
+            ops.elementwise("and", is_here, is_chosen), own, ops.full_like(own, -1)
+        )
     return rebuild(split.op, [left, right, choices], split.shape)
 
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
 from mlir import ir
 
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.strategies import zero_stages
-from oarlock_dialects import layouts, operations, ops, shardings, tensors
+from oarlock_dialects import layouts, operations, ops, shardings, sizes, tensors
 from oarlock_dialects.layouts import Layout
 from oarlock_dialects.mesh import Axis
 from oarlock_dialects.program import Program
 from oarlock_dialects.shardings import Annotation, Sharding
+from oarlock_dialects.sizes import Shape
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ def _unfolded(layout: Layout) -> Layout:
 
 def _with_axis(sharding: Sharding, shape: tuple[int, ...], axis: Axis) -> Sharding:
     """Split further, with the least padding. The first dimension is gathered without a shuffle."""
+    if axis in sharding.axes:
+        return sharding
     options = []
     for number, layout in enumerate(sharding.dimensions):
         if not layout:
@@ -58,9 +60,11 @@ def _with_axis(sharding: Sharding, shape: tuple[int, ...], axis: Axis) -> Shardi
         elif (last := layout[-1]).chunk % axis.size == 0:
             run = dataclasses.replace(last, axes=(*last.axes, axis), chunk=last.chunk // axis.size)
             options.append(sharding.with_layout(number, (*layout[:-1], run)))
-    if axis in sharding.axes:
-        return sharding
-    return min([sharding, *options], key=lambda each: math.prod(each.local_shape(shape)))  # type: ignore[arg-type]
+    return min([sharding, *options], key=lambda each: _count(each.local_shape(shape)))
+
+
+def _count(shape: Shape) -> int:
+    return sizes.evaluate(sizes.product(shape), {})
 
 
 def place(value: ir.Value, sharding: Sharding) -> ir.Value:

@@ -6,7 +6,15 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import activations, arithmetic, attention, gradients, pooling, reductions, scope
+from oarlock.functional import (
+    activations,
+    arithmetic,
+    attention,
+    gradients,
+    pooling,
+    reductions,
+    scope,
+)
 from oarlock.functional.convolution import PerAxis
 from oarlock.functional.promotion import Scalar
 from oarlock.torch_import.lowerings.table import lowers
