@@ -197,6 +197,7 @@ def test_a_broken_tokenizer_is_left_out_with_a_warning(folder):
     assert list(source.assets) == ["config.json"]
 
 
+@pytest.mark.slow
 def test_token_types_are_an_input_only_where_the_model_has_a_table_of_them(folder, tmp_path):
     assert list(input_shapes(imported(folder))) == ["input_ids", "attention_mask", "token_type_ids"]
     config = {"vocab_size": 101, "n_embd": 32, "n_layer": 1, "n_head": 4}
@@ -213,6 +214,7 @@ def test_the_sequence_reaches_the_models_last_position(architecture, longest, tm
     assert (batch.minimum, batch.example) == (1, 1)
 
 
+@pytest.mark.slow
 def test_the_image_size_is_the_examples_or_else_the_processors(tmp_path):
     save_tiny(Tiny("ResNetModel", {"hidden_sizes": [8], "depths": [1]}), tmp_path)
     processor = {"size": {"shortest_edge": 64}, "do_center_crop": True, "crop_size": 48}

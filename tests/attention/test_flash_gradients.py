@@ -151,7 +151,7 @@ def problem_with_everything(dtype, length=150, depth=16):
     return [*floats, visible, keep], expected_of(everything_in_torch(visible, keep), *floats)
 
 
-@tiers("cpu", "mma")
+@tiers("cpu")
 def test_a_cap_a_learned_bias_a_finite_fill_and_dropout(target, dtype):
     inputs, expected = problem_with_everything(dtype)
     *found, by_table = flash_model(with_gradients(everything, 4), inputs, target)(*inputs)

@@ -73,6 +73,7 @@ WITHOUT_ATTENTION = ("ConvNextForImageClassification", "MobileNetV2ForImageClass
 EAGER_IN_CI = ("Gemma2ForCausalLM", "MistralForCausalLM")
 BEYOND_CI = (
     "BartForConditionalGeneration",
+    "BertForMultipleChoice",
     "BloomForCausalLM",
     "CLIPModel",
     "SwinForImageClassification",

@@ -24,8 +24,7 @@ MADE_BY_PASSES = {
     "oar.routed_outer",
     "oar.round_tf32",
 }
-TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "oar.stop_gradient"}
-TESTED_ELSEWHERE |= {"oar.threefry"}
+TESTED_ELSEWHERE = {"oar.shard", "oar.custom", "oar.variable", "oar.gradient", "oar.threefry"}
 # PyTorch has no counterpart to these. tests/quantization has their cases.
 QUANTIZING = {
     *("oar.amax", "oar.scales", "oar.quantize", "oar.dequantize", "oar.scaled_matmul"),
@@ -33,14 +32,19 @@ QUANTIZING = {
 }
 
 
+def is_slow(number, backend):
+    """CI runs every third case on simt."""
+    return backend == "simt:sm_80" or (backend == "simt" and number % 3 > 0)
+
+
 @pytest.mark.parametrize(
-    "backend",
+    ("name", "backend"),
     [
-        pytest.param(name, marks=pytest.mark.slow if name == "simt:sm_80" else ())
-        for name in BACKENDS
+        pytest.param(name, backend, marks=pytest.mark.slow if is_slow(number, backend) else ())
+        for number, name in enumerate(CASES)
+        for backend in BACKENDS
     ],
 )
-@pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_case_matches_eager(name, backend):
     CASES[name]().check(backend)

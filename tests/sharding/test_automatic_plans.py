@@ -119,7 +119,7 @@ def test_a_plan_matches_one_device_and_can_be_passed_back(
 @pytest.mark.parametrize("seeds", [range(8), slow(range(8, 200))], ids=["few", "many"])
 def test_random_graphs_with_some_annotations(seeds, monkeypatch):
     """On devices that compute so slowly that nearly everything is split."""
-    monkeypatch.setattr(rates, "_CPU", rates.Rates(1, 1, 1, 1e3, 0))
+    monkeypatch.setattr(rates, "_CPU", rates.Rates(1, 1, 1, 1e3, 0, None))
     for seed in seeds:
         (whole, calls), mesh = random_program(seed, steps=16), list(MESHES.values())[seed % 4]
         split = whole.copy()

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -24,9 +25,17 @@ built = functools.cache(build)
 
 @pytest.fixture
 def cap(monkeypatch):
+    """Sets the memory that there is beside what other tests' models still hold."""
+    contents = built("simt", None)._contents
+    gc.collect()
+    with monkeypatch.context() as empty, pytest.raises(oarlock.Error) as refusal:
+        empty.setenv(CAPACITY, "0")
+        load_contents(contents)
+    held = int(re.search(r"has (\d+) in use", str(refusal.value))[1])
+
     def set_capacity(count):
         gc.collect()
-        monkeypatch.setenv(CAPACITY, str(count))
+        monkeypatch.setenv(CAPACITY, str(held + count))
 
     return set_capacity
 

@@ -153,8 +153,8 @@ def test_a_wrong_kernel_is_named(verify, model, monkeypatch, target):
 def test_a_wrong_plan_shows_in_the_artifact(verify, model, monkeypatch):
     right = plan_memory._lay_out
 
-    def without_rivals(blocks, lives, ranges):
-        return right(blocks, [(n, n) for n in range(len(lives))], ranges)
+    def without_rivals(blocks, _, ranges):
+        return right(blocks, plan_memory._Rivals([(n, n) for n in range(len(blocks))]), ranges)
 
     monkeypatch.setattr(plan_memory, "_lay_out", without_rivals)
     assert "Each kernel is right alone, but the artifact is wrong" in verify(model, status=1)

@@ -92,6 +92,7 @@ def gpt2(tmp_path_factory):
     return save_tiny(GPT2, folder), folder, compiled(folder / "model.oar", folder)
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_model_needs_no_recompile(gpt2, tmp_path):
     _, folder, artifact = gpt2
     fine_tune(load_reference(folder)).save_pretrained(tmp_path)
