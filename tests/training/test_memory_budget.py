@@ -125,7 +125,7 @@ def test_uploads_start_before_they_are_needed():
     assert beside == {True, False}
 
 
-def test_loading_takes_the_fastest_variant_that_fits(cap):
+def test_loading_takes_the_fastest_variant_that_fits(cap, monkeypatch):
     expected, artifact = unlimited("simt"), built("simt", AMPLE)
     needs = [each["bytes"] for each in variants(artifact)]
     assert len(needs) >= 3
@@ -143,7 +143,7 @@ def test_loading_takes_the_fastest_variant_that_fits(cap):
     cap(2 * needs[-1] - 1)
     with pytest.raises(oarlock.Error, match=f"needs {needs[-1]} bytes .* has {needs[-1] - 1} free"):
         load_contents(artifact._contents)
-    cap("1GB")
+    monkeypatch.setenv(CAPACITY, "1GB")
     with pytest.raises(oarlock.Error, match=f"{CAPACITY} must be a number of bytes"):
         load_contents(artifact._contents)
 
