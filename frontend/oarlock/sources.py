@@ -18,6 +18,7 @@ from oarlock.weight_origins import module_assets
 from oarlock.weights import Weights, checked_weights, choose_weights, require_data
 from oarlock_compiler.edited_ir import blaming
 from oarlock_compiler.parameters import CHECKPOINT, WEIGHTLESS
+from oarlock_compiler.passes.training.resuming import restore_weights
 from oarlock_compiler.training import Training
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
@@ -183,6 +184,7 @@ def _import_ir(
     elif weights is None and program.get(WEIGHTLESS):
         weights = False
     source = _find_own_weights(program, path, trust, weights is None, announce)
+    restore_weights(program)
     return source if weights is None else _with_weights(source, weights)
 
 

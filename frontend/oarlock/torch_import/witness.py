@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
+from oarlock import import_mode
 from oarlock.causes import first_line
 from oarlock.torch_import.arrays import TORCH_DTYPES, to_array
 from oarlock.torch_import.failures import source_of
@@ -33,6 +35,7 @@ class Witness:
     exported: ExportedProgram
     # The program's name for each placeholder that is an input or a weight.
     names: Mapping[fx.Node, str]
+    keeps_dropout: bool = field(default_factory=lambda: import_mode.current().keeps_dropout)
 
     def mark(self, values: Mapping[fx.Node, object]) -> None:
         """By an attribute, since the program may yet be changed."""
@@ -64,8 +67,10 @@ class Witness:
         pairs = zip(nodes, leaves, strict=True) if len(nodes) == len(leaves) else ()
         return {self.names[node]: to_array(x).copy() for node, x in pairs if node in self.names}
 
-    def run(self, inputs: Mapping[str, Array], weights: Mapping[str, Array]) -> dict[str, Array]:
-        """Each node's value, by its name."""
+    def run(
+        self, inputs: Mapping[str, Array], weights: Mapping[str, Array]
+    ) -> tuple[dict[str, Array], set[str]]:
+        """Each node's value by its name, and the names of those that drew random numbers."""
         signature, arguments = self.exported.graph_signature, []
         written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
         for node, spec in self._specs():
@@ -81,10 +86,10 @@ class Witness:
                 arguments.append(
                     {**self.exported.constants, **self.exported.state_dict}[spec.target]
                 )
-        recorder = _Recorder(self.exported.graph_module)
-        with torch.no_grad():
+        recorder = _Recorder(self.exported.graph_module, self.keeps_dropout)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             recorder.run(*arguments, enable_io_processing=False)
-        return recorder.arrays
+        return recorder.arrays, recorder.drawn
 
     def _specs(self) -> list[tuple[fx.Node, Any]]:
         placeholders = self.exported.graph.find_nodes(op="placeholder")
@@ -92,20 +97,33 @@ class Witness:
 
 
 class _Recorder(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, keeps_dropout: bool) -> None:
         super().__init__(module)
         self.extra_traceback = False
         self.arrays: dict[str, Array] = {}
+        self.drawn: set[str] = set()
+        self._keeps_dropout = keeps_dropout
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if not self._keeps_dropout and hasattr(target, "_schema"):
+            names = [argument.name for argument in target._schema.arguments]
+            if (rate := "p" if "dropout" in str(target) else "dropout_p") in names:
+                args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs, rate: 0.0}
+        return super().call_function(target, args, kwargs)
 
     def run_node(self, n: fx.Node) -> Any:
         if str(n.target).startswith(_SIZE_CHECKS):
             return None
+        generator = torch.get_rng_state()
         try:
             result = super().run_node(n)
         except Exception as error:
             raise CompileError(
                 f"PyTorch fails on these inputs, in {source_of(n)}: {first_line(error)}"
             ) from error
+        is_part = n.target is operator.getitem and n.all_input_nodes[0].name in self.drawn
+        if is_part or not torch.equal(generator, torch.get_rng_state()):
+            self.drawn.add(n.name)
         is_array = isinstance(result, torch.Tensor) and result.dtype in TORCH_DTYPES.values()
         if is_array and n.op != "placeholder" and not result.is_meta:
             # A later node may write to it.

@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 
 
 def check_import(program: Program, call: Call, witness: Witness) -> tuple[Results, int]:
-    """Each op gets PyTorch's own operands, so errors do not add up.
+    """Each op gets PyTorch's own operands, so errors do not add up. Random ones are not compared.
 
     Returns the results that follow from PyTorch's values, and how many of its ops were compared.
     """
     nodes = witness.take_marks(program)
-    theirs = witness.run(call.inputs, _weights(program))
+    theirs, drawn = witness.run(call.inputs, _weights(program))
     values: dict[ir.Value, Array] = {}
 
     def observe(
@@ -43,11 +43,13 @@ def check_import(program: Program, call: Call, witness: Witness) -> tuple[Result
             members = cone([op.result], lambda other: other == op or _is_part(other, nodes))
             expected = theirs[nodes[op.result]]
             difference = errors.compare(results[0], expected, Tolerance.of(members))
-            if difference.is_too_large:
+            if difference.is_too_large and nodes[op.result] not in drawn:
                 raise _divergence(program, members, values, call, expected, difference)
             results[0] = expected
 
-    return interpret(program, call, observe), len(nodes)
+    results, compared = interpret(program, call, observe), set(nodes.values()) - drawn
+    # Under other random numbers, the results say nothing of how far ours may move.
+    return interpret(program, call) if drawn else results, len(compared)
 
 
 def _is_part(op: ir.Operation, nodes: Mapping[ir.Value, str]) -> bool:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock.verification.calls import Call, named_inputs
+from oarlock_compiler.optimizers import AdamW
 from oarlock_compiler.parameters import PREPARE
 from oarlock_compiler.passes.graph.differentiate import Differentiate
+from oarlock_compiler.passes.sharding.split_state import split_states
+from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter
@@ -66,11 +69,22 @@ def interpret(program: Program, call: Call, observer: Observer | None = None) ->
     prepared = prepared_weights(program)
     outputs = run_on_mesh(program, function, inputs, call.dimensions, interpreter, prepared)
     results: Results = {n: x.parts for n, x in zip(output_names(function), outputs, strict=True)}
-    results |= {STATE + name: [data] for name, data in interpreter.state.items()}
+    left_out = _incomparable_states(program)
+    results |= {STATE + n: [data] for n, data in interpreter.state.items() if n not in left_out}
     for name, value in arguments.items():
         if any(u.owner.name == "oar.update" and u.operand_number == 0 for u in value.uses):
             results[WRITTEN + name] = [given[name]]
     return results
+
+
+def _incomparable_states(program: Program) -> set[str]:
+    """Shares, and AdamW's parameters: it makes a whole step of a gradient that is only rounding.
+
+    The moments show the gradients, and the update's kernel is checked alone.
+    """
+    step = Training.of(program)
+    is_adaptive = step is not None and isinstance(step.optimizer, AdamW)
+    return {*split_states(program), *(step.parameters if step and is_adaptive else ())}
 
 
 def every_value(program: Program, call: Call) -> dict[ir.Value, Array]:

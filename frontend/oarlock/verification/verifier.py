@@ -21,6 +21,7 @@ from oarlock_compiler import corruption
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
+from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.training.apply_optimizer import ApplyOptimizer
 from oarlock_compiler.passes.training.request_gradients import RequestGradients
 from oarlock_compiler.passes.training.select_loss import SelectLoss
@@ -38,8 +39,8 @@ if TYPE_CHECKING:
 NEXT_PASS = "oar.next_pass"
 # The first pass that an excerpt of a kernel needs.
 _KERNELS_START = "refuse-ops"
-# These change what the program returns.
-_MAKING_A_STEP = (SelectLoss, RequestGradients, ApplyOptimizer)
+# These change which results a training step has.
+_MAKING_A_STEP = (SelectLoss, RequestGradients, ApplyOptimizer, Partition)
 # A rounding that leaves this relative RMS error has kept nothing of the model.
 _MOST_ROUNDING = 0.5
 # Once results are known to move by some amount under rounding, they may move this many times that.

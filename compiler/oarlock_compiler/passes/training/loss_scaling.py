@@ -11,14 +11,14 @@ from oarlock_dialects.dtypes import I64
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.program import Program
 
-_FIRST_SCALE = 2.0**16
+FIRST_SCALE = 2.0**16
 _STEPS_BEFORE_GROWING = 2000
 # A scale of 0 or infinity would never change again.
 _LEAST_SCALE, _LARGEST_SCALE = 2.0**-24, 2.0**63
 
 
 def first_scale(program: Program) -> ir.Value:
-    return number_state(program, LOSS_SCALE, _FIRST_SCALE)
+    return number_state(program, LOSS_SCALE, FIRST_SCALE)
 
 
 def adjust_scale(scale: Term, is_finite: Term, is_applied: Term) -> None:
