@@ -172,9 +172,14 @@ static oar_status start(const oar_mpi *mpi, oar_exchange *exchange, oar_error *e
   }
 }
 
+static size_t most_bytes(const oar_order *order) {
+  return order->block_bytes * (size_t)order->group->size;
+}
+
 oar_status oar_exchange_start(oar_job *job, oar_exchange *exchange, const oar_order *order,
                               oar_error *error) {
   exchange->order = *order;
+  job->travelling_bytes += most_bytes(order);
   exchange->request_count = exchange->requests_done = 0;
   return oar_break_on_failure(job, start(&job->mpi, exchange, error), error);
 }
@@ -202,7 +207,7 @@ static oar_status wait_for_requests(oar_job *job, oar_exchange *exchange, oar_er
   return OAR_OK;
 }
 
-oar_status oar_exchange_finish(oar_job *job, oar_exchange *exchange, oar_error *error) {
+static oar_status finish(oar_job *job, oar_exchange *exchange, oar_error *error) {
   const oar_order *order = &exchange->order;
   const oar_collective *collective = order->collective;
   OAR_TRY(wait_for_requests(job, exchange, error));
@@ -223,4 +228,10 @@ oar_status oar_exchange_finish(oar_job *job, oar_exchange *exchange, oar_error *
                                      slice, NULL, OTHERS, error);
   OAR_TRY(oar_break_on_failure(job, started, error));
   return wait_for_requests(job, exchange, error);
+}
+
+oar_status oar_exchange_finish(oar_job *job, oar_exchange *exchange, oar_error *error) {
+  oar_status status = finish(job, exchange, error);
+  job->travelling_bytes -= most_bytes(&exchange->order);
+  return status;
 }

@@ -30,6 +30,8 @@ typedef struct oar_job {
   int32_t host_size;
   int32_t threads;
   bool lacks_a_core;
+  /* Of the exchanges that have started, and not finished. */
+  size_t travelling_bytes;
 
   /* Held from oar_job_enter to oar_job_exit, and needed for all that follows. */
   pthread_mutex_t lock;

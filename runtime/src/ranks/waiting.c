@@ -18,6 +18,9 @@ enum {
   YIELD_NS = 500 * 1000,
   PATIENCE_NS = 5 * 1000 * 1000,
   CROWDED_PATIENCE_NS = 200 * 1000,
+  /* MPI may move only a few kilobytes in each poll, so a rank stays awake this much longer for each
+   * byte that travels. */
+  AWAKE_NS_PER_BYTE = 20,
   /* A nap is this part of the time waited, so it never adds much. */
   NAP_DIVISOR = 64,
   LONGEST_NAP_NS = 1000 * 1000,
@@ -127,6 +130,8 @@ oar_status oar_wait(oar_job *job, oar_poll *poll, void *subject, const char *wha
                job->all.position, job->timeout, what);
       call_the_roll(job, error);
       return report_broken(job, error);
+    } else if ((uint64_t)(waited - patience) / AWAKE_NS_PER_BYTE < job->travelling_bytes) {
+      sched_yield();
     } else {
       nap(waited / NAP_DIVISOR < LONGEST_NAP_NS ? waited / NAP_DIVISOR : LONGEST_NAP_NS);
     }
