@@ -8,10 +8,10 @@ from pathlib import Path
 
 import oarlock
 from oarlock.api import compile_source
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.training import Training
 
 
 class ImportedModel:

@@ -52,7 +52,7 @@ def compile_steps(precisions: Sequence[str], folder: Path) -> None:
     from compiling import ImportedModel
 
     import oarlock
-    from oarlock.request import Examples
+    from oarlock.importing.request import Examples
 
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_LLAMA))
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}

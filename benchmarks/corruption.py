@@ -14,7 +14,7 @@ import training_steps
 from timing import print_row, processor_name, rotations
 
 import oarlock
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 
 _TITLES = {"plain": "without", "checked": "with"}
 

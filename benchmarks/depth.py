@@ -68,9 +68,9 @@ def _compile_model(model: str, layers: int, folder: Path) -> Cost:
 
     import oarlock.hub.importer  # noqa: F401
     from oarlock.api import compile_source
-    from oarlock.request import Examples, Trust
-    from oarlock.sources import import_model
-    from oarlock_compiler import pipeline
+    from oarlock.importing.request import Examples, Trust
+    from oarlock.importing.sources import import_model
+    from oarlock_compiler.driver import pipeline
 
     kind = getattr(transformers, MODELS[model])
     start = _so_far()

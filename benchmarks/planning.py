@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from oarlock.api import compile_source
-from oarlock.request import Examples, Trust
-from oarlock.sources import Source, import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import Source, import_model
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 
 

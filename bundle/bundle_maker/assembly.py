@@ -17,8 +17,8 @@ from gpu_bundle.cases import all_cases
 from gpu_bundle.declarations import Case
 from gpu_bundle.installation import Failure, Manifest
 from gpu_bundle.primitives import case_names
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.plan import Plan
+from oarlock_compiler.driver import pipeline
 
 _REPOSITORY = Path(__file__).resolve().parents[2]
 _FILES = (

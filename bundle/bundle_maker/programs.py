@@ -16,14 +16,14 @@ from gpu_bundle.cases import SMALL_MULTIPROCESSORS
 from gpu_bundle.comparison import to_numpy
 from gpu_bundle.declarations import Program, Sizes, Transformer
 from oarlock import Dim, Recipe, optim
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock.weights import Weights
-from oarlock_compiler import pipeline
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock.importing.weights import Weights
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
-from oarlock_compiler.training import Training
 from oarlock_dialects import program as ir_program
 
 

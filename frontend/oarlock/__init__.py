@@ -9,30 +9,30 @@ if TYPE_CHECKING:
     from oarlock import optim as optim
     from oarlock.api import Artifact as Artifact
     from oarlock.api import compile as compile
-    from oarlock.constraints import shard as shard
-    from oarlock.control_flow import cond as cond
-    from oarlock.control_flow import while_loop as while_loop
-    from oarlock.derivatives import grad as grad
-    from oarlock.derivatives import jvp as jvp
-    from oarlock.derivatives import stop_gradient as stop_gradient
-    from oarlock.derivatives import value_and_grad as value_and_grad
-    from oarlock.derivatives import vjp as vjp
-    from oarlock.dimensions import Dim as Dim
+    from oarlock.functions.control_flow import cond as cond
+    from oarlock.functions.control_flow import while_loop as while_loop
     from oarlock.functions.creation import *  # noqa: F403
+    from oarlock.functions.derivatives import grad as grad
+    from oarlock.functions.derivatives import jvp as jvp
+    from oarlock.functions.derivatives import stop_gradient as stop_gradient
+    from oarlock.functions.derivatives import value_and_grad as value_and_grad
+    from oarlock.functions.derivatives import vjp as vjp
     from oarlock.functions.elementwise import *  # noqa: F403
     from oarlock.functions.layers import *  # noqa: F403
     from oarlock.functions.products import *  # noqa: F403
+    from oarlock.functions.quantizers import dequantize as dequantize
+    from oarlock.functions.quantizers import quantize as quantize
     from oarlock.functions.randomness import *  # noqa: F403
     from oarlock.functions.reductions import *  # noqa: F403
     from oarlock.functions.shapes import *  # noqa: F403
-    from oarlock.generator import seed as seed
-    from oarlock.jitting import jit as jit
-    from oarlock.patterns import Pattern as Pattern
-    from oarlock.quantizers import dequantize as dequantize
-    from oarlock.quantizers import quantize as quantize
-    from oarlock.tensor import Tensor as Tensor
+    from oarlock.functions.sharding import shard as shard
+    from oarlock.importing.dimensions import Dim as Dim
+    from oarlock.importing.kernel_patterns import Pattern as Pattern
+    from oarlock.just_in_time.dispatch import jit as jit
+    from oarlock.tensors.random_keys import seed as seed
+    from oarlock.tensors.tensor import Tensor as Tensor
     from oarlock_compiler.custom.kernel import Kernel as Kernel
-    from oarlock_compiler.recipes import Recipe as Recipe
+    from oarlock_compiler.features.recipes import Recipe as Recipe
     from oarlock_runtime import CorruptResultError as CorruptResultError
     from oarlock_runtime import CorruptStateError as CorruptStateError
     from oarlock_runtime import Error as Error
@@ -77,18 +77,18 @@ _FUNCTIONS = {
 # A name is imported at its first use, so that running an artifact never waits for MLIR.
 _EXPORTS = {
     "oarlock.api": ("Artifact", "compile"),
-    "oarlock.constraints": ("shard",),
-    "oarlock.control_flow": ("cond", "while_loop"),
-    "oarlock.derivatives": ("grad", "jvp", "stop_gradient", "value_and_grad", "vjp"),
-    "oarlock.dimensions": ("Dim",),
+    "oarlock.functions.sharding": ("shard",),
+    "oarlock.functions.control_flow": ("cond", "while_loop"),
+    "oarlock.functions.derivatives": ("grad", "jvp", "stop_gradient", "value_and_grad", "vjp"),
+    "oarlock.importing.dimensions": ("Dim",),
     **{f"oarlock.functions.{module}": names for module, names in _FUNCTIONS.items()},
-    "oarlock.generator": ("seed",),
-    "oarlock.jitting": ("jit",),
-    "oarlock.patterns": ("Pattern",),
-    "oarlock.quantizers": ("dequantize", "quantize"),
-    "oarlock.tensor": ("Tensor",),
+    "oarlock.tensors.random_keys": ("seed",),
+    "oarlock.just_in_time.dispatch": ("jit",),
+    "oarlock.importing.kernel_patterns": ("Pattern",),
+    "oarlock.functions.quantizers": ("dequantize", "quantize"),
+    "oarlock.tensors.tensor": ("Tensor",),
     "oarlock_compiler.custom.kernel": ("Kernel",),
-    "oarlock_compiler.recipes": ("Recipe",),
+    "oarlock_compiler.features.recipes": ("Recipe",),
     "oarlock_runtime": ("CorruptResultError", "CorruptStateError", "Error", "Model", "load"),
 }
 _MODULES = ("fft", "masks", "optim")

@@ -11,25 +11,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from oarlock.assets import to_sections
 from oarlock.calibration.calibrate import Calibration, compile_calibrated
-from oarlock.request import Examples, Trust
-from oarlock.sources import Source, blaming_ir, import_model
-from oarlock.weight_origins import frozen_sections
-from oarlock.weights import checked_weights
-from oarlock_compiler import corruption, pipeline
+from oarlock.files.assets import to_sections
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import Source, blaming_ir, import_model
+from oarlock.importing.weight_origins import frozen_sections
+from oarlock.importing.weights import checked_weights
 from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.custom.kernel import Kernel, checked_kernels
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.fallback.wording import report_fallbacks
-from oarlock_compiler.generation import limit_length
-from oarlock_compiler.optimizers import Optimizer
+from oarlock_compiler.features import corruption
+from oarlock_compiler.features.generation import limit_length
+from oarlock_compiler.features.optimizers import Optimizer
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.recipes import Recipe, check_precision
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.sharding.auto.plans import format_plan
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.recipes import Recipe, check_precision
-from oarlock_compiler.training import Training
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_runtime import Error

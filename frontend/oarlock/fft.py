@@ -14,9 +14,9 @@ from mlir import ir
 from numpy import dtype as numpy_dtype
 from numpy.typing import DTypeLike
 
-from oarlock.functional import fourier
 from oarlock.functions import Data, Length, asarray
-from oarlock.tensor import Axes, Tensor, apply
+from oarlock.op_builders import fourier
+from oarlock.tensors.tensor import Axes, Tensor, apply
 
 __all__ = [
     "fft", "fft2", "fftfreq", "fftn", "fftshift", "ifft", "ifft2", "ifftn", "ifftshift", "irfft",

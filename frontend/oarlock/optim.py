@@ -1,5 +1,5 @@
 """The optimizers of `oarlock.compile(..., optimizer=...)`."""
 
-from oarlock_compiler.optimizers import SGD, AdamW
+from oarlock_compiler.features.optimizers import SGD, AdamW
 
 __all__ = ["SGD", "AdamW"]

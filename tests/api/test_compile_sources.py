@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import oarlock
-from oarlock.safetensors_file import read_safetensors
+from oarlock.files.safetensors_file import read_safetensors
 from oarlock_dialects.errors import CompileError
 
 

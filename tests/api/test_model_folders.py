@@ -11,8 +11,8 @@ from comparison import TOLERANCE, largest_error, load_reference
 from tiny_models import ENCODER, SMALLEST_BERT, VISION, Tiny, save_tiny
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.program import input_attributes, output_names
 

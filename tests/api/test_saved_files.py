@@ -9,7 +9,7 @@ from oarlock.calibration.data import read_data
 from oarlock.cli.arguments import parse_arguments
 from oarlock.hub.checkpoint import open_checkpoint
 from oarlock.hub.companions import collect_assets
-from oarlock.request import Trust
+from oarlock.importing.request import Trust
 from oarlock_dialects.errors import CompileError
 
 CONFIG = {"model_type": "bert", "id2label": {"0": "café"}}

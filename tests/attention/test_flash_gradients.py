@@ -22,8 +22,8 @@ from random_shardings import MESHES, simulated_at_random
 
 import oarlock
 from oarlock import Dim
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.graph.fuse_attention import FuseAttention
 from oarlock_compiler.passes.graph.simplify import Simplify

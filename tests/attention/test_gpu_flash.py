@@ -12,8 +12,8 @@ from dense_attention import assert_close, compiled, dense_attention
 
 import oarlock
 from oarlock import Dim
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda import architectures, source, target
 from oarlock_compiler.targets.cuda.flash_tiles import choose_flash_tiles
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu

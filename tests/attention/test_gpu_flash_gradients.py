@@ -9,8 +9,8 @@ from autograd_attention import assert_all_close, expected_of, masked, problem, w
 from dense_attention import compiled
 
 import oarlock
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda import source
 from oarlock_dialects.dtypes import BF16
 

@@ -6,8 +6,8 @@ import numpy as np
 from compiled import finish
 from picky_backend import installed
 
-from oarlock_compiler import pipeline
 from oarlock_compiler.backend import Chip, code_module
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda.source import ported_source
 from oarlock_compiler.targets.cuda.target import SimtTarget
 from oarlock_compiler.targets.gpu.backend import GpuBackend

@@ -11,10 +11,10 @@ import pytest
 from picky_backend import installed
 
 import oarlock
-from oarlock.scratch import load_contents
-from oarlock_compiler import pipeline
+from oarlock.in_process.scratch import load_contents
 from oarlock_compiler.artifact.plan import Launch
 from oarlock_compiler.backend import Backend, Binary, Chip, CompileError, PatternPass, registry
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.base import PASSES
 from oarlock_compiler.targets.cpu.target import CpuTarget
 from oarlock_dialects import ops

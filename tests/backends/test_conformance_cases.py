@@ -13,7 +13,7 @@ from oarlock.conformance.cases import CASES
 from oarlock.conformance.cases.drafting import CALLS, Batch
 from oarlock.conformance.comparison import Match, difference
 from oarlock.conformance.generation import build_decoder
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import operations
 from oarlock_dialects.ops.collectives import COLLECTIVES
 

@@ -21,10 +21,10 @@ from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
 from oarlock.cli.main import main
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.fallback.wording import SAVES_COPIES
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter

@@ -9,8 +9,8 @@ import pytest
 from compiled import assert_matches_interpreter, program_of
 from emulated_gpus import emulated, ragged_product, variants
 
-from oarlock_compiler import pipeline
 from oarlock_compiler.backend import CompileError
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 from oarlock_compiler.targets.gpu.matrix_instruction import MatrixInstruction
 from oarlock_dialects import ops

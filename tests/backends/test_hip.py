@@ -14,7 +14,7 @@ from oarlock_hip.mfma import LowerToHip
 import oarlock
 from oarlock.conformance.cases import CASES
 from oarlock.conformance.cases.drafting import Batch
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, F16, F32
 

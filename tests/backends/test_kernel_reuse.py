@@ -7,10 +7,10 @@ from test_tiny_models import MODELS
 from tiny_models import Tiny, save_tiny
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline
-from oarlock_compiler.summary import summarize
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.contents.summary import summarize
+from oarlock_compiler.driver import pipeline
 
 IN_BF16_TOO = ("LlamaForCausalLM", "MixtralForCausalLM", "ConvNextForImageClassification")
 WHOLE_MODELS = {

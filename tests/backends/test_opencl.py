@@ -14,8 +14,8 @@ from compiled import assert_matches_interpreter, finish, program_of
 from emulated_gpus import normal, padded_convolution, ragged_product
 
 import oarlock
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.gpu.image import KernelInfo, encode_image
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, F16, F32, I64

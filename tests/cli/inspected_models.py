@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import oarlock
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.remarks import remark
 from oarlock_dialects import operations, ops
 from oarlock_dialects.context import CONTEXT

@@ -10,7 +10,7 @@ import torch
 
 import oarlock
 from oarlock.cli.arguments import CPU_STAGES, SHARED_STAGES
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 
 IDS = np.array([[2, 5, 6, 3]])
 SUMMARY_KEYS = {"format_version", "target", "precision", "inputs", "outputs", "ops", "kernels"}

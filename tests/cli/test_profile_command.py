@@ -12,12 +12,12 @@ from picky_backend import picky
 from torch.utils.flop_counter import FlopCounterMode
 
 import oarlock
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 from oarlock.inspection.limits import Limits
 from oarlock.inspection.probes import Probes
 from oarlock.inspection.record import Record
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler.pipeline import record_lowering
+from oarlock_compiler.driver.pipeline import record_lowering
 from oarlock_compiler.targets.cpu.target import CpuTarget
 from oarlock_dialects.dtypes import F32, I64
 from oarlock_dialects.ops.experts import routed_matmul

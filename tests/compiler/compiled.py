@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import oarlock_runtime
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import ProgramBuilder

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from random_programs import Generator
 
-from oarlock_compiler.recipes import SCHEMES
+from oarlock_compiler.features.recipes import SCHEMES
 from oarlock_dialects import dtypes, operations, ops, sizes
 from oarlock_dialects.dtypes import BF16, BOOL, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64
 from oarlock_dialects.ops.scaled_products import Factor

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from compiled import finish
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.locations import Source
 from oarlock_dialects.program import ProgramBuilder

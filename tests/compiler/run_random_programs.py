@@ -15,7 +15,7 @@ import numpy as np
 from compiled import finish, load
 from mixed_programs import BINDINGS, MixedGenerator, declare_dimensions
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda import host_compiler
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter

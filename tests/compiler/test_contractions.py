@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from compiled import assert_matches_interpreter, finish, program_of
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cpu import processor, tiling
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.program import ProgramBuilder

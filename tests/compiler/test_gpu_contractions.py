@@ -9,7 +9,7 @@ import pytest
 from compiled import assert_matches_interpreter, finish, program_of
 
 import oarlock_runtime
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.targets.cuda import architectures, source
 from oarlock_dialects import dtypes, ops

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled import assert_matches_interpreter, finish, program_of
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda.target import SimtTarget
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 from oarlock_dialects import ops

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 from compiled import finish
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.remarks import remarks_of
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_dialects import dtypes, ops

@@ -5,10 +5,10 @@ import pytest
 from compiled import assert_close, finish
 
 import oarlock_runtime
-from oarlock.scratch import load_contents
-from oarlock_compiler import pipeline
+from oarlock.in_process.scratch import load_contents
 from oarlock_compiler.artifact import plan
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import control_flow, dtypes, ops
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.interpreter import Interpreter

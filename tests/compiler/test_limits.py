@@ -12,10 +12,10 @@ import pytest
 from compiled import finish, load, program_of
 
 import oarlock
-from oarlock.npz import read_npz
-from oarlock.safetensors_file import read_safetensors
-from oarlock_compiler import pipeline
+from oarlock.files.npz import read_npz
+from oarlock.files.safetensors_file import read_safetensors
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes, limits, ops, parsing
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import ProgramBuilder

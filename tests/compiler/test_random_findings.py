@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from compiled import load, program_of
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.ops.scaled_products import Factor
 

@@ -4,9 +4,9 @@ from compiled import assert_close, assert_matches_interpreter
 from random_programs import random_program
 from run_random_programs import difference, make_batch, mismatches
 
-from oarlock_compiler import pipeline
-from oarlock_compiler.parameters import PREPARE
-from oarlock_compiler.stored_weights import prepare_weights
+from oarlock_compiler.contents.stored_weights import prepare_weights
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.parameters import PREPARE
 from oarlock_dialects import dtypes, operations
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program

@@ -5,7 +5,7 @@ import pytest
 from compiled import assert_close, assert_matches_interpreter, finish, load, program_of
 
 import oarlock
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.interpreter import Interpreter

@@ -8,8 +8,8 @@ import safetensors.numpy
 from compiled import finish
 
 import oarlock_runtime
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.ops.sources import state

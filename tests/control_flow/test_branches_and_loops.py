@@ -7,8 +7,8 @@ import pytest
 from picky_backend import picky
 
 import oarlock
-from oarlock.scratch import load_contents
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
+from oarlock.in_process.scratch import load_contents
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import output_names
 

@@ -5,7 +5,7 @@ import pytest
 from test_branches_and_loops import NUMPY, loaded
 
 import oarlock
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
 from oarlock.verification.interpreting import interpretable
 from oarlock_dialects.interpreter import Interpreter
 

@@ -10,7 +10,7 @@ import pytest
 from mpi_jobs import shared_job
 
 import oarlock
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
 
 X = np.arange(32, dtype=np.float32).reshape(4, 8)
 

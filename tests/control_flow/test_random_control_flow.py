@@ -8,7 +8,7 @@ from compiled import load
 from picky_backend import picky
 from test_fallback import lazy as lazy
 
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects import control_flow, dtypes, ops
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.program import ProgramBuilder

@@ -20,8 +20,8 @@ from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
 import oarlock_runtime
-from oarlock_compiler import corruption
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.features import corruption
 
 RANKS = 3
 DATA = flipping.batches(12)

@@ -11,7 +11,7 @@ from flipping import batches, faults_of, flipped, outcome, train_with_faults, wh
 from flipping_pass import WEIGHTS, compile_faulty, small_loss
 
 import oarlock
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 
 RANDOM = np.random.default_rng(0)
 SLOW = pytest.mark.slow

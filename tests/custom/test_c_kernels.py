@@ -23,8 +23,8 @@ from custom_declarations import (
 
 import oarlock
 from oarlock.cli.main import main
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cpu.target import CpuTarget
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program

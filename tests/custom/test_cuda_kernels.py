@@ -9,8 +9,8 @@ from compiled import assert_close
 from custom_declarations import bias_relu, kernel, loaded, normal
 
 import oarlock
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects.program import Program
 
 SOURCE = Path(__file__).with_name("kernels.cu").read_text()

@@ -11,8 +11,8 @@ from mpi_jobs import shared_job
 from torch import Tensor
 
 import oarlock
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_dialects.ranks import simulate
 

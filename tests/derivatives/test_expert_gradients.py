@@ -5,7 +5,7 @@ import pytest
 from random_shardings import MESHES, simulated_at_random
 
 import oarlock
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 from oarlock_dialects.ops.experts import routed_outer
 from oarlock_dialects.program import ProgramBuilder
 

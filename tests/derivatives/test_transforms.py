@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 import oarlock
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 
 RANDOM = np.random.default_rng(0)
 

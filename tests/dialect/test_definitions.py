@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import oarlock_dialects.ops  # noqa: F401
-from oarlock_compiler import pass_order  # noqa: F401
 from oarlock_compiler.backend.registry import import_backends
+from oarlock_compiler.driver import pass_order  # noqa: F401
 from oarlock_compiler.passes.base import PASSES
 from oarlock_dialects.ops.collectives import COLLECTIVES
 from oarlock_dialects.rules import RULES, Kind

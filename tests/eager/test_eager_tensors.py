@@ -13,9 +13,9 @@ import pytest
 from backends import assert_same, interpret
 
 import oarlock as ok
-from oarlock import routines, trees
-from oarlock.scratch import load_contents
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
+from oarlock.in_process.scratch import load_contents
+from oarlock.tensors import routines, trees
 from oarlock_dialects.differentiation import differentiate
 from oarlock_dialects.errors import CompileError
 

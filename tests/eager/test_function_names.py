@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from backends import BACKENDS, assert_same
 
 import oarlock as ok
-from oarlock import trees
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
+from oarlock.tensors import trees
 
 RANDOM = np.random.default_rng(0)
 every_way = pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import pytest
 from backends import assert_same, interpret
 
 import oarlock as ok
-from oarlock import jitting, trees
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
+from oarlock.just_in_time import dispatch
+from oarlock.tensors import trees
 from oarlock_dialects.interpreter import Interpreter
 
 RANDOM = np.random.default_rng(0)
@@ -32,7 +33,7 @@ def compiled(monkeypatch):
         program.weights = {name: data.copy() for name, data in program.weights.items()}
         return lambda *inputs: [x.copy() for x in Interpreter(program)(*inputs)]
 
-    monkeypatch.setattr(jitting, "load_program", load)
+    monkeypatch.setattr(dispatch, "load_program", load)
     return programs
 
 

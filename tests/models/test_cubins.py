@@ -11,8 +11,8 @@ from workloads import MODELS
 
 import oarlock
 from oarlock.cli.main import main
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda import source
 from oarlock_dialects.dtypes import BF16, F16, F32
 

@@ -10,8 +10,8 @@ from tiny_models import save_tiny
 
 import oarlock
 from oarlock.api import compile_source
-from oarlock.request import Examples, Trust
-from oarlock.sources import Source, import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import Source, import_model
 from oarlock_dialects.program import Program
 
 NARROW = {"bf16": torch.bfloat16, "f16": torch.float16}

@@ -9,7 +9,7 @@ import numpy as np
 
 import oarlock_runtime
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.pipeline import compile_program
+from oarlock_compiler.driver.pipeline import compile_program
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program, input_attributes, output_names

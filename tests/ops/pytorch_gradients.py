@@ -8,7 +8,7 @@ import torch
 from mlir import ir
 from torch.utils import _pytree as pytree
 
-from oarlock.import_mode import Mode, importing
+from oarlock.importing.import_mode import Mode, importing
 from oarlock.torch_import import import_module
 from oarlock.torch_import.arrays import to_array
 from oarlock_compiler.passes.graph.differentiate import Differentiate

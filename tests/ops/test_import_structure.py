@@ -15,10 +15,10 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 import oarlock
+from oarlock.importing.tracing import trace
 from oarlock.torch_import import import_exported, import_module
 from oarlock.torch_import.lowerings import LOWERINGS
 from oarlock.torch_import.lowerings.table import bind
-from oarlock.tracing import trace
 from oarlock_dialects import operations
 from oarlock_dialects.locations import Source
 from oarlock_dialects.program import input_attributes, output_names
@@ -198,7 +198,7 @@ def test_every_lowering_takes_the_arguments_of_its_schema():
     # These register ops that have lowerings.
     import transformers.integrations.moe  # noqa: F401
 
-    import oarlock.torch_ops  # noqa: F401
+    import oarlock.torch_import.torch_ops  # noqa: F401
 
     for name, lowering in LOWERINGS.items():
         namespace, packet, overload = name.split(".")

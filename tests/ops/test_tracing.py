@@ -9,7 +9,7 @@ import pytest
 from backends import BACKENDS, assert_same, interpret
 
 import oarlock as ok
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
@@ -268,7 +268,7 @@ def test_the_package_exports_every_function(name):
     defined = {
         name
         for name, value in vars(module).items()
-        if getattr(value, "__module__", "") in (module.__name__, "oarlock.tensor")
+        if getattr(value, "__module__", "") in (module.__name__, "oarlock.tensors.tensor")
         and name.islower()
         and name[0] != "_"
     }

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import oarlock
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.pipelining import Pipelining
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.pipelining import Pipelining
 
 WORDS, WIDTH, LENGTH = 23, 16, 6
 IGNORED = -100

@@ -26,13 +26,14 @@ from staged_models import (
 from tiny_models import DECODER, Tiny, save_tiny
 
 from oarlock.cli.main import main
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 from oarlock.optim import SGD, AdamW
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline, summary
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.pipelining import SCHEDULES
-from oarlock_compiler.training import Training
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.pipelining import SCHEDULES
+from oarlock_compiler.features.training import Training
 
 slow = pytest.mark.slow
 OPTIMIZER = SGD(lr=0.1, momentum=0.9, max_grad_norm=2.0)

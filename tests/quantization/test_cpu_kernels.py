@@ -11,9 +11,9 @@ import reference
 from mlir.dialects import vector
 
 import oarlock_runtime
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.recipes import SCHEMES, Recipe
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import SCHEMES, Recipe
 from oarlock_compiler.targets.cpu import processor, products
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_dialects import dtypes, ops

@@ -16,8 +16,8 @@ from tiny_models import DECODER, Tiny, save_tiny
 import oarlock
 from oarlock import Dim, Recipe
 from oarlock.cli.main import main
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.targets.cuda import architectures, source
 from oarlock_dialects.dtypes import BF16, F32
 

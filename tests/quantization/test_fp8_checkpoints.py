@@ -17,8 +17,8 @@ from tiny_models import DECODER, VISION, Tiny, save_tiny, save_vocabulary
 
 import oarlock
 from oarlock.cli.main import main
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 
 SIZES = [(1, 1, 1), (2, 11, 5)]
 IDS = np.arange(3, 25).reshape(2, 11)

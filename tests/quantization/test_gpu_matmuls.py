@@ -11,10 +11,10 @@ import reference
 from test_cpu_kernels import WEIGHT_FORMATS, layers, normal, rounded
 
 import oarlock_runtime
-from oarlock.functional.indexing import take
-from oarlock_compiler import pipeline
+from oarlock.op_builders.indexing import take
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.recipes import Recipe
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import Recipe
 from oarlock_compiler.targets.cuda import architectures, source
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F8E8M0FNU, F16, F32, I8

@@ -8,9 +8,9 @@ import pytest
 from test_cpu_kernels import normal, rounded
 
 import oarlock
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
-from oarlock_compiler.recipes import Recipe
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import Recipe
 from oarlock_compiler.targets.cuda.target import SimtTarget
 from oarlock_compiler.targets.gpu.lower_to_gpu import LowerToGpu
 

@@ -8,8 +8,8 @@ from test_cpu_kernels import rounded
 
 import oarlock
 from oarlock.torch_import import import_module
-from oarlock_compiler import pipeline
-from oarlock_compiler.recipes import SCHEMES
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import SCHEMES
 
 WIDTH = 160
 

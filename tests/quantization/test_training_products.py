@@ -12,11 +12,11 @@ from test_gpu_matmuls import F32_SUMS, HOPPER_SUMS, Built, few_multiprocessors  
 from training_reference import assert_is_product, factors, randomly, rounded
 
 import oarlock
-from oarlock_compiler import pipeline
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import SCHEMES, Recipe
 from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.graph.mark_layers import MarkLayers
 from oarlock_compiler.passes.graph.quantize import Quantize
-from oarlock_compiler.recipes import SCHEMES, Recipe
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import F32
 from oarlock_dialects.ops import randomness

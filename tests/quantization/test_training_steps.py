@@ -10,11 +10,11 @@ from test_cpu_kernels import normal
 from training_reference import E5M2, assert_is_product, by_tensor, rounded
 
 import oarlock
-from oarlock.functional.indexing import take
-from oarlock_compiler import pipeline
+from oarlock.op_builders.indexing import take
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.recipes import Recipe
-from oarlock_compiler.training import Training
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import Recipe
+from oarlock_compiler.features.training import Training
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import BF16, F32, I64
 from oarlock_dialects.formulas import Term

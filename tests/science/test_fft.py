@@ -8,7 +8,7 @@ from science_models import assert_close, compiled, noise
 
 import oarlock
 from oarlock import fft
-from oarlock.tracing import trace
+from oarlock.importing.tracing import trace
 from oarlock_dialects import operations, sizes, tensors
 
 slow = pytest.mark.slow

@@ -7,7 +7,8 @@ import torch
 from mpi_jobs import shared_job
 
 from oarlock.api import compile_source
-from oarlock_compiler import pipeline, summary
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.ranks import simulate

@@ -15,9 +15,10 @@ from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
 from oarlock.api import compile_source
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline, summary
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.auto import rates
 from oarlock_compiler.passes.sharding.auto.costs import Costs
 from oarlock_compiler.passes.sharding.auto.drafting import Drafter

@@ -6,7 +6,8 @@ import pytest
 from planning import import_config
 
 from oarlock.api import compile_source
-from oarlock_compiler import pipeline, summary
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 
 pytestmark = pytest.mark.slow

@@ -7,9 +7,9 @@ from mpi_jobs import shared_job
 from random_programs import random_program
 from random_shardings import MESHES, assert_partition_matches, shard_at_random
 
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.recipes import SCHEMES
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.recipes import SCHEMES
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.ops.scaled_products import Factor

@@ -7,8 +7,8 @@ from mpi_jobs import shared_job
 
 import oarlock
 from oarlock import masks
-from oarlock.tracing import trace
-from oarlock_compiler import pipeline
+from oarlock.importing.tracing import trace
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.kernels.tile_attention import TileAttention
 from oarlock_compiler.passes.sharding.request import ShardingRequest
 from oarlock_dialects.interpreter import Interpreter

@@ -11,8 +11,8 @@ from sharded_models import assert_ranks_match, assert_simulation_matches, build,
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.program import ProgramBuilder
 from oarlock_dialects.tensors import shape

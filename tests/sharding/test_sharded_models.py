@@ -10,9 +10,9 @@ from mpi_jobs import PROGRAMS, run_on_two_hosts, shared_job, use_model
 from sharded_models import assert_ranks_match, assert_simulation_matches, build, graph_of, tokens
 from tiny_models import DECODER, SMALLEST_BERT, Tiny, save_tiny
 
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import summary
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.contents import summary
 
 MODELS = {
     "llama": Tiny("LlamaForCausalLM", DECODER),

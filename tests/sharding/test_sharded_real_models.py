@@ -13,8 +13,8 @@ from perplexity import prose
 from sharded_models import build
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 
 pytestmark = pytest.mark.all_models
 RANDOM = np.random.default_rng(0)

@@ -11,11 +11,12 @@ from torch import nn
 
 import oarlock
 from oarlock.api import compile_source
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline, summary
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.training import Training
 from oarlock_dialects.errors import CompileError
 
 ROWS, TOKENS, WIDTH = 96, 50, 16

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 import oarlock
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 
 
 def compiled(model, *args, **options):

@@ -12,8 +12,8 @@ from budgeted import BATCHES, ROWS, TOKENS, batch, build, least, planned
 from steps import whole_state
 
 import oarlock
+from oarlock.in_process.scratch import load_contents
 from oarlock.inspection.variants import memory_lines
-from oarlock.scratch import load_contents
 from oarlock_compiler.artifact import plan
 from oarlock_dialects.errors import CompileError
 

@@ -6,7 +6,7 @@ from steps import compiled
 from torch import nn
 from torch.nn import functional
 
-from oarlock import import_mode
+from oarlock.importing import import_mode
 from oarlock.optim import SGD
 from oarlock.torch_import import import_module
 from oarlock_dialects import ops

@@ -11,11 +11,12 @@ from sharded_models import build, graph_of
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
-from oarlock_compiler import pipeline, summary
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.training import Training
 from oarlock_dialects.ranks import simulate
 
 LLAMA = Tiny("LlamaForCausalLM", DECODER | {"tie_word_embeddings": True, "attention_dropout": 0.1})

@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
 )
 
 import oarlock
-from oarlock.request import Examples, Trust
-from oarlock.sources import import_model
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import import_model
 
 SIZES = [(1, 3, 1), (2, 11, 5)]
 ONE_LAYER = {**DECODER, "num_hidden_layers": 1}

@@ -9,11 +9,11 @@ from typing import Any
 from mlir import ir
 
 from oarlock_compiler.backend.code import is_declared, launches_of
+from oarlock_compiler.contents.traffic import kind_of_collective, sent_size
 from oarlock_compiler.inspection.work import Work
 from oarlock_compiler.passes.kernels.form_kernels import all_kernels
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.plan.storage import Storage, writes_results
-from oarlock_compiler.traffic import kind_of_collective, sent_size
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.locations import Source
 from oarlock_dialects.operations import attribute

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oarlock_compiler.artifact.atomic_file import replace_atomically
-from oarlock_compiler.edited_ir import exiting_on_crash, explaining_faults
+from oarlock_compiler.driver.edited_ir import exiting_on_crash, explaining_faults
 from oarlock_compiler.opt.expectations import Diagnostic, unmet_expectations
 from oarlock_compiler.opt.options import SEPARATOR, parse_options
 from oarlock_compiler.passes.base import Pass

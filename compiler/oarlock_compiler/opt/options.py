@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import oarlock_compiler.pass_order  # noqa: F401  Importing a pass lists it in PASSES.
+import oarlock_compiler.driver.pass_order  # noqa: F401  Importing a pass lists it in PASSES.
 from oarlock_compiler.backend.registry import import_backends
 from oarlock_compiler.opt.pipelines import make_pass, parse_pipeline
 from oarlock_compiler.passes.base import PASSES, Pass

@@ -10,19 +10,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from oarlock.assets import Assets, to_sections
 from oarlock.calibration.comparison import Reference
 from oarlock.calibration.data import MASK, TOKENS, Data, Inputs, read_data
 from oarlock.calibration.patterns import patterns_for
 from oarlock.calibration.probe import Probe
 from oarlock.calibration.running import HOST, Runner, compile_plain_call, graph_passes
 from oarlock.calibration.search import layers_to_keep_wide
-from oarlock.npz import Arrays
-from oarlock.sources import Source
+from oarlock.files.assets import Assets, to_sections
+from oarlock.files.npz import Arrays
+from oarlock.importing.sources import Source
 from oarlock_compiler.artifact.plan import Contents
-from oarlock_compiler.generation import Generation
-from oarlock_compiler.parameters import WEIGHTLESS
-from oarlock_compiler.recipes import DEFAULT_PRECISION, SCHEMES, WIDE, Recipe, check_precision
+from oarlock_compiler.features.generation import Generation
+from oarlock_compiler.features.parameters import WEIGHTLESS
+from oarlock_compiler.features.recipes import (
+    DEFAULT_PRECISION,
+    SCHEMES,
+    WIDE,
+    Recipe,
+    check_precision,
+)
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.calibration.data import MASK, TOKENS
-from oarlock.npz import Arrays
+from oarlock.files.npz import Arrays
 from oarlock_dialects import dtypes
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from oarlock.assets import TOKENIZER, Assets
+from oarlock.files.assets import TOKENIZER, Assets
+from oarlock.files.npz import Arrays, read_npz
 from oarlock.hub.preprocessing import Tokenizer
-from oarlock.npz import Arrays, read_npz
-from oarlock_compiler.generation import can_generate, is_for_step_only
+from oarlock_compiler.features.generation import can_generate, is_for_step_only
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.decoding import decode_text
 from oarlock_dialects.dtypes import Array, DType

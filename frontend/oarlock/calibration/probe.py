@@ -14,11 +14,11 @@ from mlir import ir
 
 from oarlock.calibration.comparison import Run, relative_rms
 from oarlock.calibration.running import Runner, compile_plain_call, graph_passes
-from oarlock.npz import Arrays
+from oarlock.files.npz import Arrays
+from oarlock_compiler.features.recipes import SCHEMES, Recipe
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
 from oarlock_compiler.passes.graph.layers import Layer, has_derivative
 from oarlock_compiler.passes.graph.quantize import Quantize
-from oarlock_compiler.recipes import SCHEMES, Recipe
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import (

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from oarlock.npz import Arrays
-from oarlock.scratch import fix_weights, load_contents
-from oarlock_compiler import pipeline
+from oarlock.files.npz import Arrays
+from oarlock.in_process.scratch import fix_weights, load_contents
 from oarlock_compiler.artifact.plan import Contents
-from oarlock_compiler.generation import drop_generation
-from oarlock_compiler.pass_order import passes_by_stage
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.driver.pass_order import passes_by_stage
+from oarlock_compiler.features.generation import drop_generation
+from oarlock_compiler.features.recipes import Recipe
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.derive_step import DeriveStep
-from oarlock_compiler.recipes import Recipe
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 from oarlock_runtime import Error, Model

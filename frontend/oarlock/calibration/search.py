@@ -9,7 +9,7 @@ import numpy as np
 
 from oarlock.calibration.comparison import Reference
 from oarlock.calibration.probe import Probe
-from oarlock.npz import Arrays
+from oarlock.files.npz import Arrays
 
 
 def layers_to_keep_wide(

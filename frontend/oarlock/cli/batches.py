@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from oarlock.cli.formatting import format_shape
-from oarlock.npz import Arrays
-from oarlock.safetensors_file import read_safetensors
+from oarlock.files.npz import Arrays
+from oarlock.files.safetensors_file import read_safetensors
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error, TensorInfo
 

@@ -15,6 +15,7 @@ from oarlock.cli.call import Call, prepare_call
 from oarlock.cli.destinations import check_output_file
 from oarlock.cli.formatting import format_seconds, format_shape, format_table
 from oarlock.cli.ranks import decide_together, is_first_rank
+from oarlock.files.npz import Arrays
 from oarlock.inspection.profile import (
     Profile,
     Sample,
@@ -28,7 +29,6 @@ from oarlock.inspection.record import Record
 from oarlock.inspection.subject import Summary
 from oarlock.inspection.terminal import show
 from oarlock.inspection.trace import write_trace
-from oarlock.npz import Arrays
 from oarlock_compiler.inspection import SECTION
 from oarlock_runtime import Error, Model
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from oarlock.assets import CONFIG, GENERATION, Assets
+from oarlock.files.assets import CONFIG, GENERATION, Assets
+from oarlock.files.npz import Arrays, read_npz
 from oarlock.hub.preprocessing import Tokenizer, process_images
-from oarlock.npz import Arrays, read_npz
 from oarlock_runtime import Error, Model, load
 
 

@@ -14,12 +14,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from oarlock import conversion
 from oarlock.cli.checkpoint_arguments import Change
 from oarlock.cli.destinations import check_unused
 from oarlock.cli.formatting import format_bytes
-from oarlock.conversion import Tensors
-from oarlock.safetensors_file import checkpoint_files, read_safetensors
+from oarlock.files import checkpoint_edits
+from oarlock.files.checkpoint_edits import Tensors
+from oarlock.files.safetensors_file import checkpoint_files, read_safetensors
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime import Error, _native, _training
 from oarlock_runtime._checkpoint import Box, Checkpoint
@@ -72,7 +72,7 @@ def _found(source: str) -> Iterator[Path]:
 
 def _stored(path: Path) -> Tensors:
     # The runtime's reader says best what is wrong with a checkpoint.
-    from oarlock.weights import checked_weights
+    from oarlock.importing.weights import checked_weights
 
     checked_weights(path)
     return {
@@ -98,9 +98,9 @@ def _companions(path: Path) -> dict[str, bytes]:
 def _changed(tensors: Tensors, options: argparse.Namespace) -> Tensors:
     changes: Sequence[Change] = options.changes or ()
     for kind, text, arguments, joint in changes:
-        last = () if joint is None else (conversion.Joint(**joint),)
+        last = () if joint is None else (checkpoint_edits.Joint(**joint),)
         try:
-            tensors = getattr(conversion, kind)(tensors, *arguments, *last)
+            tensors = getattr(checkpoint_edits, kind)(tensors, *arguments, *last)
         except Error as error:
             raise Error(f"--{kind} {text}: {error}") from None
     if not tensors:
@@ -154,7 +154,11 @@ def _write_state(
     checkpoint: Checkpoint, stored: Tensors, tensors: Tensors, options: argparse.Namespace
 ) -> None:
     shard_count = options.shards or 1
-    axes = {n: axis for each, axis in options.cut for n in conversion.matching_names(tensors, each)}
+    axes = {
+        n: axis
+        for each, axis in options.cut
+        for n in checkpoint_edits.matching_names(tensors, each)
+    }
     entries = [Entry(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
     shards: list[list[tuple[Entry, Box]]] = [[] for _ in range(shard_count)]
     for entry in entries:

@@ -15,7 +15,7 @@ value head, and for --split :sizes=4,1,1 in proportion (default: equal)."""
 
 
 class Change(NamedTuple):
-    """A call of the function of this name in `oarlock.conversion`."""
+    """A call of the function of this name in `oarlock.files.checkpoint_edits`."""
 
     kind: str
     text: str

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from oarlock.api import public_errors
 from oarlock.cli.formatting import format_bytes
 from oarlock.cli.progress import ProgressBar
-from oarlock.extras import require_torch_extra
-from oarlock.request import ALLOW_PICKLE, ALLOW_REMOTE_CODE, WITHOUT_WEIGHTS, Trust
+from oarlock.importing.request import ALLOW_PICKLE, ALLOW_REMOTE_CODE, WITHOUT_WEIGHTS, Trust
+from oarlock.refusals.extras import require_torch_extra
 from oarlock_dialects.errors import CompileError
 from oarlock_runtime._drafts import draft_in, publish, writing
 

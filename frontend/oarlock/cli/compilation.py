@@ -6,15 +6,15 @@ import argparse
 
 from oarlock.cli.progress import ProgressBar
 from oarlock.cli.training_arguments import optimizer_settings
-from oarlock.request import Examples, Trust
-from oarlock.sources import Source, import_model
-from oarlock.weights import checked_weights
-from oarlock_compiler import corruption
+from oarlock.importing.request import Examples, Trust
+from oarlock.importing.sources import Source, import_model
+from oarlock.importing.weights import checked_weights
 from oarlock_compiler.custom.kernel import Kernel, read_kernels
-from oarlock_compiler.generation import limit_length
-from oarlock_compiler.optimizers import OPTIMIZERS
-from oarlock_compiler.recipes import Recipe
-from oarlock_compiler.training import Training
+from oarlock_compiler.features import corruption
+from oarlock_compiler.features.generation import limit_length
+from oarlock_compiler.features.optimizers import OPTIMIZERS
+from oarlock_compiler.features.recipes import Recipe
+from oarlock_compiler.features.training import Training
 
 
 def recipe_of(options: argparse.Namespace) -> Recipe | None:

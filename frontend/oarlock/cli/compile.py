@@ -18,12 +18,12 @@ from oarlock.cli.meshes import collective_lines, mesh_line, plan_lines, predicti
 from oarlock.cli.progress import ProgressBar
 from oarlock.inspection.schedule import schedule_lines
 from oarlock.inspection.variants import memory_lines
-from oarlock_compiler import pipeline
 from oarlock_compiler.artifact.atomic_file import replace_atomically
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.fallback.wording import report_fallbacks
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.recipes import Recipe
 from oarlock_compiler.passes.sharding.request import ShardingRequest, plan_path
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.recipes import Recipe
 from oarlock_runtime import Error
 
 

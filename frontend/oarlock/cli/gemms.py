@@ -12,8 +12,8 @@ from typing import Any
 from oarlock.api import check_choices, public_errors
 from oarlock.cli.formatting import format_seconds, format_table, indented
 from oarlock.cli.progress import ProgressBar
-from oarlock.matmul_timing import MatrixShape, Timing, time_matmuls
-from oarlock_compiler.recipes import PRECISIONS
+from oarlock.in_process.matmul_timing import MatrixShape, Timing, time_matmuls
+from oarlock_compiler.features.recipes import PRECISIONS
 from oarlock_runtime import Error
 from oarlock_runtime._sections import read_sections
 

@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from oarlock.assets import Assets
 from oarlock.cli.call import load_model
+from oarlock.files.assets import Assets
 from oarlock.hub.chat import apply_chat_template, find_chat_template
 from oarlock.hub.preprocessing import Tokenizer
 from oarlock_runtime import Error

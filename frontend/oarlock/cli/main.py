@@ -69,8 +69,8 @@ def _guarding_ir(options: argparse.Namespace) -> Iterator[None]:
     file = str(getattr(options, "model", None) or getattr(options, "file", ""))
     with contextlib.ExitStack() as guards:
         if file.endswith(".mlir"):
-            from oarlock.sources import blaming_ir
-            from oarlock_compiler.edited_ir import exiting_on_crash
+            from oarlock.importing.sources import blaming_ir
+            from oarlock_compiler.driver.edited_ir import exiting_on_crash
 
             guards.enter_context(blaming_ir(file))
             # A crash in a kernel that `verify` runs would not be MLIR's.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.assets import CONFIG, POOLING
 from oarlock.cli.call import Call
 from oarlock.cli.formatting import format_shape, format_table, indented
-from oarlock.npz import Arrays
+from oarlock.files.assets import CONFIG, POOLING
+from oarlock.files.npz import Arrays
 
 _TOP = 5
 _VALUES_SHOWN = 6

@@ -10,7 +10,7 @@ from oarlock.cli.destinations import check_output_file
 from oarlock.cli.formatting import format_shape
 from oarlock.cli.ranks import is_first_rank
 from oarlock.cli.results import describe_results
-from oarlock.npz import write_npz
+from oarlock.files.npz import write_npz
 from oarlock_runtime import Error
 
 

@@ -11,25 +11,25 @@ from pathlib import Path
 from tqdm import tqdm
 
 from oarlock.api import check_choices, compile_source, public_errors
-from oarlock.assets import Assets, to_sections
 from oarlock.calibration.calibrate import Calibration
 from oarlock.cli.call import read_inputs
 from oarlock.cli.compilation import import_source, kernels_of, recipe_of
 from oarlock.cli.destinations import create_folder
 from oarlock.cli.formatting import format_shape, format_table, indented
 from oarlock.cli.progress import ProgressBar
-from oarlock.npz import Arrays
-from oarlock.sources import Source
+from oarlock.files.assets import Assets, to_sections
+from oarlock.files.npz import Arrays
+from oarlock.importing.sources import Source
+from oarlock.importing.witness_request import witnessing
 from oarlock.verification import reproducers
 from oarlock.verification.calls import plain_call, users_inputs
 from oarlock.verification.findings import DivergenceError
 from oarlock.verification.verifier import Verifier
-from oarlock.witnessing import witnessing
-from oarlock_compiler import pipeline
-from oarlock_compiler.parameters import WEIGHTLESS, set_or_clear
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.parameters import WEIGHTLESS, set_or_clear
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.recipes import Recipe
 from oarlock_compiler.passes.sharding.request import ShardingRequest
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.recipes import Recipe
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.program import COMPLEX
 from oarlock_runtime import Error

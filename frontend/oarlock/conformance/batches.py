@@ -15,10 +15,10 @@ from oarlock.conformance.cases.drafting import CALLS, Batch, Draft, Sizes, descr
 from oarlock.conformance.comparison import Match, difference
 from oarlock.conformance.outcomes import FailureError, Outcome, Status, Subject
 from oarlock.conformance.workers import doing
-from oarlock.scratch import fix_weights
-from oarlock_compiler import pipeline
+from oarlock.in_process.scratch import fix_weights
 from oarlock_compiler.artifact.plan import Contents
 from oarlock_compiler.artifact.writer import write_artifact
+from oarlock_compiler.driver import pipeline
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import Program, output_names

@@ -14,7 +14,13 @@ from oarlock.conformance.batches import compile_copy, fallbacks_of, judge
 from oarlock.conformance.outcomes import FailureError, Outcome, Subject
 from oarlock.conformance.workers import doing
 from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.generation import CACHE_PREFIX, PAST, PAST_MASK, POSITIONS, Generation
+from oarlock_compiler.features.generation import (
+    CACHE_PREFIX,
+    PAST,
+    PAST_MASK,
+    POSITIONS,
+    Generation,
+)
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import F32, I64, Array
 from oarlock_dialects.interpreter import Interpreter

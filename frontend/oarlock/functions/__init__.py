@@ -4,6 +4,6 @@ Wherever a tensor is expected, a NumPy array may stand. In a trace it becomes a 
 """
 
 from oarlock.functions.creation import asarray
-from oarlock.tensor import Data, Length
+from oarlock.tensors.tensor import Data, Length
 
 __all__ = ["Data", "Length", "asarray"]

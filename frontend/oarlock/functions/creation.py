@@ -9,10 +9,10 @@ import numpy as np
 from mlir import ir
 from numpy.typing import DTypeLike
 
-from oarlock import recording, trees
-from oarlock.functional import creation, indexing, views
-from oarlock.functional.promotion import Operand, convert, dtype_of
-from oarlock.tensor import Data, Length, Tensor, TensorLike, apply, apply_all
+from oarlock.op_builders import creation, indexing, views
+from oarlock.op_builders.promotion import Operand, convert, dtype_of
+from oarlock.tensors import recording, trees
+from oarlock.tensors.tensor import Data, Length, Tensor, TensorLike, apply, apply_all
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.dtypes import C64, C128, F32, F64, DType
 from oarlock_dialects.errors import CompileError

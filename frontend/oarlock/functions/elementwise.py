@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from oarlock.functional import activations, arithmetic, complexes, transcendental
 from oarlock.functions.creation import as_data
-from oarlock.routines import Builder
-from oarlock.tensor import Data, Tensor, TensorLike, apply
+from oarlock.op_builders import activations, arithmetic, complexes, transcendental
+from oarlock.tensors.routines import Builder
+from oarlock.tensors.tensor import Data, Tensor, TensorLike, apply
 
 
 def _unary(name: str, build: Builder) -> Callable[[TensorLike], Tensor]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from mlir import ir
 
-from oarlock import recording
-from oarlock.aliases import with_aliases
-from oarlock.functional import (
+from oarlock.functions.creation import as_data
+from oarlock.op_builders import (
     arithmetic,
     convolution,
     indexing,
@@ -19,12 +18,13 @@ from oarlock.functional import (
     reductions,
     views,
 )
-from oarlock.functional import attention as attending
-from oarlock.functional.convolution import PerAxis
-from oarlock.functional.promotion import float_function
-from oarlock.functions.creation import as_data
-from oarlock.routines import Builder
-from oarlock.tensor import Axes, Data, Tensor, apply, apply_all
+from oarlock.op_builders import attention as attending
+from oarlock.op_builders.convolution import PerAxis
+from oarlock.op_builders.promotion import float_function
+from oarlock.tensors import recording
+from oarlock.tensors.keyword_aliases import with_aliases
+from oarlock.tensors.routines import Builder
+from oarlock.tensors.tensor import Axes, Data, Tensor, apply, apply_all
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.tensors import dtype, rank, shape
@@ -185,7 +185,7 @@ def flashmask_attention(
     torch = sys.modules.get("torch")
     results: Sequence[Any]
     if torch and isinstance(query, torch.Tensor):
-        from oarlock.torch_ops import call_flashmask_attention
+        from oarlock.torch_import.torch_ops import call_flashmask_attention
 
         results = call_flashmask_attention(*arguments)
     else:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock import recording
-from oarlock.aliases import with_aliases
-from oarlock.functional import arithmetic, products, scope, views
 from oarlock.functions.creation import as_data
-from oarlock.tensor import Data, Tensor, TensorLike, apply
+from oarlock.op_builders import arithmetic, products, scope, views
+from oarlock.tensors import recording
+from oarlock.tensors.keyword_aliases import with_aliases
+from oarlock.tensors.tensor import Data, Tensor, TensorLike, apply
 from oarlock_dialects import sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.tensors import rank, shape

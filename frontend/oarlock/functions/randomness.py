@@ -10,12 +10,12 @@ import numpy as np
 from mlir import ir
 from numpy.typing import DTypeLike
 
-from oarlock import generator, recording
-from oarlock.functional import arithmetic, randomness, special
-from oarlock.functional.promotion import Computed
 from oarlock.functions.creation import Shape, as_data, as_shape
-from oarlock.routines import Builder
-from oarlock.tensor import Data, Tensor, apply, listed
+from oarlock.op_builders import arithmetic, randomness, special
+from oarlock.op_builders.promotion import Computed
+from oarlock.tensors import random_keys, recording
+from oarlock.tensors.routines import Builder
+from oarlock.tensors.tensor import Data, Tensor, apply, listed
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import F32, F64, I64, DType
 from oarlock_dialects.errors import CompileError
@@ -41,7 +41,7 @@ def _drawn(build: Builder, arguments: Sequence[Any], key: Computed | None) -> ir
 
 
 def _draw(name: str, build: Builder, *arguments: Any) -> Tensor:
-    key = None if recording.is_active() else generator.next_key()
+    key = None if recording.is_active() else random_keys.next_key()
     return apply(name, _drawn, build, arguments, key, tensor_count=0, numbers_as_data=True)
 
 

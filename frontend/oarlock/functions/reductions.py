@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mlir import ir
 
-from oarlock.aliases import with_aliases
-from oarlock.functional import arithmetic, ordering, reductions, views
-from oarlock.tensor import Axes, Data, Tensor, apply
+from oarlock.op_builders import arithmetic, ordering, reductions, views
+from oarlock.tensors.keyword_aliases import with_aliases
+from oarlock.tensors.tensor import Axes, Data, Tensor, apply
 from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.tensors import dtype

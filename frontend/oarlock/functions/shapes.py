@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from oarlock import recording
-from oarlock.aliases import with_aliases
-from oarlock.functional import creation, indexing, padding, views
 from oarlock.functions.creation import Shape, as_data, as_shape, asarray
-from oarlock.tensor import Axes, Data, Length, Tensor, apply
+from oarlock.op_builders import creation, indexing, padding, views
+from oarlock.tensors import recording
+from oarlock.tensors.keyword_aliases import with_aliases
+from oarlock.tensors.tensor import Axes, Data, Length, Tensor, apply
 from oarlock_dialects import ops
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size

@@ -11,10 +11,10 @@ import torch
 from mlir import ir
 from transformers import cache_utils
 
-from oarlock.functional import scope
 from oarlock.hub.positions import counts_positions_from_zero
+from oarlock.op_builders import scope
 from oarlock.torch_import.lowerings.table import lowers
-from oarlock_compiler.generation import CACHE_PREFIX, PAST, Generation, is_for_step_only
+from oarlock_compiler.features.generation import CACHE_PREFIX, PAST, Generation, is_for_step_only
 from oarlock_dialects import ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program, input_attributes

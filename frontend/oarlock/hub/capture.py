@@ -13,12 +13,12 @@ import torch
 from torch._dynamo.exc import UserErrorType
 from torch.fx.experimental import _config as shapes_config
 
-from oarlock import import_mode
 from oarlock.hub import caching, training
 from oarlock.hub.inputs import Dimension, Input, derive_inputs
-from oarlock.request import Examples
+from oarlock.importing import import_mode
+from oarlock.importing.request import Examples
 from oarlock.torch_import import import_module
-from oarlock_compiler.generation import PAST, PAST_MASK, POSITIONS, Generation
+from oarlock_compiler.features.generation import PAST, PAST_MASK, POSITIONS, Generation
 from oarlock_dialects import sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program

@@ -7,9 +7,9 @@ import json
 import re
 from typing import Any, NoReturn
 
-from oarlock.assets import CHAT_TEMPLATE, TOKENIZER_CONFIG, Assets
-from oarlock.causes import first_line
-from oarlock.extras import require_torch_extra
+from oarlock.files.assets import CHAT_TEMPLATE, TOKENIZER_CONFIG, Assets
+from oarlock.refusals.causes import first_line
+from oarlock.refusals.extras import require_torch_extra
 from oarlock_runtime import Error
 
 # These mark the model's own words for training, and add none.

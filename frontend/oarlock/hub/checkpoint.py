@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.assets import CONFIG, GENERATION, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG
+from oarlock.files.assets import CONFIG, GENERATION, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG
 from oarlock.hub import fp8_layout
 from oarlock.hub.download import download
-from oarlock.request import ALLOW_PICKLE, WITHOUT_WEIGHTS, Trust
+from oarlock.importing.request import ALLOW_PICKLE, WITHOUT_WEIGHTS, Trust
 from oarlock_dialects.decoding import decode_text
 from oarlock_dialects.errors import CompileError
 

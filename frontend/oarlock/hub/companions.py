@@ -10,11 +10,11 @@ from typing import Any
 
 import transformers
 
-from oarlock import assets
-from oarlock.causes import first_line
+from oarlock.files import assets
 from oarlock.hub import checkpoint as files
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.quiet import quietly
+from oarlock.refusals.causes import first_line
 
 
 def processor_settings(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from oarlock.assets import CONFIG
-from oarlock.causes import first_line
+from oarlock.files.assets import CONFIG
+from oarlock.refusals.causes import first_line
 from oarlock_dialects.errors import CompileError
 
 _TIMEOUT_SECONDS = 30

@@ -12,20 +12,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from oarlock.assets import CONFIG
+from oarlock.files.assets import CONFIG
+from oarlock.files.safetensors_file import (
+    INDEX,
+    checkpoint_files,
+    read_checkpoint,
+    read_safetensors,
+)
+from oarlock.functions.quantizers import quantize
 from oarlock.hub import fp8_layout
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.fp8_import import is_narrow_by_default
 from oarlock.hub.fp8_layout import BLOCK_SIZE, SCALES_SUFFIX
 from oarlock.hub.importer import import_skeleton
 from oarlock.hub.loader import refuse_misshapen_weight, refuse_missing_weights
-from oarlock.quantizers import quantize
-from oarlock.request import Examples
-from oarlock.safetensors_file import INDEX, checkpoint_files, read_checkpoint, read_safetensors
-from oarlock.weights import checked_weights
-from oarlock_compiler import pipeline
+from oarlock.importing.request import Examples
+from oarlock.importing.weights import checked_weights
 from oarlock_compiler.artifact.binding import Parameter
-from oarlock_compiler.parameters import Naming, find_parameters
+from oarlock_compiler.driver import pipeline
+from oarlock_compiler.features.parameters import Naming, find_parameters
 from oarlock_compiler.passes.graph.layers import LINEAR, find_layers
 from oarlock_dialects import dtypes
 from oarlock_dialects.dtypes import F8E4M3FN, F32, Array

@@ -12,12 +12,12 @@ from mlir import ir
 from transformers.quantizers.base import get_keys_to_not_convert
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from oarlock.assets import CONFIG
+from oarlock.files.assets import CONFIG
 from oarlock.hub import fp8_layout
 from oarlock.hub.fp8_layout import NARROW_MODULES, SCALES_SUFFIX, WIDE_MODULES
 from oarlock_compiler.artifact.binding import Parameter
-from oarlock_compiler.parameters import Naming, Spelling, find_parameters, parameter_ops
-from oarlock_compiler.recipes import DEFAULT_PRECISION
+from oarlock_compiler.features.parameters import Naming, Spelling, find_parameters, parameter_ops
+from oarlock_compiler.features.recipes import DEFAULT_PRECISION
 from oarlock_dialects import ops
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import F8E4M3FN, F32, Array, DType

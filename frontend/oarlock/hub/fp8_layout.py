@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from oarlock.assets import CONFIG
+from oarlock.files.assets import CONFIG
 from oarlock_compiler.artifact.binding import Form, Piece, View
-from oarlock_compiler.parameters import Spelling
+from oarlock_compiler.features.parameters import Spelling
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formats import Block
 

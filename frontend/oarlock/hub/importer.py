@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers
 
-from oarlock import import_mode
-from oarlock.assets import CONFIG
+from oarlock.files.assets import CONFIG
+from oarlock.files.safetensors_file import read_checkpoint
 from oarlock.hub import fp8_import
 from oarlock.hub.capture import capture
 from oarlock.hub.checkpoint import Checkpoint
@@ -23,12 +23,12 @@ from oarlock.hub.quiet import quietly
 from oarlock.hub.skeleton import lost_constants, optional_weights, twin_of
 from oarlock.hub.spellings import record_spellings
 from oarlock.hub.training import ready_to_train
-from oarlock.request import Examples
-from oarlock.safetensors_file import read_checkpoint
+from oarlock.importing import import_mode
+from oarlock.importing.request import Examples
+from oarlock.importing.weights import Weights, bind, checked_weights
 from oarlock.torch_import import import_module
 from oarlock.torch_import.stand_ins import replacing
-from oarlock.weights import Weights, bind, checked_weights
-from oarlock_compiler.parameters import Naming, find_parameters, stored_ops
+from oarlock_compiler.features.parameters import Naming, find_parameters, stored_ops
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
 

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import transformers
 
-from oarlock.assets import CONFIG, GENERATION
-from oarlock.causes import first_line
+from oarlock.files.assets import CONFIG, GENERATION
 from oarlock.hub import fp8_layout
 from oarlock.hub.checkpoint import Checkpoint
 from oarlock.hub.experts import GATHERING
 from oarlock.hub.skeleton import build_skeleton
-from oarlock.request import ALLOW_REMOTE_CODE
+from oarlock.importing.request import ALLOW_REMOTE_CODE
+from oarlock.refusals.causes import first_line
 from oarlock_dialects.errors import CompileError
 
 _NAMES_SHOWN = 4

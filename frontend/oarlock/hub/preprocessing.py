@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.assets import CONFIG, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, Assets
-from oarlock.causes import first_line
-from oarlock.extras import require_torch_extra
+from oarlock.files.assets import CONFIG, PROCESSOR, TOKENIZER, TOKENIZER_CONFIG, Assets
+from oarlock.refusals.causes import first_line
+from oarlock.refusals.extras import require_torch_extra
 from oarlock_runtime import Error
 
 

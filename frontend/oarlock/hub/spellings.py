@@ -19,7 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from oarlock_compiler.artifact.binding import Piece, View
-from oarlock_compiler.parameters import Naming, Spelling
+from oarlock_compiler.features.parameters import Naming, Spelling
 from oarlock_dialects.program import Program
 
 # The weights that have elements in a checkpoint's tensor, and where those lie.

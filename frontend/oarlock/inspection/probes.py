@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from oarlock.files.npz import Arrays
+from oarlock.in_process.scratch import fix_weights, load_contents
 from oarlock.inspection.limits import Limits
-from oarlock.npz import Arrays
-from oarlock.scratch import fix_weights, load_contents
-from oarlock_compiler import pipeline, summary
+from oarlock_compiler.contents import summary
+from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.annotating import check_mesh, declare_mesh
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, F16, F32

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.assets import Assets
+from oarlock.files.assets import Assets
 from oarlock.inspection.ir_text import Line, parse_ir
 from oarlock.inspection.record import Record
 from oarlock_compiler.inspection import SECTION
@@ -38,9 +38,9 @@ class Subject:
     def of_ir(path: Path, lowers: bool, target: str | None) -> Subject:
         # Only this needs the compiler, which is slow to import.
         from oarlock.api import public_errors
-        from oarlock.sources import parse_ir as parse_program
-        from oarlock_compiler.pipeline import record_lowering
-        from oarlock_compiler.summary import summarize
+        from oarlock.importing.sources import parse_ir as parse_program
+        from oarlock_compiler.contents.summary import summarize
+        from oarlock_compiler.driver.pipeline import record_lowering
 
         with public_errors():
             program, sections = parse_program(path), {}

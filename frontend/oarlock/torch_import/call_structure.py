@@ -10,7 +10,7 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
-from oarlock.signature import Parameter
+from oarlock.importing.signature import Parameter
 
 
 def nest(spec: TreeSpec, leaves: Iterator[object]) -> Any:

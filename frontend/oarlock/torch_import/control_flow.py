@@ -9,8 +9,8 @@ import torch
 from mlir import ir
 from torch import fx
 
-from oarlock.functional import views
-from oarlock.functional.promotion import convert, dtype_of
+from oarlock.op_builders import views
+from oarlock.op_builders.promotion import convert, dtype_of
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock_dialects import control_flow
 from oarlock_dialects.dtypes import BOOL

@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from oarlock.functional.promotion import Computed
+from oarlock.op_builders.promotion import Computed
 from oarlock.torch_import.arrays import to_dtype
 from oarlock.torch_import.lowerings import LOWERINGS
 from oarlock.torch_import.symbols import Symbols

@@ -20,8 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
-from oarlock.functional import scope
-from oarlock.functional.promotion import Computed
+from oarlock.op_builders import scope
+from oarlock.op_builders.promotion import Computed
 from oarlock.torch_import import mutation
 from oarlock.torch_import.arrays import TORCH_DTYPES
 from oarlock.torch_import.lowerings import LOWERINGS

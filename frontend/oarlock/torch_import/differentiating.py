@@ -20,8 +20,8 @@ from torch import Tensor, fx
 from torch._functorch import eager_transforms
 from torch.utils import _pytree as pytree
 
-from oarlock import import_mode
-from oarlock.functional.promotion import convert
+from oarlock.importing import import_mode
+from oarlock.op_builders.promotion import convert
 from oarlock.torch_import.lowerings.table import lowers, take_complex
 from oarlock_dialects import ops
 from oarlock_dialects.errors import CompileError

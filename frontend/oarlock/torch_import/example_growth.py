@@ -11,7 +11,7 @@ from torch.export.dynamic_shapes import _combine_args, _DimHintType, _tree_map_w
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from oarlock.dimensions import as_derived
+from oarlock.importing.dimensions import as_derived
 from oarlock.torch_import.symbols import expression
 
 # More than 2, so that sizes such as `n - 1` and `n // 2` are not 1 either.

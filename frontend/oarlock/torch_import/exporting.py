@@ -24,9 +24,9 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.fx.proxy import TracerBase
 from torch.utils import _pytree as pytree
 
-from oarlock import import_mode, signature
-from oarlock.dimensions import UNBOUNDED, Dim, as_derived
-from oarlock.import_mode import Mode, importing
+from oarlock.importing import import_mode, signature
+from oarlock.importing.dimensions import UNBOUNDED, Dim, as_derived
+from oarlock.importing.import_mode import Mode, importing
 from oarlock.torch_import import example_growth
 from oarlock.torch_import.differentiating import UntrackedError, recording_derivatives
 from oarlock.torch_import.failures import is_user_file

@@ -14,9 +14,9 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
-from oarlock.functional import arithmetic, indexing, scope
-from oarlock.functional.promotion import convert
-from oarlock.functional.scope import SizeError
+from oarlock.op_builders import arithmetic, indexing, scope
+from oarlock.op_builders.promotion import convert
+from oarlock.op_builders.scope import SizeError
 from oarlock.torch_import import decomposition, mutation
 from oarlock.torch_import.arrays import to_array, to_dtype
 from oarlock.torch_import.control_flow import CONTROL_FLOW

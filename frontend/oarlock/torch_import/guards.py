@@ -17,7 +17,7 @@ from mlir import ir
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, TensorArgument
 
-from oarlock.functional import scope
+from oarlock.op_builders import scope
 from oarlock.torch_import import call_structure
 from oarlock_dialects import sizes, tensors
 from oarlock_dialects.sizes import Size

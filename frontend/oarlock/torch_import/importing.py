@@ -13,11 +13,12 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from oarlock.causes import first_line
-from oarlock.functional import arithmetic, scope
-from oarlock.functional.promotion import Computed, convert, dtype_of
-from oarlock.functional.scope import SizeError
-from oarlock.signature import Flattening, Parameter, Tree
+from oarlock.importing.signature import Flattening, Parameter, Tree
+from oarlock.importing.witness_request import WITNESSES
+from oarlock.op_builders import arithmetic, scope
+from oarlock.op_builders.promotion import Computed, convert, dtype_of
+from oarlock.op_builders.scope import SizeError
+from oarlock.refusals.causes import first_line
 from oarlock.torch_import import call_structure, failures, guards, mutation
 from oarlock.torch_import.arrays import to_dtype
 from oarlock.torch_import.differentiating import find_variables
@@ -27,7 +28,6 @@ from oarlock.torch_import.quiet import quietly
 from oarlock.torch_import.stored import STATE_UPDATES, STORED, StoredTensors
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
 from oarlock.torch_import.witness import Witness
-from oarlock.witnessing import WITNESSES
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source

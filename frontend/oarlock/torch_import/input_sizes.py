@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from oarlock.dimensions import UNBOUNDED, legal_name
+from oarlock.importing.dimensions import UNBOUNDED, legal_name
 from oarlock.torch_import.symbols import expression
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.ranges import Dimension

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from oarlock import import_mode
+from oarlock.importing import import_mode
 from oarlock.torch_import.training import detach_untracked_regions
 
 # These may return their argument, or a view of it, although their schemas do not say so.

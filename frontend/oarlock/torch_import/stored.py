@@ -12,13 +12,13 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 
-from oarlock import import_mode
-from oarlock.functional import scope
+from oarlock.importing import import_mode
+from oarlock.op_builders import scope
 from oarlock.torch_import.arrays import to_array, to_dtype
 from oarlock.torch_import.graph import Deferred
 from oarlock.torch_import.stand_ins import has_data
-from oarlock_compiler.parameters import Naming, set_or_clear
-from oarlock_compiler.training import UNTRAINED
+from oarlock_compiler.features.parameters import Naming, set_or_clear
+from oarlock_compiler.features.training import UNTRAINED
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program

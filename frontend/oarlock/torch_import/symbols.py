@@ -12,8 +12,8 @@ import sympy
 import torch
 from mlir import ir
 
-from oarlock.functional import arithmetic, scope, transcendental, views
-from oarlock.functional.promotion import Computed, Operand, Scalar, convert
+from oarlock.op_builders import arithmetic, scope, transcendental, views
+from oarlock.op_builders.promotion import Computed, Operand, Scalar, convert
 from oarlock_dialects import sizes
 from oarlock_dialects.dtypes import BOOL, F64, I64
 from oarlock_dialects.errors import CompileError

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from oarlock import import_mode
+from oarlock.importing import import_mode
 from oarlock_dialects.errors import CompileError
 
 

@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
-from oarlock import import_mode
-from oarlock.causes import first_line
+from oarlock.importing import import_mode
+from oarlock.refusals.causes import first_line
 from oarlock.torch_import.arrays import TORCH_DTYPES, to_array
 from oarlock.torch_import.failures import source_of
 from oarlock_dialects import dtypes, operations

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.generation import PAST, POSITIONS, can_generate, is_for_step_only
+from oarlock_compiler.features.generation import PAST, POSITIONS, can_generate, is_for_step_only
 from oarlock_dialects import complexes, dtypes, operations, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError

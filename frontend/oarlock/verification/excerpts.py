@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock.scratch import fix_weights
+from oarlock.in_process.scratch import fix_weights
 from oarlock.verification.calls import Call, named_inputs
 from oarlock.verification.findings import Excerpt
 from oarlock_dialects import dtypes, operations, sizes, tensors

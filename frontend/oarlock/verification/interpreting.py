@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock.verification.calls import Call, named_inputs
-from oarlock_compiler.optimizers import AdamW
-from oarlock_compiler.parameters import PREPARE
+from oarlock_compiler.features.optimizers import AdamW
+from oarlock_compiler.features.parameters import PREPARE
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_compiler.passes.sharding.split_state import split_states
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter

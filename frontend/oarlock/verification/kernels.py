@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 from oarlock.verification import errors
 from oarlock.verification.calls import Call
 from oarlock.verification.errors import Difference, Tolerance

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from oarlock.npz import Arrays, read_npz, write_npz
+from oarlock.files.npz import Arrays, read_npz, write_npz
 from oarlock.verification.calls import users_inputs
 from oarlock.verification.findings import Excerpt
-from oarlock_compiler.parameters import CHECKPOINT, set_or_clear
+from oarlock_compiler.features.parameters import CHECKPOINT, set_or_clear
 from oarlock_dialects import tensors
 from oarlock_dialects.program import Program, output_names, returned
 from oarlock_runtime import Error

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from oarlock.scratch import load_contents
+from oarlock.in_process.scratch import load_contents
 from oarlock.verification import errors
 from oarlock.verification.against_pytorch import check_import
 from oarlock.verification.calls import Call, step_call, users_inputs
@@ -17,8 +17,8 @@ from oarlock.verification.interpreting import STATE, WRITTEN, Results, has_deriv
 from oarlock.verification.kernels import KernelChecker
 from oarlock.verification.narrowing import Narrowing
 from oarlock.verification.non_finite import any_result, has_infinity, has_nan, trace_origin
-from oarlock_compiler import corruption
 from oarlock_compiler.artifact.plan import Contents
+from oarlock_compiler.features import corruption
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.sharding.partition import Partition

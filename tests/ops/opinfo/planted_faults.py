@@ -4,7 +4,7 @@ import os
 import signal
 from unittest import mock
 
-from oarlock.functional import arithmetic, transcendental
+from oarlock.op_builders import arithmetic, transcendental
 from oarlock.torch_import.lowerings import LOWERINGS
 from opinfo.batches import CRASHED, MATCHED, REFUSED, WRONG
 from opinfo.isolation import judge_apart

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.sharding.auto.goal import Evaluate, Goal, calls_of
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.program import POSITION, Program, returned

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler import corruption
 from oarlock_compiler.backend.registry import find_backend
+from oarlock_compiler.features import corruption
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.corruption.checksums import build_checks
 from oarlock_compiler.passes.corruption.error_bound import ErrorBound

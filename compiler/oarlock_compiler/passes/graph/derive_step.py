@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.generation import (
+from oarlock_compiler.features.generation import (
     CACHE_PREFIX,
     PAST,
     POSITIONS,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from oarlock_compiler.parameters import Naming
+from oarlock_compiler.features.parameters import Naming
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import F32

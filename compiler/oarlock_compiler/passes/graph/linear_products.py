@@ -8,13 +8,13 @@ from collections import Counter
 
 from mlir import ir
 
+from oarlock_compiler.features.recipes import SCHEMES, Scheme
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph import layer_codes
 from oarlock_compiler.passes.graph.delayed_scaling import delayed_codes
 from oarlock_compiler.passes.graph.hadamard import mix_tokens
 from oarlock_compiler.passes.graph.layers import first_weight_behind
-from oarlock_compiler.recipes import SCHEMES, Scheme
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import F4E2M1FN, F8E4M3FN
 from oarlock_dialects.errors import CompileError

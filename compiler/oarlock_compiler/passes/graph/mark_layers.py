@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.recipes import SCHEMES
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.graph import layer_codes
 from oarlock_compiler.passes.graph.layers import Layer, has_derivative, weight_of
 from oarlock_compiler.passes.graph.recipe_choice import RecipePass
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
 from oarlock_compiler.passes.rewriting import clean_up
-from oarlock_compiler.recipes import SCHEMES
 from oarlock_dialects import tensors
 from oarlock_dialects.operations import rebuild
 from oarlock_dialects.ops.linear import FORWARD, linear

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.recipes import SCHEMES, Scheme
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.graph import layer_codes
 from oarlock_compiler.passes.graph.layers import Layer, weight_of
 from oarlock_compiler.passes.graph.linear_products import quantize_linear_ops
@@ -11,8 +13,6 @@ from oarlock_compiler.passes.graph.recipe_choice import LAYERS, RecipePass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.rewriting import rewrite
-from oarlock_compiler.recipes import SCHEMES, Scheme
-from oarlock_compiler.training import Training
 from oarlock_dialects.program import Program
 
 __all__ = ["LAYERS", "Quantize"]

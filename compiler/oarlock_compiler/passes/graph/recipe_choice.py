@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.recipes import SCHEMES, WIDE, Recipe, check_precision
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.layer_codes import stored_codes
 from oarlock_compiler.passes.graph.layers import (
@@ -19,7 +20,6 @@ from oarlock_compiler.passes.graph.layers import (
     put_weights_on_the_right,
 )
 from oarlock_compiler.passes.remarks import explain, remark
-from oarlock_compiler.recipes import SCHEMES, WIDE, Recipe, check_precision
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.ops.experts import ROUTED, has_factors

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.recipes import WIDE_PRECISIONS
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.layers import DIFFERENTIATED
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import rewrite
-from oarlock_compiler.recipes import WIDE_PRECISIONS
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import BF16, F16, F32, DType
 from oarlock_dialects.errors import CompileError

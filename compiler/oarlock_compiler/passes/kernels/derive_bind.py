@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.parameters import BIND, PREPARE, parameter_ops
+from oarlock_compiler.features.parameters import BIND, PREPARE, parameter_ops
 from oarlock_compiler.passes.base import Pass
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.parameters import BIND
+from oarlock_compiler.features.parameters import BIND
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.kernels.fusion import find_groups
 from oarlock_compiler.passes.kernels.merging import Cluster, merge_groups

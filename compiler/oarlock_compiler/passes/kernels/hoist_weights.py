@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.parameters import PREPARE
+from oarlock_compiler.features.parameters import PREPARE
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.rewriting import clean_up

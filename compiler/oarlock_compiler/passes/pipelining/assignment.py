@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from mlir import ir
 
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.pipelining.join_micro_batches import refusal
 from oarlock_compiler.passes.pipelining.stages import Dependence, mark_of
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.mesh import MICRO_BATCH
 from oarlock_dialects.operations import producer

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.placement import is_fallback
 from oarlock_compiler.passes.sharding.auto.goal import Goal, calls_of
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute

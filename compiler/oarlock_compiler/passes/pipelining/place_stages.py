@@ -11,13 +11,13 @@ import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
 
+from oarlock_compiler.features.pipelining import Pipelining
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.pipelining.stages import Dependence, mark
 from oarlock_compiler.passes.sharding.auto.footprints import Footprints
 from oarlock_compiler.passes.sharding.auto.goal import Call, calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
-from oarlock_compiler.pipelining import Pipelining
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source

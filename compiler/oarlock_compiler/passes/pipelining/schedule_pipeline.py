@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 
+from oarlock_compiler.contents.traffic import kind_of_collective, sent_bytes
+from oarlock_compiler.features.pipelining import INDEX, Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.inspection.work import count_work
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.pipelining import timeline
@@ -17,9 +20,6 @@ from oarlock_compiler.passes.pipelining.tasks import ENDING, ONCE, Step, Tasks
 from oarlock_compiler.passes.pipelining.timeline import Span
 from oarlock_compiler.passes.sharding.auto.goal import calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
-from oarlock_compiler.pipelining import INDEX, Pipelining
-from oarlock_compiler.traffic import kind_of_collective, sent_bytes
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import MICRO_BATCH, device_count

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from oarlock_compiler.features.pipelining import GPIPE, ZERO_BUBBLE
 from oarlock_compiler.passes.pipelining.assignment import BACKWARD, FORWARD
-from oarlock_compiler.pipelining import GPIPE, ZERO_BUBBLE
 
 # The part of the backward pass that no earlier stage waits for: the weights' gradients.
 WEIGHTS = "weights"

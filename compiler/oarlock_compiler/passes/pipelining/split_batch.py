@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.auto.goal import calls_of
 from oarlock_compiler.passes.sharding.strategies import PRESETS
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.training import Training
 from oarlock_dialects import layouts, operations, shardings, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import MICRO_BATCH, Axis, device_count

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.generation import CACHE_PREFIX
+from oarlock_compiler.features.generation import CACHE_PREFIX
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.pipelining.assignment import AFTER, BEFORE, Assignment
 from oarlock_compiler.passes.pipelining.stages import unmarked_location
 from oarlock_compiler.passes.sharding.partition import PARTITIONED
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import MICRO_BATCH

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from oarlock_compiler.parameters import Naming
+from oarlock_compiler.features.parameters import Naming
 from oarlock_dialects import dtypes, operations, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.locations import Source

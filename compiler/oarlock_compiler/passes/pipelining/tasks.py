@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from oarlock_compiler.corruption import turn_of
+from oarlock_compiler.features.corruption import turn_of
 from oarlock_compiler.passes.pipelining.assignment import AFTER, BACKWARD, BEFORE, FORWARD
 from oarlock_compiler.passes.pipelining.schedules import WEIGHTS, Task
 from oarlock_compiler.passes.pipelining.split_stages import PART, STAGE

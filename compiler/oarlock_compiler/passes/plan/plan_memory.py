@@ -7,6 +7,7 @@ import numpy as np
 from mlir import ir
 from numpy.typing import NDArray
 
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.budget.holdings import planned_functions
 from oarlock_compiler.passes.placement import is_fallback
@@ -18,7 +19,6 @@ from oarlock_compiler.passes.plan.storage import (
     writes_results,
 )
 from oarlock_compiler.passes.sharding.auto.goal import Evaluate, calls_of
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.program import Program
 from oarlock_dialects.ranges import Ranges

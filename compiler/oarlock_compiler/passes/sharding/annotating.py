@@ -9,8 +9,8 @@ from collections.abc import Container, Mapping, Sequence
 
 from mlir import ir
 
-from oarlock_compiler.generation import can_generate, is_for_step_only
-from oarlock_compiler.parameters import Naming, stored_ops
+from oarlock_compiler.features.generation import can_generate, is_for_step_only
+from oarlock_compiler.features.parameters import Naming, stored_ops
 from oarlock_dialects import operations, shardings, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.errors import CompileError

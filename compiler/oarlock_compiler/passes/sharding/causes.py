@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from mlir import ir
 
+from oarlock_compiler.contents.traffic import kind_of_collective
 from oarlock_compiler.passes.sharding import annotating
-from oarlock_compiler.traffic import kind_of_collective
 from oarlock_dialects import operations, shardings
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.collectives import COLLECTIVES

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_compiler.passes.sharding.shares import narrow
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, sizes, tensors
 from oarlock_dialects.ops.collectives import COLLECTIVES, RECV, SEND
 from oarlock_dialects.program import Program

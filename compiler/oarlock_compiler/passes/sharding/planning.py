@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
-from oarlock_compiler.training import Training
 from oarlock_dialects.program import Program
 
 

@@ -7,12 +7,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from oarlock_compiler.features.pipelining import PIPELINE, USUAL_AXIS, Pipelining, find_axis
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.annotating import Spec
 from oarlock_compiler.passes.sharding.auto.goal import Goal
 from oarlock_compiler.passes.sharding.auto.plans import Plan, read_plan
 from oarlock_compiler.passes.sharding.strategies import AUTO, PRESETS, STRATEGIES
-from oarlock_compiler.pipelining import PIPELINE, USUAL_AXIS, Pipelining, find_axis
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.generation import is_for_step_only
+from oarlock_compiler.features.generation import is_for_step_only
+from oarlock_compiler.features.pipelining import PIPELINE
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.remarks import explain
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.projection import find_signature
-from oarlock_compiler.pipelining import PIPELINE
 from oarlock_dialects import dtypes, layouts, operations, ops, shardings, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axis

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler import training
-from oarlock_compiler.optimizers import Change, Optimizer
-from oarlock_compiler.parameters import stored_ops
+from oarlock_compiler.features import training
+from oarlock_compiler.features.optimizers import Change, Optimizer
+from oarlock_compiler.features.parameters import stored_ops
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.rewriting import clean_up
 from oarlock_compiler.passes.training.gradient_norm import joint_norm
@@ -21,7 +22,6 @@ from oarlock_compiler.passes.training.step_parts import (
     set_outputs,
     trained_state,
 )
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations, ops, tensors
 from oarlock_dialects.dtypes import I64
 from oarlock_dialects.formulas import Term

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from mlir import ir
 
+from oarlock_compiler.features.training import CLEAN_STEPS, LOSS_SCALE
 from oarlock_compiler.passes.training.step_parts import number_state
-from oarlock_compiler.training import CLEAN_STEPS, LOSS_SCALE
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import I64
 from oarlock_dialects.formulas import Term

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler import training
-from oarlock_compiler.parameters import Naming, stored_ops
+from oarlock_compiler.features import training
+from oarlock_compiler.features.parameters import Naming, stored_ops
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.remarks import remark
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.training import loss_scaling
 from oarlock_compiler.passes.training.step_parts import matching, set_outputs, trained_state
-from oarlock_compiler.training import Training
 from oarlock_dialects import dtypes, operations, ops, shardings, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute

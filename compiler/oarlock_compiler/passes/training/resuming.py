@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from oarlock_compiler.features.training import LEARNING_RATE, LOSS_SCALE, Training
 from oarlock_compiler.passes.training.loss_scaling import FIRST_SCALE
-from oarlock_compiler.training import LEARNING_RATE, LOSS_SCALE, Training
 from oarlock_dialects import dtypes
 from oarlock_dialects.program import Program
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from mlir import ir
 
+from oarlock_compiler.features.training import LOSS, Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.training.step_parts import set_outputs
-from oarlock_compiler.training import LOSS, Training
 from oarlock_dialects import dtypes, operations, ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program, output_names, returned

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from mlir import ir
 
-from oarlock_compiler.parameters import Naming, stored_ops
+from oarlock_compiler.features.parameters import Naming, stored_ops
 from oarlock_dialects import operations, ops
 from oarlock_dialects.dtypes import F32, DType
 from oarlock_dialects.errors import CompileError

@@ -12,7 +12,7 @@ from mlir import ir
 from oarlock.conformance.cases.drafting import Draft, add
 from oarlock.conformance.cases.values import any_bits, between, label, sprinkled
 from oarlock.conformance.comparison import Match
-from oarlock_compiler.recipes import SCHEMES
+from oarlock_compiler.features.recipes import SCHEMES
 from oarlock_dialects import ops
 from oarlock_dialects.differentiation import pull_back
 from oarlock_dialects.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, U8, DType

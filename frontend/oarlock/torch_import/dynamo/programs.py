@@ -11,11 +11,11 @@ import sympy
 import torch
 from mlir import ir
 
-from oarlock import import_mode
-from oarlock.dimensions import UNBOUNDED
-from oarlock.executables import load_program
-from oarlock.functional import scope, views
-from oarlock.functional.promotion import Computed, convert, dtype_of
+from oarlock.importing import import_mode
+from oarlock.importing.dimensions import UNBOUNDED
+from oarlock.in_process.executables import load_program
+from oarlock.op_builders import scope, views
+from oarlock.op_builders.promotion import Computed, convert, dtype_of
 from oarlock.torch_import import failures
 from oarlock.torch_import.arrays import TORCH_DTYPES, to_array, to_dtype
 from oarlock.torch_import.dynamo.boundary import Boundary, Numbers, memory_order

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import (
+from oarlock.op_builders import (
     activations,
     arithmetic,
     attention,
@@ -15,8 +15,8 @@ from oarlock.functional import (
     reductions,
     scope,
 )
-from oarlock.functional.convolution import PerAxis
-from oarlock.functional.promotion import Scalar
+from oarlock.op_builders.convolution import PerAxis
+from oarlock.op_builders.promotion import Scalar
 from oarlock.torch_import.lowerings.table import lowers
 from oarlock_dialects import ops
 from oarlock_dialects.errors import CompileError

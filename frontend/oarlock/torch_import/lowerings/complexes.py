@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from mlir import ir
 
-from oarlock.functional import arithmetic, complexes, views
+from oarlock.op_builders import arithmetic, complexes, views
 from oarlock.torch_import.lowerings.table import lower, lowers, take_complex
 from oarlock_dialects.complexes import from_pairs, to_pairs
 

@@ -7,9 +7,9 @@ import math
 
 from mlir import ir
 
-from oarlock import import_mode
-from oarlock.functional import activations, arithmetic, complexes, special, transcendental
-from oarlock.functional.promotion import Operand, Scalar, convert, float_type, unify
+from oarlock.importing import import_mode
+from oarlock.op_builders import activations, arithmetic, complexes, special, transcendental
+from oarlock.op_builders.promotion import Operand, Scalar, convert, float_type, unify
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import DType

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from oarlock.functional import complexes, fourier
-from oarlock.functional.fourier import Axes, Lengths
+from oarlock.op_builders import complexes, fourier
+from oarlock.op_builders.fourier import Axes, Lengths
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects.sizes import Size
 

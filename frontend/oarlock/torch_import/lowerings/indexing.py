@@ -7,9 +7,9 @@ from typing import Any
 
 from mlir import ir
 
-from oarlock import import_mode
-from oarlock.functional import arithmetic, creation, indexing, ordering, reductions, scope, views
-from oarlock.functional.promotion import Computed, Operand, Scalar
+from oarlock.importing import import_mode
+from oarlock.op_builders import arithmetic, creation, indexing, ordering, reductions, scope, views
+from oarlock.op_builders.promotion import Computed, Operand, Scalar
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops, sizes
 from oarlock_dialects.dtypes import BOOL, F64, I64

@@ -11,7 +11,7 @@ from typing import Any
 
 from mlir import ir
 
-from oarlock.functional import (
+from oarlock.op_builders import (
     attention,
     complexes,
     convolution,
@@ -24,11 +24,11 @@ from oarlock.functional import (
     scope,
     views,
 )
-from oarlock.functional.arithmetic import add, eq, masked_fill
-from oarlock.functional.convolution import PerAxis
-from oarlock.functional.placement import constrain
-from oarlock.functional.promotion import Scalar, widen
-from oarlock.functional.transcendental import rsqrt
+from oarlock.op_builders.arithmetic import add, eq, masked_fill
+from oarlock.op_builders.convolution import PerAxis
+from oarlock.op_builders.placement import constrain
+from oarlock.op_builders.promotion import Scalar, widen
+from oarlock.op_builders.transcendental import rsqrt
 from oarlock.torch_import.lowerings.randomness import dropped_share
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from mlir import ir
 
-from oarlock import import_mode
-from oarlock.functional import randomness
-from oarlock.functional.arithmetic import add, lt, mul
-from oarlock.functional.promotion import Operand, float_type, shape_of
-from oarlock.functional.views import broadcast_shapes
+from oarlock.importing import import_mode
+from oarlock.op_builders import randomness
+from oarlock.op_builders.arithmetic import add, lt, mul
+from oarlock.op_builders.promotion import Operand, float_type, shape_of
+from oarlock.op_builders.views import broadcast_shapes
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops, tensors
 from oarlock_dialects.dtypes import F32, I64, DType

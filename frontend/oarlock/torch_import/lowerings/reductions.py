@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from oarlock.functional import arithmetic, indexing, ordering, reductions, scope, views
-from oarlock.functional.promotion import Operand, convert, result_type
-from oarlock.functional.views import Axes
+from oarlock.op_builders import arithmetic, indexing, ordering, reductions, scope, views
+from oarlock.op_builders.promotion import Operand, convert, result_type
+from oarlock.op_builders.views import Axes
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import dtypes, ops, tensors
 from oarlock_dialects.dtypes import DType

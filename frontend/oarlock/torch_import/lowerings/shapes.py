@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import creation, padding, views
-from oarlock.functional.promotion import Scalar
+from oarlock.op_builders import creation, padding, views
+from oarlock.op_builders.promotion import Scalar
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import ops
 from oarlock_dialects.errors import CompileError

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from mlir import ir
 
-from oarlock.functional import creation
-from oarlock.functional.promotion import Operand
+from oarlock.op_builders import creation
+from oarlock.op_builders.promotion import Operand
 from oarlock.torch_import.lowerings.table import lower, lowers
 from oarlock_dialects import tensors
 from oarlock_dialects.dtypes import F32, DType

@@ -10,8 +10,8 @@ import torch
 from mlir import ir
 from torch._ops import OpOverload
 
-from oarlock import import_mode
-from oarlock.functional.promotion import Computed
+from oarlock.importing import import_mode
+from oarlock.op_builders.promotion import Computed
 from oarlock.torch_import.arrays import to_dtype
 from oarlock_dialects.complexes import is_complex
 from oarlock_dialects.errors import CompileError

@@ -8,9 +8,9 @@ from typing import Any
 
 from mlir import ir
 
-from oarlock.functional import arithmetic, indexing, pooling, reductions, views
-from oarlock.functional.arithmetic import eq, isnan, logical_or, where
-from oarlock.functional.promotion import Operand, result_type, unify
+from oarlock.op_builders import arithmetic, indexing, pooling, reductions, views
+from oarlock.op_builders.arithmetic import eq, isnan, logical_or, where
+from oarlock.op_builders.promotion import Operand, result_type, unify
 from oarlock.torch_import.lowerings.table import TRACKED, lower
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.sizes import Size

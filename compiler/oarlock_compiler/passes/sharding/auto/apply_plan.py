@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock_compiler.parameters import stored_ops
+from oarlock_compiler.features.parameters import stored_ops
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.annotating import Spec, format_spec
 from oarlock_compiler.passes.sharding.auto.names import local_names

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mlir import ir
 
-from oarlock_compiler.generation import is_for_step_only
+from oarlock_compiler.features.generation import is_for_step_only
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.annotating import Spec
 from oarlock_compiler.passes.sharding.auto.apply_plan import closed_spec

@@ -10,7 +10,7 @@ from decimal import Decimal
 
 from mlir import ir
 
-from oarlock_compiler.generation import PAST, Generation, can_generate, is_for_step_only
+from oarlock_compiler.features.generation import PAST, Generation, can_generate, is_for_step_only
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import is_coordinate

@@ -7,14 +7,14 @@ from typing import Any
 
 from mlir import ir
 
+from oarlock_compiler.contents.traffic import sent_bytes
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.sharding.auto.footprints import Footprints, weight_bytes
 from oarlock_compiler.passes.sharding.auto.goal import Call, Goal, calls_of
 from oarlock_compiler.passes.sharding.auto.rates import Rates, rates_of
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.traffic import sent_bytes
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import Axes, device_count

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from mlir import ir
 
-from oarlock_compiler.parameters import stored_ops
+from oarlock_compiler.features.parameters import stored_ops
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.sharding import annotating
 from oarlock_compiler.passes.sharding.auto.footprints import Footprints, Work, weight_bytes
@@ -27,7 +28,6 @@ from oarlock_compiler.passes.sharding.auto.places import (
 from oarlock_compiler.passes.sharding.projection import find_signature
 from oarlock_compiler.passes.sharding.provenance import Provenance
 from oarlock_compiler.passes.sharding.strategies import zero_stages
-from oarlock_compiler.training import Training
 from oarlock_dialects import dtypes, operations, shardings, tensors
 from oarlock_dialects.locations import Source
 from oarlock_dialects.mesh import device_count

@@ -3,6 +3,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from oarlock_compiler.features.pipelining import Pipelining
+from oarlock_compiler.features.training import Training
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.sharding.auto import choices
 from oarlock_compiler.passes.sharding.auto.apply_plan import apply_plan
@@ -19,8 +21,6 @@ from oarlock_compiler.passes.sharding.partition import Partition
 from oarlock_compiler.passes.sharding.planning import PlanningPass
 from oarlock_compiler.passes.sharding.propagate import Graph, PropagateShardings
 from oarlock_compiler.passes.sharding.strategies import AUTO, STRATEGIES
-from oarlock_compiler.pipelining import Pipelining
-from oarlock_compiler.training import Training
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program

@@ -1,0 +1,1 @@
+"""Reads a compiled program into the contents of an artifact."""

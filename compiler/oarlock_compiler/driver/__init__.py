@@ -1,0 +1,1 @@
+"""Takes a program through its stages."""

@@ -1,0 +1,1 @@
+"""The files around an artifact: arrays, checkpoints and assets."""

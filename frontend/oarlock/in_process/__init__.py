@@ -1,0 +1,1 @@
+"""Compiles and loads programs for this process alone."""

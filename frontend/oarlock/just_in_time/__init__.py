@@ -1,0 +1,1 @@
+"""`oarlock.jit`: keeps the compiled traces of a function, and chooses one for each call."""
