@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import oarlock
-from oarlock.cli.arguments import CPU_STAGES, SHARED_STAGES
+from oarlock.cli.compile_arguments import CPU_STAGES, SHARED_STAGES
 from oarlock_compiler.driver import pipeline
 
 IDS = np.array([[2, 5, 6, 3]])

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
+from oarlock.cli.argument_parsing import Commands, positive
 
-def add_backend_actions(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
 
-    def action(name: str, summary: str) -> argparse.ArgumentParser:
-        description = f"{summary[0].upper()}{summary[1:]}."
-        return actions.add_parser(name, help=summary, description=description, allow_abbrev=False)
-
-    def add_timeout(to: argparse.ArgumentParser, default: int) -> None:
-        to.add_argument(
-            "--timeout",
-            metavar="SECONDS",
-            type=positive,
-            default=default,
-            help=f"when a step of a backend counts as hung (default: {default})",
-        )
-
-    add_timeout(action("list", "show the installed backends, and why one is unusable"), 30)
-    new = action("new", "write a backend's package into the folder NAME")
+def add_backend(commands: Commands) -> None:
+    actions = Commands(commands.add("backend", "list, start or test a chip's backend"), "action")
+    _add_timeout(actions.add("list", "show the installed backends, and why one is unusable"), 30)
+    new = actions.add("new", "write a backend's package into the folder NAME")
     new.add_argument("name", metavar="NAME", help="lower-case letters, digits and underscores")
 
-    test = action("test", "run the conformance suite on a backend")
+    test = actions.add("test", "run the conformance suite on a backend")
     test.add_argument("name", metavar="NAME", help="a backend, or a variant such as simt:warp64")
     test.add_argument(
         "-k",
@@ -51,4 +38,14 @@ def add_backend_actions(parser: argparse.ArgumentParser, positive: Callable[[str
     test.add_argument(
         "-j", "--jobs", metavar="N", type=positive, help="processes (default: one a core, up to 8)"
     )
-    add_timeout(test, 120)
+    _add_timeout(test, 120)
+
+
+def _add_timeout(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        type=positive,
+        default=default,
+        help=f"when a step of a backend counts as hung (default: {default})",
+    )

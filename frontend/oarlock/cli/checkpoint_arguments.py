@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from oarlock.cli.argument_parsing import Commands, positive
+
 _DTYPES = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 _CHANGES = """\
 They apply in the order given. Each * of a pattern stands for any text, which the *s of the new
@@ -23,17 +25,10 @@ class Change(NamedTuple):
     joint: dict[str, Any] | None = None
 
 
-def add_checkpoint_actions(
-    parser: argparse.ArgumentParser, positive: Callable[[str], int]
-) -> argparse.ArgumentParser:
-    """Returns the parser of `convert`."""
-    actions = parser.add_subparsers(dest="action", metavar="ACTION", title="actions", required=True)
-    convert = actions.add_parser(
-        "convert",
-        help="write a copy of a checkpoint in another form",
-        description="Write a copy of a checkpoint in another form, a tensor at a time.",
-        allow_abbrev=False,
-    )
+def add_checkpoint(commands: Commands) -> None:
+    actions = Commands(commands.add("checkpoint", "work on a model's checkpoint"), "action")
+    summary = "write a copy of a checkpoint in another form, a tensor at a time"
+    convert = actions.add("convert", summary, _check_convert_options)
     convert.add_argument(
         "source",
         metavar="SRC",
@@ -82,10 +77,9 @@ def add_checkpoint_actions(
         default=[],
         help="with --shards, the axis on which to cut these tensors (default: 0); repeat it",
     )
-    return convert
 
 
-def check_convert_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+def _check_convert_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     if options.precision and (options.changes or options.step or options.shards):
         parser.error("--precision goes with no other option; convert twice")
     if options.weights and not options.step:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from oarlock.cli.argument_parsing import Commands, amount, count, positive
+from oarlock.cli.run_arguments import add_load_options
 
 # By the name of the optimizer's setting: the option, and the one optimizer that has it, if any.
 _SETTINGS = {
@@ -23,7 +24,7 @@ _SETTINGS = {
 _SAVE_EVERY, _KEEP = 500, 3
 
 
-def add_optimizer_options(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_optimizer_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("training")
     group.add_argument(
         "--optimizer",
@@ -32,7 +33,7 @@ def add_optimizer_options(parser: argparse.ArgumentParser, positive: Callable[[s
     )
 
     def setting(name: str, metavar: str, text: str, **details: Any) -> None:
-        details = {"type": _amount} | details
+        details = {"type": amount} | details
         group.add_argument(_SETTINGS[name][0], dest=name, metavar=metavar, help=text, **details)
 
     setting("lr", "RATE", "the learning rate, which train can change (default: 0.001)")
@@ -62,7 +63,10 @@ def check_optimizer_options(parser: argparse.ArgumentParser, options: argparse.N
         parser.error("--no-dropout needs --optimizer adamw or sgd")
 
 
-def add_train_options(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_train(commands: Commands) -> None:
+    summary = "train with an artifact that was compiled with an optimizer"
+    parser = commands.add("train", summary, _check_train_options)
+    add_load_options(parser)
     parser.add_argument(
         "--data",
         metavar="FILE",
@@ -80,19 +84,19 @@ def add_train_options(parser: argparse.ArgumentParser, positive: Callable[[str],
         "--repeat", action="store_true", help="start the data over when it runs out"
     )
     parser.add_argument(
-        "--lr", metavar="RATE", type=_amount, help="the learning rate (default: the artifact's)"
+        "--lr", metavar="RATE", type=amount, help="the learning rate (default: the artifact's)"
     )
     parser.add_argument(
         "--warmup",
         metavar="N",
-        type=_count,
+        type=count,
         default=0,
         help="raise the rate over the first N steps",
     )
     parser.add_argument(
         "--decay", choices=("linear", "cosine"), help="after that, lower it toward 0 at the end"
     )
-    parser.add_argument("--seed", metavar="N", type=_count, help="for dropout (default: 0)")
+    parser.add_argument("--seed", metavar="N", type=count, help="for dropout (default: 0)")
     parser.add_argument(
         "--log-every",
         metavar="N",
@@ -123,13 +127,13 @@ def add_train_options(parser: argparse.ArgumentParser, positive: Callable[[str],
     parser.add_argument(
         "--restarts",
         metavar="N",
-        type=_count,
+        type=count,
         help="resume up to N times after a crash, or a step that takes longer than --timeout",
     )
     parser.add_argument(
         "--rollbacks",
         metavar="N",
-        type=_count,
+        type=count,
         default=3,
         help="go back up to N times after corruption is detected (default: 3)",
     )
@@ -137,7 +141,7 @@ def add_train_options(parser: argparse.ArgumentParser, positive: Callable[[str],
     parser.add_argument("--heartbeat", help=argparse.SUPPRESS)
 
 
-def check_train_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+def _check_train_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     for name in ("save_every", "keep", "restarts"):
         if getattr(options, name) and not options.checkpoint:
             parser.error(f"--{name.replace('_', '-')} needs --checkpoint DIR")
@@ -146,22 +150,7 @@ def check_train_options(parser: argparse.ArgumentParser, options: argparse.Names
     options.save_every, options.keep = options.save_every or _SAVE_EVERY, options.keep or _KEEP
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not an integer of 0 or more")
-    return int(text)
-
-
-def _amount(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of 0 or more")
-
-
 def _pair(text: str) -> tuple[float, ...]:
     if text.count(",") != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not two numbers, such as 0.9,0.95")
-    return tuple(map(_amount, text.split(",")))
+    return tuple(map(amount, text.split(",")))
