@@ -33,7 +33,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-17s %s\n", $$1, $$2 }' Makefile
 
 setup: .venv/built ## Make .venv, and build Oarlock into it
 
