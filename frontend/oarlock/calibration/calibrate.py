@@ -1,4 +1,4 @@
-"""Compiles a model, and reports how far it is from f32. docs/calibration.md defines the figures."""
+"""Compiles a model, and reports how far it is from f32. docs/quantization.md has the figures."""
 
 from __future__ import annotations
 
