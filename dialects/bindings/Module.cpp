@@ -1,4 +1,5 @@
-// oarlock_dialects._native: loads the dialect, and gives Python the algebra of sizes.
+// oarlock_dialects._native: loads the dialect, and gives Python the algebra of sizes and a few
+// walks over whole modules.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -145,4 +146,13 @@ NB_MODULE(_native, module) {
     auto sizes = oar::readSizes(unwrap(attribute, mlirPythonCapsuleToAttribute));
     return sizes ? nb::object(toPython(*sizes)) : nb::none();
   });
+
+  module.def("fingerprint", [](nb::handle op) {
+    return oar::fingerprint(unwrap(op, mlirPythonCapsuleToOperation));
+  });
+  module.def("print_verified", [](nb::handle op, bool locations) {
+    return oar::print(unwrap(op, mlirPythonCapsuleToOperation), locations);
+  });
+  module.def("erase_unused",
+             [](nb::handle op) { oar::eraseUnused(unwrap(op, mlirPythonCapsuleToOperation)); });
 }

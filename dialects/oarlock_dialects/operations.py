@@ -49,6 +49,12 @@ def to_attributes(values: Mapping[str, object]) -> dict[str, ir.Attribute]:
 
 
 def scalar_attribute(value: Number | complex, dtype: DType) -> ir.Attribute:
+    return _scalar_attribute(value, dtype, repr(value))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _scalar_attribute(value: Number | complex, dtype: DType, _spelling: str) -> ir.Attribute:
+    """The spelling keeps apart the numbers that Python finds equal, such as 0.0 and -0.0."""
     if dtypes.is_complex(dtype):
         part = dtypes.part_type(dtype)
         return to_attribute([scalar_attribute(x, part) for x in (value.real, value.imag)])

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from mlir import ir
 
-from oarlock_dialects import complexes, dtypes, operations, ops, parsing, sizes, tensors
+from oarlock_dialects import _native, complexes, dtypes, operations, ops, parsing, sizes, tensors
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.dtypes import Array, DType
 from oarlock_dialects.errors import CompileError
@@ -37,6 +37,8 @@ Role = Literal["inputs", "outputs", "weights"]
 class Program:
     module: ir.Module
     weights: Mapping[str, Array] = field(default_factory=dict)
+    # The fingerprint that the module had when it last passed `verify`.
+    _verified: int | None = field(default=None, init=False, repr=False, compare=False)
 
     @staticmethod
     def parse(text: str) -> Program:
@@ -55,7 +57,26 @@ class Program:
         return Program(ir.Module.parse(self.text(), CONTEXT), dict(self.weights))
 
     def text(self, locations: bool = True) -> str:
-        return str(self.module.operation.get_asm(enable_debug_info=locations))
+        try:
+            self.verify()
+        except ir.MLIRError:
+            # MLIR prints it in the generic form, which needs no rule to hold.
+            return str(self.module.operation.get_asm(enable_debug_info=locations))
+        return _native.print_verified(self.module.operation, locations)
+
+    def fingerprint(self) -> int:
+        """Any change to the IR changes it. A copy has another."""
+        return _native.fingerprint(self.module.operation)
+
+    def verify(self) -> None:
+        """Raises `ir.MLIRError`. It is nearly free if nothing has changed, as after most passes."""
+        if (fingerprint := self.fingerprint()) != self._verified:
+            self.module.operation.verify()
+            self._verified = fingerprint
+
+    def erase_unused(self) -> None:
+        """Of the `oar` ops in its functions, those with results that nothing uses."""
+        _native.erase_unused(self.module.operation)
 
     def get(self, name: str, default: Any = None) -> Any:
         return attribute(self.module.operation, name, default)

@@ -53,7 +53,12 @@ def rank(value: ir.Value) -> int:
 
 
 def element_count(value: ir.Value) -> Size:
-    return sizes.product(shape(value))
+    return _count_elements(value.type)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _count_elements(tensor: ir.Type) -> Size:
+    return sizes.product(describe_type(tensor)[0])
 
 
 def byte_count(value: ir.Value) -> Size:

@@ -39,23 +39,24 @@ def backend_class(name: str) -> type[Backend]:
     if rivals:
         packages = " and ".join(sorted(map(package_of, (entry, *rivals))))
         raise CompileError(f"the backend {name} is claimed by {packages}; keep one of them")
-    subject = f"the backend {name}, from {package_of(entry)},"
+
+    def refusal(cause: str) -> CompileError:
+        return CompileError(f"the backend {name}, from {package_of(entry)}, {cause}")
+
     try:
         found = entry.load()
     except (Exception, SystemExit) as error:
-        raise CompileError(
-            f"{subject} cannot be imported: {type(error).__name__}: {error}"
-        ) from error
+        raise refusal(f"cannot be imported: {type(error).__name__}: {error}") from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise CompileError(f"{subject} names {entry.value}, which is no subclass of Backend")
+        raise refusal(f"names {entry.value}, which is no subclass of Backend")
     if (version := getattr(found, "api_version", None)) != API_VERSION:
         stated = "states no api_version" if version is None else f"has api_version {version!r}"
-        raise CompileError(
-            f"{subject} {stated}, but this Oarlock has version {API_VERSION} of the backend API; "
+        raise refusal(
+            f"{stated}, but this Oarlock has version {API_VERSION} of the backend API; "
             "install a release of it that matches"
         )
     if missing := sorted(found.__abstractmethods__):
-        raise CompileError(f"{subject} lacks the methods {', '.join(missing)}")
+        raise refusal(f"lacks the methods {', '.join(missing)}")
     return found
 
 

@@ -26,7 +26,8 @@ class Recorder:
         self._running: str | None = None
         self._work: dict[str, Work | None] = {}
         # The module as it was last seen, and the member that holds its text.
-        self._bytecode, self._member = b"", ""
+        self._fingerprint: int | None = None
+        self._member = ""
 
     def begin(self, program: Program, stage: str) -> None:
         self._index["source_lines"] = read_source_lines(program)
@@ -71,13 +72,10 @@ class Recorder:
         self._work = {name: count_work(op) for name, op in all_kernels(program).items()}
 
     def _keep(self, program: Program, label: str) -> None:
-        # Most passes change nothing, and bytecode tells so in an eighth of the time of text.
-        module, bytecode = program.module.operation, io.BytesIO()
-        module.write_bytecode(bytecode)
-        if bytecode.getvalue() == self._bytecode:
+        # Most passes change nothing.
+        if (fingerprint := program.fingerprint()) == self._fingerprint:
             return
-        self._bytecode = bytecode.getvalue()
-        text = str(module.get_asm(enable_debug_info=True, assume_verified=True))
+        self._fingerprint, text = fingerprint, program.text()
         if text != self._members.get(self._member):
             self._member = f"{len(self._members):02}-{label}.mlir"
             self._members[self._member] = text

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from mlir.passmanager import PassManager
 
-from oarlock_compiler.passes.base import PASSES, Pass, run_upstream
+from oarlock_compiler.passes.base import PASSES, Pass
 from oarlock_dialects.context import CONTEXT
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -27,7 +27,7 @@ class Upstream(Pass):
 
     def __post_init__(self) -> None:
         try:
-            PassManager.parse(f"{_MODULE}({self.pipeline})", CONTEXT)
+            self._manager()
         except ValueError as error:
             cause = str(error).partition("error: ")[2].partition("\n")[0] or str(error).strip()
             raise CompileError(
@@ -38,7 +38,11 @@ class Upstream(Pass):
         return self.pipeline.partition("{")[0] if _PASS.fullmatch(self.pipeline) else self.pipeline
 
     def run(self, program: Program) -> None:
-        run_upstream(self.pipeline, program.module.operation)
+        self._manager().run(program.module.operation)
+
+    def _manager(self) -> PassManager:
+        """Unlike `run_upstream`, it verifies between its passes, which may be any at all."""
+        return PassManager.parse(f"{_MODULE}({self.pipeline})", CONTEXT)
 
 
 def make_pass(name: str, options: str) -> Pass:

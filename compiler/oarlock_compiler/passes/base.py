@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from typing import ClassVar
@@ -51,7 +52,7 @@ class Pass(ABC):
         try:
             with CONTEXT, ir.Location.unknown(), gathering_remarks(program):
                 self.run(program)
-            program.module.operation.verify()
+            program.verify()
         except ir.MLIRError as error:
             raise CompileError(f"in {self}: {operations.diagnostic_text(error)}") from None
         except OverflowError as error:
@@ -59,5 +60,16 @@ class Pass(ABC):
 
 
 def run_upstream(pipeline: str, module: ir.Operation) -> None:
-    """Runs MLIR's own passes, given as in `--pass-pipeline`, on a module."""
-    PassManager.parse(f"{module.name}({pipeline})", CONTEXT).run(module)
+    """Runs MLIR's own passes, given as in `--pass-pipeline`, on a module.
+
+    It leaves verifying to `Pass.apply`.
+    """
+    _pass_manager(f"{module.name}({pipeline})").run(module)
+
+
+@functools.lru_cache(maxsize=64)
+def _pass_manager(pipeline: str) -> PassManager:
+    """Kept, since gathering a pass's patterns takes longer than applying them to a small module."""
+    manager = PassManager.parse(pipeline, CONTEXT)
+    manager.enable_verifier(False)
+    return manager

@@ -18,14 +18,12 @@ def find_constants(function: ir.Operation) -> set[ir.Value]:
     weight_counts: dict[ir.Value, int] = {}
     for op in operations.ops_in(operations.body(function)):
         kind = kind_of(op)
-        if (
-            kind in (None, Kind.CUSTOM)
-            or op.name == "oar.state"
-            or not all(map(is_coordinate, mentioned_dimensions(op)))
-        ):
+        if kind in (None, Kind.CUSTOM) or op.name == "oar.state":
             continue
         count = tensors.element_count(op.result)
         if not isinstance(count, int) or not all(v in weight_counts for v in op.operands):
+            continue
+        if not all(map(is_coordinate, mentioned_dimensions(op))):
             continue
         behind = count if kind == Kind.STORED else sum(weight_counts[v] for v in op.operands)
         is_free = kind in (Kind.VIEW, Kind.GENERATED, Kind.PIECEWISE, Kind.BARRIER)

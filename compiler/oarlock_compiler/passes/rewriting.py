@@ -25,19 +25,19 @@ def rewrite(program: Program, *patterns: Pattern) -> None:
 
 def rewrite_if_any(program: Program, name: str, pattern: Pattern) -> None:
     """A pattern for the ops of one name, which most programs lack."""
-    bodies = (block for function in program.functions().values() for block in function.regions[0])
-    if any(op.name == name for block in bodies for op in operations.ops_in(block)):
+    if has_op(program, name):
         rewrite(program, lambda op: pattern(op) if op.name == name else None)
+
+
+def has_op(program: Program, name: str) -> bool:
+    """Whether a function has a graph op of that name."""
+    bodies = (block for function in program.functions().values() for block in function.regions[0])
+    return any(op.name == name for block in bodies for op in operations.ops_in(block))
 
 
 def clean_up(program: Program) -> None:
     """Erases the `oar` ops that nothing uses, and merges those that are equal."""
-    for function in program.functions().values():
-        for block in function.regions[0]:
-            for op in reversed(operations.ops_in(block)):
-                is_dead = op.results and not any(map(operations.is_used, op.results))
-                if is_dead and op.name.startswith("oar."):
-                    op.erase()
+    program.erase_unused()
     run_upstream("cse", program.module.operation)
 
 
@@ -49,10 +49,11 @@ def _rewrite_block(block: ir.Block, patterns: tuple[Pattern, ...]) -> None:
         if not operations.is_used(op.result):
             continue
         with ir.InsertionPoint(op), op.location:
-            results = (pattern(op) for pattern in patterns)
-            replacement = next((result for result in results if result is not None), None)
-        if replacement is None:
-            continue
+            for pattern in patterns:
+                if (replacement := pattern(op)) is not None:
+                    break
+            else:
+                continue
         assert replacement.type == op.result.type, f"a pattern changed the type of {op}"
         pending += reversed(_new_producers(replacement, known))
         op.result.replace_all_uses_with(replacement)

@@ -12,6 +12,15 @@ MlirAttribute makeSizes(MlirContext context, const std::vector<Size> &sizes);
 // Empty when the attribute is not `#oar.sizes`.
 std::optional<std::vector<Size>> readSizes(MlirAttribute attribute);
 
+// These three visit every op of a module, which takes many times as long through the bindings.
+
+// A hash of the ops' identities and of all that they hold. A change to the IR changes it.
+size_t fingerprint(MlirOperation root);
+// The op must have been verified.
+std::string print(MlirOperation root, bool locations);
+// Erases the `oar` ops in the module's functions whose results nothing uses.
+void eraseUnused(MlirOperation module);
+
 } // namespace oar
 
 #endif

@@ -6,7 +6,7 @@ from mlir import ir
 
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.constants import find_constants
-from oarlock_compiler.passes.rewriting import rewrite
+from oarlock_compiler.passes.rewriting import has_op, rewrite
 from oarlock_dialects import dtypes, operations, ops, tensors
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.contractions import conv_like
@@ -24,7 +24,8 @@ class FoldBatchNorm(Pass):
     name = "fold-batch-norm"
 
     def run(self, program: Program) -> None:
-        rewrite(program, _Folder(program).fold)
+        if has_op(program, "oar.conv"):
+            rewrite(program, _Folder(program).fold)
 
 
 class _Folder:
