@@ -8,7 +8,7 @@ from oarlock_compiler.passes.kernels.decompose import Decompose
 from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_dialects import dtypes, operations, ops
 from oarlock_dialects.formulas import Term
-from oarlock_dialects.ops.views import reverse
+from oarlock_dialects.ops.slices import reverse
 from oarlock_dialects.program import ProgramBuilder
 from oarlock_dialects.tensors import shape
 

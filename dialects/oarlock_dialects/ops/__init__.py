@@ -4,9 +4,9 @@ Builders are as strict as the ops: axes count from 0, and nothing is broadcast o
 append at the current insertion point and location, and raise `CompileError` if the op is invalid.
 """
 
+from oarlock_dialects.ops import arithmetic as arithmetic
 from oarlock_dialects.ops import complex_forms as complex_forms
 from oarlock_dialects.ops import linear as linear
-from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.attending import attention
 from oarlock_dialects.ops.attention_gradients import flash_gradient
 from oarlock_dialects.ops.bits import bitcast, pack, through_bytes, unpack
@@ -18,10 +18,12 @@ from oarlock_dialects.ops.experts import routed_matmul
 from oarlock_dialects.ops.fused import layer_norm, rms_norm, rotary, softmax
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import concat, pad
+from oarlock_dialects.ops.pointwise import cast, compare, elementwise, select
 from oarlock_dialects.ops.quantizing import amax, dequantize, quantize_as
 from oarlock_dialects.ops.randomness import random_bits
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
 from oarlock_dialects.ops.scaled_products import scaled_matmul
+from oarlock_dialects.ops.slices import slice, windows
 from oarlock_dialects.ops.sources import (
     append,
     full,
@@ -33,7 +35,7 @@ from oarlock_dialects.ops.sources import (
     update,
     weight,
 )
-from oarlock_dialects.ops.views import broadcast, materialize, reshape, slice, transpose, windows
+from oarlock_dialects.ops.views import broadcast, materialize, reshape, transpose
 
 __all__ = [
     "amax",

@@ -13,12 +13,13 @@ from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import F32, Array, DType
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, attributes_of, build, producer, rebuild
-from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.contractions import matmul
 from oarlock_dialects.ops.piecewise import concat
+from oarlock_dialects.ops.pointwise import cast, compare, elementwise, select
 from oarlock_dialects.ops.reductions import reduce
+from oarlock_dialects.ops.slices import slice
 from oarlock_dialects.ops.sources import full_like, iota
-from oarlock_dialects.ops.views import broadcast, reshape, slice, transpose
+from oarlock_dialects.ops.views import broadcast, reshape, transpose
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature, unsplit
 from oarlock_dialects.sizes import Shape, Size

@@ -11,9 +11,10 @@ from mlir.dialects import arith
 from oarlock_dialects import scalars
 from oarlock_dialects.dtypes import F4E2M1FN, U8, Array, DType
 from oarlock_dialects.operations import build
-from oarlock_dialects.ops.arithmetic import elementwise, permuted_elementwise, same_position
+from oarlock_dialects.ops.pointwise import elementwise, permuted_elementwise, same_position
+from oarlock_dialects.ops.slices import slice
 from oarlock_dialects.ops.sources import full_like, result_shape
-from oarlock_dialects.ops.views import materialize, reshape, slice
+from oarlock_dialects.ops.views import materialize, reshape
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
 from oarlock_dialects.signatures import Signature, factors_for, signature, unsplit
 from oarlock_dialects.tensors import dtype, shape

@@ -10,7 +10,8 @@ from oarlock_dialects import sizes
 from oarlock_dialects.formats import WHOLE, Block, block_counts
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.piecewise import pad
-from oarlock_dialects.ops.views import broadcast, reshape, slice
+from oarlock_dialects.ops.slices import slice
+from oarlock_dialects.ops.views import broadcast, reshape
 from oarlock_dialects.sizes import Shape, Size
 from oarlock_dialects.tensors import shape
 

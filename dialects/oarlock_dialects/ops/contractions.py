@@ -14,21 +14,19 @@ from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build, producer, rebuild
-from oarlock_dialects.ops.arithmetic import cast, elementwise
 from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.pointwise import cast, elementwise
 from oarlock_dialects.ops.reductions import combine, reduce
-from oarlock_dialects.ops.sources import fill_value, full_like
-from oarlock_dialects.ops.views import (
+from oarlock_dialects.ops.slices import (
     among_zeros,
-    broadcast,
-    reshape,
     reverse,
     slice,
     sliding_windows,
-    transpose,
     window_count,
     windows,
 )
+from oarlock_dialects.ops.sources import fill_value, full_like
+from oarlock_dialects.ops.views import broadcast, reshape, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
 from oarlock_dialects.signatures import (
     Dimension,

@@ -11,13 +11,14 @@ from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import I64, Array
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.contractions import matmul
 from oarlock_dialects.ops.indexing import gather, scatter
 from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.pointwise import cast, compare, elementwise, select
 from oarlock_dialects.ops.reductions import argsort, reduce, scan
+from oarlock_dialects.ops.slices import slice
 from oarlock_dialects.ops.sources import full, full_like, iota, result_shape, size
-from oarlock_dialects.ops.views import broadcast, slice, transpose
+from oarlock_dialects.ops.views import broadcast, transpose
 from oarlock_dialects.rules import Kind, Rules, define, kind_of
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature, unsplit
 from oarlock_dialects.sizes import Size

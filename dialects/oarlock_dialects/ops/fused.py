@@ -9,10 +9,11 @@ from mlir import ir
 from oarlock_dialects import dtypes
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
+from oarlock_dialects.ops.pointwise import cast, compare, elementwise, select
 from oarlock_dialects.ops.reductions import reduce
+from oarlock_dialects.ops.slices import slice
 from oarlock_dialects.ops.sources import full, iota
-from oarlock_dialects.ops.views import reshape, slice
+from oarlock_dialects.ops.views import reshape
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.signatures import Role, Signature, alike
 from oarlock_dialects.tensors import dtype, rank, shape

@@ -10,7 +10,7 @@ from mlir import ir
 from oarlock_dialects import operations, sizes, tensors
 from oarlock_dialects.dtypes import Array, Number
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops import views
+from oarlock_dialects.ops import slices
 from oarlock_dialects.ops.sources import fill_value, full_like, result_shape
 from oarlock_dialects.ops.views import in_source_order, inverse, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
@@ -90,7 +90,7 @@ def _permuted_pad(op: ir.Operation, values: Sequence[ir.Value], order: Sequence[
 
 def _pad_gradient(op: ir.Operation, cotangent: ir.Value, _: int) -> ir.Value:
     steps = [gap + 1 for gap in attribute(op, "interior")]
-    return views.slice(cotangent, attribute(op, "low"), shape(op.operands[0]), steps)
+    return slices.slice(cotangent, attribute(op, "low"), shape(op.operands[0]), steps)
 
 
 def _pad_signature(op: ir.Operation) -> Signature:
@@ -149,7 +149,7 @@ def _concat_gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir
     axis = attribute(op, "axis")
     before = sizes.total(shape(value)[axis] for value in list(op.operands)[:position])
     starts = [before * (other == axis) for other in range(tensors.rank(cotangent))]
-    return views.slice(cotangent, starts, shape(op.operands[position]))
+    return slices.slice(cotangent, starts, shape(op.operands[position]))
 
 
 def _concat_signature(op: ir.Operation) -> Signature:

@@ -15,9 +15,9 @@ from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formats import SCALE_TYPES, WHOLE, Block, Format, block_counts, largest_code
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops.arithmetic import cast, compare, elementwise, select
 from oarlock_dialects.ops.bits import bitcast
 from oarlock_dialects.ops.blocks import Blocking
+from oarlock_dialects.ops.pointwise import cast, compare, elementwise, select
 from oarlock_dialects.ops.reductions import reduce
 from oarlock_dialects.ops.sources import full_like
 from oarlock_dialects.ops.views import broadcast, reshape, transpose

@@ -20,7 +20,7 @@ from oarlock_dialects.dtypes import F32, I64, Array, DType
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import sources
-from oarlock_dialects.ops.arithmetic import permuted_elementwise, same_position
+from oarlock_dialects.ops.pointwise import permuted_elementwise, same_position
 from oarlock_dialects.ops.views import broadcast, materialize
 from oarlock_dialects.rules import Kind, Rules, define
 from oarlock_dialects.sizes import Size

@@ -12,8 +12,9 @@ from oarlock_dialects.dtypes import Array, DType, Number
 from oarlock_dialects.formulas import Term
 from oarlock_dialects.operations import attribute, build
 from oarlock_dialects.ops.piecewise import pad
+from oarlock_dialects.ops.slices import reverse, slice
 from oarlock_dialects.ops.sources import full_like, iota
-from oarlock_dialects.ops.views import inverse, reshape, reverse, slice, transpose
+from oarlock_dialects.ops.views import inverse, reshape, transpose
 from oarlock_dialects.rules import Index, Kind, Loops, Read, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, alike, signature
 from oarlock_dialects.tensors import dtype, shape

@@ -12,8 +12,8 @@ from oarlock_dialects import dtypes, scalars
 from oarlock_dialects.dtypes import F32, I32, Array
 from oarlock_dialects.formats import WHOLE, Block
 from oarlock_dialects.operations import attribute, build
-from oarlock_dialects.ops.arithmetic import cast
 from oarlock_dialects.ops.contractions import matmul, matmul_factors
+from oarlock_dialects.ops.pointwise import cast
 from oarlock_dialects.ops.quantizing import Scaled, dequantize, for_each_block
 from oarlock_dialects.ops.reductions import combine
 from oarlock_dialects.ops.sources import full_like
