@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import operator
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -41,21 +42,21 @@ def _widened(data: Array) -> Array:
 
 
 class Convertible:
-    """What only an eager tensor can do."""
+    """What only an eager tensor can do. It is no `ABC`, whose `isinstance` slows every op."""
 
     __slots__ = ()
 
     @property
-    def dtype(self) -> DType:
-        raise NotImplementedError
+    @abstractmethod
+    def dtype(self) -> DType: ...
 
     @property
-    def ndim(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def ndim(self) -> int: ...
 
+    @abstractmethod
     def _data(self, for_numpy: str | None = None) -> Array:
         """Nobody may write to it. `for_numpy` names the function of NumPy's that wants it."""
-        raise NotImplementedError
 
     def numpy(self) -> Array:
         """A copy. `np.asarray` gives a read-only array without one."""
