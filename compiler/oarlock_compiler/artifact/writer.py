@@ -19,16 +19,16 @@ from oarlock_compiler.artifact.atomic_file import replace_atomically
 from oarlock_compiler.artifact.plan import AbsentWeight, Contents, Weight
 from oarlock_compiler.artifact.plan_encoding import encode_plan
 from oarlock_compiler.artifact.words import WORD_BYTES, WordWriter
+from oarlock_dialects.limits import MOST_HEADER_BYTES
 
 _MAGIC = b"OARLOCK\0"
 _ALIGNMENT = 64
 _CHUNK_BYTES = 8 << 20
 _HUGE_PAGE_BYTES = 2 << 20
-# safetensors' own limit, which the runtime keeps too.
-_MOST_HEADER_BYTES = 100_000_000
 _RESERVED_PREFIX = "__oarlock__/"
 
-SAFETENSORS_DTYPES = {
+# The runtime has such a table too, since neither package may import the other.
+_STORED_AS = {
     "bool": "BOOL",
     "uint8": "U8",
     "int8": "I8",
@@ -45,9 +45,9 @@ SAFETENSORS_DTYPES = {
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
     "float8_e8m0fnu": "F8_E8M0",
+    # The 4-bit float of safetensors is packed, whereas these codes take a byte each.
+    "float4_e2m1fn": "U8",
 }
-# The 4-bit float of safetensors is packed, whereas these codes take a byte each.
-_STORED_AS = {**SAFETENSORS_DTYPES, "float4_e2m1fn": "U8"}
 
 
 @dataclass
@@ -226,10 +226,8 @@ def _safetensors_header(
 
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(WORD_BYTES + len(text)) % _ALIGNMENT)
-    if len(text) > _MOST_HEADER_BYTES:
-        cause = (
-            f"its header would have {len(text):,} bytes, and the limit is {_MOST_HEADER_BYTES:,}"
-        )
+    if len(text) > MOST_HEADER_BYTES:
+        cause = f"its header would have {len(text):,} bytes, and the limit is {MOST_HEADER_BYTES:,}"
         raise OSError(errno.EFBIG, cause)
     return _word(len(text)) + text
 

@@ -35,3 +35,10 @@ def to_array(tensor: torch.Tensor) -> Array:
     if dtypes.is_narrow_float(kind):
         tensor = tensor.view(_BITS[kind.itemsize])
     return tensor.numpy().view(kind)
+
+
+def to_tensor(data: Array) -> torch.Tensor:
+    """A view of the same memory."""
+    if not dtypes.is_narrow_float(data.dtype):
+        return torch.from_numpy(data)
+    return torch.from_numpy(data.view(f"int{8 * data.itemsize}")).view(TORCH_DTYPES[data.dtype])

@@ -17,9 +17,9 @@ from torch.utils import _pytree as pytree
 
 from oarlock.importing import import_mode
 from oarlock.refusals.causes import first_line
-from oarlock.torch_import.arrays import TORCH_DTYPES, to_array
+from oarlock.torch_import.arrays import TORCH_DTYPES, to_array, to_tensor
 from oarlock.torch_import.failures import source_of
-from oarlock_dialects import dtypes, operations
+from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.program import Program
@@ -77,7 +77,7 @@ class Witness:
             source = inputs if spec.kind == InputKind.USER_INPUT else weights
             if (data := source.get(self.names.get(node, ""))) is not None:
                 is_changed = source is inputs or spec.target in written or not data.flags.writeable
-                tensor = _to_tensor(np.array(data, order="C") if is_changed else data)
+                tensor = to_tensor(np.array(data, order="C") if is_changed else data)
                 is_paired = node.meta["val"].is_complex() and not tensor.is_complex()
                 arguments.append(torch.view_as_complex(tensor) if is_paired else tensor)
             elif source is inputs:
@@ -129,9 +129,3 @@ class _Recorder(fx.Interpreter):
             # A later node may write to it.
             self.arrays[n.name] = to_array(result).copy()
         return result
-
-
-def _to_tensor(data: Array) -> torch.Tensor:
-    if not dtypes.is_narrow_float(data.dtype):
-        return torch.from_numpy(data)
-    return torch.from_numpy(data.view(f"int{8 * data.itemsize}")).view(TORCH_DTYPES[data.dtype])

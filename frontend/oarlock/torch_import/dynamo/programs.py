@@ -17,14 +17,15 @@ from oarlock.in_process.executables import load_program
 from oarlock.op_builders import scope, views
 from oarlock.op_builders.promotion import Computed, convert, dtype_of
 from oarlock.torch_import import failures
-from oarlock.torch_import.arrays import TORCH_DTYPES, to_array, to_dtype
+from oarlock.torch_import.arrays import to_array, to_dtype, to_tensor
 from oarlock.torch_import.dynamo.boundary import Boundary, Numbers, memory_order
 from oarlock.torch_import.graph import Deferred, GraphImporter
 from oarlock.torch_import.symbols import SYMBOLIC, Symbols
-from oarlock_dialects import dtypes, operations, ops
-from oarlock_dialects.dtypes import I64, U8, Array
+from oarlock_dialects import operations, ops
+from oarlock_dialects.dtypes import I64, U8
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.ops.randomness import keyed
+from oarlock_dialects.ops.views import inverse
 
 # The least and the greatest value of each symbol.
 _Bounds = Mapping[sympy.Symbol, tuple[int, int]]
@@ -103,12 +104,12 @@ class Compiled:
         stored = [shape[axis] for axis in order]
         value = scope.builder().input(f"input{position}", stored, to_dtype(traced.dtype))
         self._inputs.append((position, order))
-        return ops.transpose(value, _inverse(order))
+        return ops.transpose(value, inverse(order))
 
     def _output(self, result: Any, traced: Any) -> ir.Value:
         if isinstance(traced, torch.Tensor):
             order = memory_order(traced)
-            self._outputs.append(_inverse(order))
+            self._outputs.append(inverse(order))
             return views.permute(result, order)
         self._outputs.append(None)
         return result.value if isinstance(result, Computed) else convert(result, dtype_of(result))
@@ -122,16 +123,6 @@ class Compiled:
         key = torch.randint(2**63 - 1, (), device="cpu").numpy() if self._draws else _NO_KEY
         arrays = [to_array(args[position]).transpose(order) for position, order in self._inputs]
         return [
-            data.item() if order is None else _to_tensor(data.transpose(order))
+            data.item() if order is None else to_tensor(data.transpose(order))
             for data, order in zip(self._run(*sizes, key, *arrays), self._outputs, strict=False)
         ]
-
-
-def _inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
-def _to_tensor(data: Array) -> torch.Tensor:
-    if not dtypes.is_narrow_float(data.dtype):
-        return torch.from_numpy(data)
-    return torch.from_numpy(data.view(f"int{8 * data.itemsize}")).view(TORCH_DTYPES[data.dtype])
