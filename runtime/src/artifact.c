@@ -328,6 +328,13 @@ const oar_region *oar_find_section(const oar_artifact *artifact, const char *nam
   return NULL;
 }
 
+oar_reader oar_region_reader(oar_artifact *artifact, const oar_region *region, oar_error *error) {
+  return (oar_reader){.next = region ? region->data : NULL,
+                      .left = region ? region->size : 0,
+                      .allocations = &artifact->allocations,
+                      .error = error};
+}
+
 void oar_artifact_close(oar_artifact *artifact) {
   oar_free_allocations(artifact->allocations);
   if (artifact->file)

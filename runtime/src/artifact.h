@@ -49,6 +49,9 @@ oar_status oar_artifact_verify_weights(const oar_artifact *artifact, int32_t ran
 /* NULL if there is none. */
 const oar_region *oar_find_section(const oar_artifact *artifact, const char *name);
 
+/* What it allocates lasts as long as the artifact. With no region, it can only allocate. */
+oar_reader oar_region_reader(oar_artifact *artifact, const oar_region *region, oar_error *error);
+
 void oar_artifact_close(oar_artifact *artifact);
 
 #endif

@@ -11,7 +11,7 @@ oar_status oar_read_check_period(oar_plan *plan, oar_error *error) {
   const oar_region *section = oar_find_section(&plan->artifact, "corruption");
   if (!section)
     return OAR_OK;
-  oar_reader reader = {.next = section->data, .left = section->size, .error = error};
+  oar_reader reader = oar_region_reader(&plan->artifact, section, error);
   if (oar_read_integer(&reader) > VERSION)
     oar_refuse(&reader, "ability", "newer checks for corruption");
   plan->check_period = oar_read_integer(&reader);

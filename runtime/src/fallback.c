@@ -101,21 +101,18 @@ static void find_sides(oar_reader *reader, oar_plan *plan) {
 }
 
 oar_status oar_find_sides(oar_plan *plan, oar_error *error) {
-  oar_reader reader = {.allocations = &plan->artifact.allocations, .error = error};
+  oar_reader reader = oar_region_reader(&plan->artifact, NULL, error);
   find_sides(&reader, plan);
   return reader.status;
 }
 
 oar_status oar_read_fallback(oar_plan *plan, oar_error *error) {
   oar_artifact *artifact = &plan->artifact;
-  oar_reader reader = {.allocations = &artifact->allocations, .error = error};
   plan->fallback.first_kernel = plan->kernel_count;
   const oar_region *section = oar_find_section(artifact, "fallback");
-  if (section) {
-    reader.next = section->data;
-    reader.left = section->size;
+  oar_reader reader = oar_region_reader(artifact, section, error);
+  if (section)
     read_section(&reader, plan);
-  }
   plan->fallback.weights = oar_reader_allocate(&reader, artifact->weight_count, sizeof(oar_sides));
   OAR_TRY(reader.status);
   for (size_t count = plan->variants.count; count > 1; --count) {

@@ -356,10 +356,7 @@ oar_status oar_plan_open(const char *path, oar_plan *plan, oar_error *error) {
 oar_status oar_plan_read(oar_plan *plan, int32_t rank, oar_error *error) {
   plan->rank = rank;
   OAR_TRY(oar_artifact_verify(&plan->artifact, rank, error));
-  oar_reader reader = {.next = plan->artifact.plan.data,
-                       .left = plan->artifact.plan.size,
-                       .allocations = &plan->artifact.allocations,
-                       .error = error};
+  oar_reader reader = oar_region_reader(&plan->artifact, &plan->artifact.plan, error);
   read_plan(&reader, plan);
   OAR_TRY(reader.status);
   OAR_TRY(oar_read_variants(plan, error));

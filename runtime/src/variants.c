@@ -41,10 +41,7 @@ oar_status oar_read_variants(oar_plan *plan, oar_error *error) {
   const oar_region *section = oar_find_section(&plan->artifact, SECTION);
   if (!section)
     return OAR_OK;
-  oar_reader reader = {.next = section->data,
-                       .left = section->size,
-                       .allocations = &plan->artifact.allocations,
-                       .error = error};
+  oar_reader reader = oar_region_reader(&plan->artifact, section, error);
   if (oar_read_integer(&reader) != VERSION)
     oar_refuse(&reader, "ability", "a newer kind of variants");
   plan->variants.limit = read_bytes(&reader);

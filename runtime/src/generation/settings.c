@@ -55,10 +55,7 @@ oar_status oar_read_generation_settings(oar_plan *plan, oar_error *error) {
   const oar_region *section = oar_find_section(artifact, "generation");
   if (!section)
     return OAR_OK;
-  oar_reader reader = {.next = section->data,
-                       .left = section->size,
-                       .allocations = &artifact->allocations,
-                       .error = error};
+  oar_reader reader = oar_region_reader(artifact, section, error);
   read_settings(&reader, plan);
   return reader.status;
 }

@@ -65,10 +65,7 @@ oar_status oar_keep_own_stages(oar_plan *plan, oar_error *error) {
   const oar_region *section = oar_find_section(&plan->artifact, SECTION);
   if (!section)
     return OAR_OK;
-  oar_reader reader = {.next = section->data,
-                       .left = section->size,
-                       .allocations = &plan->artifact.allocations,
-                       .error = error};
+  oar_reader reader = oar_region_reader(&plan->artifact, section, error);
   keep_entry_points(&reader, plan);
   if (reader.status == OAR_OK && plan->rank != OAR_EVERY_RANK)
     keep_states(&reader, plan);
@@ -106,7 +103,7 @@ oar_status oar_keep_own_weights(oar_plan *plan, oar_error *error) {
   oar_artifact *artifact = &plan->artifact;
   if (plan->rank == OAR_EVERY_RANK || !oar_find_section(artifact, SECTION))
     return oar_artifact_verify_weights(artifact, plan->rank, NULL, error);
-  oar_reader reader = {.allocations = &artifact->allocations, .error = error};
+  oar_reader reader = oar_region_reader(artifact, NULL, error);
   bool *needed = oar_reader_allocate(&reader, artifact->weight_count + plan->recipe.slot_count,
                                      sizeof *needed);
   OAR_TRY(reader.status);

@@ -171,13 +171,10 @@ static void read_section(oar_reader *reader, const oar_artifact *artifact, size_
 
 oar_status oar_read_recipe(oar_artifact *artifact, size_t kernel_count, int32_t rank,
                            oar_recipe *recipe, oar_error *error) {
-  oar_reader reader = {.allocations = &artifact->allocations, .error = error};
   const oar_region *section = oar_find_section(artifact, "binding");
-  if (section) {
-    reader.next = section->data;
-    reader.left = section->size;
+  oar_reader reader = oar_region_reader(artifact, section, error);
+  if (section)
     read_section(&reader, artifact, kernel_count, rank, recipe);
-  }
   for (size_t i = 0; i < artifact->weight_count; ++i)
     oar_require(&reader,
                 recipe->slots ? is_filled(artifact, recipe, i) : has_own_bytes(artifact, i),
