@@ -86,6 +86,7 @@ add_library(oarlock_objects OBJECT
   devices/cuda/gpu.c
   devices/cuda/graphs.c
   devices/cuda/program.c
+  devices/cuda/queue.c
   devices/cuda/side_stream.c
   devices/cuda/staging.c
   devices/cuda/stopwatch.c
