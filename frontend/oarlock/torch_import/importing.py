@@ -50,11 +50,8 @@ class Options:
     slacks: Sequence[Size] = ()
 
 
-def import_exported(
-    exported: ExportedProgram, *, defaults: Mapping[str, int] = {}, examples: Mapping[str, int] = {}
-) -> Program:
-    """`defaults` makes inputs optional, by name. `examples` sets dimensions' examples, by name."""
-    return import_with(exported, Options(defaults, examples))
+def import_exported(exported: ExportedProgram) -> Program:
+    return import_with(exported, Options(defaults={}, examples={}))
 
 
 def import_with(exported: ExportedProgram, options: Options) -> Program:
