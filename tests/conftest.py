@@ -1,5 +1,7 @@
-"""Rules for the whole suite, and the tables of errors that it prints at the end."""
+"""Rules and fixtures for the whole suite, and the tables of errors that it prints at the end."""
 
+import dataclasses
+import itertools
 import os
 
 import pytest
@@ -12,6 +14,30 @@ TABLES = {
         lambda ratios: "  ".join(f"{target} {ratio:.2f}" for target, ratio in ratios.items()),
     ),
 }
+
+
+@pytest.fixture
+def save(tmp_path):
+    """A function that writes an artifact's contents to a new file, and gives its path."""
+    from oarlock_compiler.artifact.writer import write_artifact
+
+    numbers = itertools.count()
+
+    def write(contents):
+        path = tmp_path / f"model{next(numbers)}.oar"
+        write_artifact(contents, path)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def few_multiprocessors(monkeypatch):
+    """So that small problems get the large tiles, and a block has several work items."""
+    from oarlock_compiler.targets.cuda.architectures import ARCHITECTURES
+
+    for name, chip in ARCHITECTURES.items():
+        monkeypatch.setitem(ARCHITECTURES, name, dataclasses.replace(chip, multiprocessors=4))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from compiled import loaded
 
 import oarlock
 from oarlock.files.safetensors_file import read_safetensors
@@ -54,11 +55,6 @@ def archive(module, tmp_path):
     return path
 
 
-def loaded(artifact, tmp_path):
-    artifact.save(tmp_path / "model.oar")
-    return oarlock.load(tmp_path / "model.oar")
-
-
 def assert_computes(model, module):
     for ids in (IDS, IDS[:1]):
         np.testing.assert_allclose(model(ids), module(ids).detach(), atol=1e-6)
@@ -72,22 +68,22 @@ def rewrite_archive(path, change):
             destination.writestr(name, data)
 
 
-def test_a_module(module, tmp_path):
+def test_a_module(module):
     artifact = oarlock.compile(module, (IDS,), dynamic_shapes=DYNAMIC)
-    assert_computes(loaded(artifact, tmp_path), module)
+    assert_computes(loaded(artifact), module)
     (described,) = artifact.summary()["inputs"]
     assert (described["name"], described["dtype"], described["shape"]) == ("ids", "int64", ["n"])
 
 
-def test_an_exported_program(module, tmp_path):
+def test_an_exported_program(module):
     exported = torch.export.export(module, (IDS,), dynamic_shapes=DYNAMIC)
-    assert_computes(loaded(oarlock.compile(exported), tmp_path), module)
+    assert_computes(loaded(oarlock.compile(exported)), module)
     with pytest.raises(oarlock.Error, match="already fixed"):
         oarlock.compile(exported, (IDS,))
 
 
-def test_a_pt2_file(module, archive, tmp_path):
-    assert_computes(loaded(oarlock.compile(archive), tmp_path), module)
+def test_a_pt2_file(module, archive):
+    assert_computes(loaded(oarlock.compile(archive)), module)
 
 
 def test_a_function_needs_no_torch(tmp_path):
@@ -121,12 +117,12 @@ def test_every_public_name_resolves():
     assert not hasattr(oarlock, "no_such_name")
 
 
-def test_an_artifact_keeps_the_weights_that_it_was_compiled_with(module, tmp_path):
+def test_an_artifact_keeps_the_weights_that_it_was_compiled_with(module):
     expected = module(IDS).detach().numpy()
     artifact = oarlock.compile(module, (IDS,))
     for parameter in module.parameters():
         parameter.data.zero_()
-    np.testing.assert_allclose(loaded(artifact, tmp_path)(IDS), expected, atol=1e-6)
+    np.testing.assert_allclose(loaded(artifact)(IDS), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
 """Attention in NumPy and f64, with every score stored, and a way to run Oarlock's."""
 
-import tempfile
-from pathlib import Path
-
 import numpy as np
+from compiled import loaded
 
 import oarlock
 
@@ -31,12 +29,6 @@ def compiled(model, inputs, target="cpu", dynamic_shapes=None, **options):
     """The loaded model, and its summary."""
     artifact = oarlock.compile(model, tuple(inputs), None, dynamic_shapes, target=target, **options)
     return loaded(artifact), artifact.summary()
-
-
-def loaded(artifact, threads=None):
-    with tempfile.TemporaryDirectory() as folder:
-        artifact.save(Path(folder, "model.oar"))
-        return oarlock.load(Path(folder, "model.oar"), threads=threads)
 
 
 def assert_close(actual, expected, tolerance=1e-5):

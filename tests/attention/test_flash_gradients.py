@@ -16,7 +16,8 @@ from autograd_attention import (
     weighted,
     with_gradients,
 )
-from dense_attention import compiled, loaded
+from compiled import loaded
+from dense_attention import compiled
 from picky_backend import picky
 from random_shardings import MESHES, simulated_at_random
 
@@ -209,7 +210,7 @@ def test_memory_is_linear_and_results_repeat(target, dtype):
     artifact = oarlock.compile(with_gradients(windowed), tuple(inputs), target=target)
     # Sixteen parts of the queries' gradient take most of this.
     assert artifact.summary()["arena_bytes"] < 1100 * length < length**2 / 8
-    found, again = (loaded(artifact, threads)(*inputs) for threads in (1, 2))
+    found, again = (loaded(artifact, threads=threads)(*inputs) for threads in (1, 2))
     assert [x.tobytes() for x in found] == [x.tobytes() for x in again]
     visible = np.tri(300, dtype=bool) & ~np.tri(300, k=-40, dtype=bool)
     expected = expected_of(masked(visible), *(x[:, :, -300:] for x in inputs))

@@ -1,6 +1,5 @@
 """What is particular to the GPU's flash kernels: their tiers, layouts, skipping and ordering."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -21,17 +20,11 @@ from oarlock_compiler.targets.gpu.tiling import tiles_queries
 from oarlock_dialects.dtypes import BF16, F16, F32
 from oarlock_dialects.ranges import Ranges
 
+pytestmark = pytest.mark.usefixtures("few_multiprocessors")
+
 RANDOM = np.random.default_rng(0)
 TIERS = {"simt": ("simt:warp64", F32), "mma": ("simt:sm_80", BF16), "wgmma": ("simt", BF16)}
 every_tier = pytest.mark.parametrize("tier", TIERS)
-
-
-@pytest.fixture(autouse=True)
-def few_multiprocessors(monkeypatch):
-    """So that a block has several work items."""
-    for name, chip in architectures.ARCHITECTURES.items():
-        smaller = dataclasses.replace(chip, multiprocessors=4)
-        monkeypatch.setitem(architectures.ARCHITECTURES, name, smaller)
 
 
 def normal(*dims, dtype=BF16):

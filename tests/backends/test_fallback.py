@@ -1,11 +1,6 @@
 """What a backend refuses runs on the CPU, in the same artifact."""
 
-import ctypes
-import gc
-import itertools
-import subprocess
 import zlib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +9,7 @@ import torch
 from comparison import TOLERANCE, largest_error
 from compiled import assert_close
 from continuations import check_generation
+from lazy_device import lazy as lazy
 from mpi_jobs import shared_job, use_model
 from picky_backend import picky
 from random_programs import random_program
@@ -23,7 +19,6 @@ import oarlock
 from oarlock.cli.main import main
 from oarlock.importing.request import Examples, Trust
 from oarlock.importing.sources import import_model
-from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.driver import pipeline
 from oarlock_compiler.fallback.wording import SAVES_COPIES
 from oarlock_dialects import dtypes
@@ -32,47 +27,8 @@ from oarlock_dialects.program import returned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* on the CPU, not on picky")
 
-RUNTIME = Path(__file__).parents[2] / "runtime"
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((2, 24, 24), np.float32)
-
-
-class LazyDevice:
-    def __init__(self, folder):
-        self.path, self._folder, self._numbers = str(folder / "lazy.so"), folder, itertools.count()
-        parts = [*(RUNTIME / "devices/cpu").glob("*.c")]
-        flags = [
-            "-shared",
-            "-fPIC",
-            "-D_GNU_SOURCE",
-            f"-I{RUNTIME}/include",
-            f"-I{RUNTIME}/devices",
-        ]
-        source = Path(__file__).with_name("lazy_device.c")
-        subprocess.run(["cc", *flags, source, *parts, "-o", self.path], check=True)
-        self.counts = (ctypes.c_int64 * 3).in_dll(ctypes.CDLL(self.path), "lazy_counts")
-
-    def save(self, compiled):
-        path = self._folder / f"{next(self._numbers)}.oar"
-        write_artifact(getattr(compiled, "_contents", compiled), path)
-        return path
-
-    def load(self, compiled, **options):
-        return oarlock.load(self.save(compiled), device=self.path, **options)
-
-    def transfers(self, model, *inputs):
-        """The uploads and the downloads of one call."""
-        self.counts[:2] = 0, 0
-        model(*inputs)
-        return tuple(self.counts[:2])
-
-
-@pytest.fixture(scope="module")
-def lazy(tmp_path_factory):
-    device = LazyDevice(tmp_path_factory.mktemp("lazy"))
-    yield device
-    gc.collect()
-    assert device.counts[2] == 0, "memory on the device has leaked"
 
 
 def refusing_at_random(seed):

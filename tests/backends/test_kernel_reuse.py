@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from code_objects import check_code_object
-from test_tiny_models import MODELS
+from model_families import MODELS
 from tiny_models import Tiny, save_tiny
 
 import oarlock

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from comparison import SIZES, TOLERANCE, largest_error, load_reference
+from compiled import loaded
 from oarlock_npu import encode
 from oarlock_npu.encode import Instruction, Opcode
 from tiny_models import SMALLEST_BERT, Tiny, save_tiny
@@ -32,11 +33,6 @@ class Function(torch.nn.Module):
 def randoms(*shapes):
     generator = torch.Generator().manual_seed(0)
     return tuple(torch.randn(shape, generator=generator) for shape in shapes)
-
-
-def load(artifact, folder, **options):
-    artifact.save(folder / "model.oar")
-    return oarlock.load(folder / "model.oar", **options)
 
 
 def matmul_count():
@@ -75,23 +71,23 @@ def test_a_tiny_bert_runs_its_products_on_the_matrix_unit_with_any_weights(tmp_p
     config = SMALLEST_BERT | {"hidden_size": 64, "num_attention_heads": 2}
     reference = save_tiny(Tiny("BertModel", config), tmp_path / "bert")
     artifact = oarlock.compile(tmp_path / "bert", target="npu")
-    check_bert(artifact, load(artifact, tmp_path), reference, SIZES)
+    check_bert(artifact, loaded(artifact), reference, SIZES)
 
     with torch.no_grad():
         for parameter in reference.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     reference.save_pretrained(tmp_path / "tuned")
-    check_bert(artifact, load(artifact, tmp_path, weights=tmp_path / "tuned"), reference, SIZES)
+    check_bert(artifact, loaded(artifact, weights=tmp_path / "tuned"), reference, SIZES)
 
 
 @pytest.mark.all_models
-def test_minilm_runs_its_products_on_the_matrix_unit(tmp_path, record_property):
+def test_minilm_runs_its_products_on_the_matrix_unit(record_property):
     artifact, sizes = oarlock.compile(MINILM, target="npu"), [*SIZES, (1, 512, 0)]
-    error = check_bert(artifact, load(artifact, tmp_path), load_reference(MINILM), sizes)
+    error = check_bert(artifact, loaded(artifact), load_reference(MINILM), sizes)
     record_property("relative_error", error)
 
 
-def test_each_loop_of_a_product_may_be_dynamic_and_have_a_tail(tmp_path):
+def test_each_loop_of_a_product_may_be_dynamic_and_have_a_tail():
     def function(x, w, bias):
         return torch.relu(x @ w.T + bias)
 
@@ -103,7 +99,7 @@ def test_each_loop_of_a_product_may_be_dynamic_and_have_a_tail(tmp_path):
         target="npu",
         strict=True,
     )
-    model = load(artifact, tmp_path)
+    model = loaded(artifact)
     for m, k, n in [(1, 1, 1), (32, 32, 32), (33, 31, 65), (64, 97, 2), (0, 3, 3), (3, 0, 3)]:
         inputs, before = randoms((m, k), (n, k), (n,)), matmul_count()
         actual = model(*(x.numpy() for x in inputs))
@@ -111,14 +107,14 @@ def test_each_loop_of_a_product_may_be_dynamic_and_have_a_tail(tmp_path):
         assert matmul_count() - before == tiles(m, k, n)
 
 
-def test_the_vector_unit_is_exact(tmp_path):
+def test_the_vector_unit_is_exact():
     def function(a, b):
         return a + b, a - b, a * b, a / b, -a, torch.maximum(a, b), torch.minimum(a, b)
 
     values = torch.tensor([0.0, -0.0, 1e-45, -1.5, 3.0, 3e38, torch.inf, -torch.inf, torch.nan])
     inputs = values[:, None], values[None, :]
     artifact = oarlock.compile(Function(function), inputs, target="npu", strict=True)
-    outputs = load(artifact, tmp_path)(*(x.numpy() for x in inputs))
+    outputs = loaded(artifact)(*(x.numpy() for x in inputs))
     for actual, expected in zip(outputs, function(*inputs), strict=True):
         np.testing.assert_array_equal(actual, expected)
 
@@ -147,12 +143,12 @@ def many_live_tiles(x):
     ],
     ids=["conv", "padding", "groups", "scattered", "op", "dtype", "scratchpad"],
 )
-def test_what_it_refuses_falls_back_with_a_reason(function, shapes, reason, tmp_path):
+def test_what_it_refuses_falls_back_with_a_reason(function, shapes, reason):
     inputs = randoms(*shapes)
     artifact = oarlock.compile(Function(function), inputs, target="npu")
     reasons = [entry["reason"] for entry in artifact.summary()["fallbacks"]]
     assert any(reason in given for given in reasons) if reason else not reasons
-    actual = load(artifact, tmp_path)(*(x.numpy() for x in inputs))
+    actual = loaded(artifact)(*(x.numpy() for x in inputs))
     np.testing.assert_allclose(actual, function(*inputs), rtol=1e-5, atol=1e-5)
 
 
@@ -177,21 +173,21 @@ def dma(opcode, *window, buffer=0):
         ([("PUSH", 0), ("BRANCH", 3)], "no such target"),
     ],
 )
-def test_the_simulator_enforces_the_rules_of_the_chip(code, message, monkeypatch, tmp_path):
+def test_the_simulator_enforces_the_rules_of_the_chip(code, message, monkeypatch):
     instructions = [Instruction(Opcode[name], tuple(operands)) for name, *operands in code]
     monkeypatch.setattr(encode, "_kernels", lambda _: {"add_0": instructions})
     x = np.ones(8, np.float32)
-    model = load(oarlock.compile(lambda x: x + 1, (x,), target="npu"), tmp_path)
+    model = loaded(oarlock.compile(lambda x: x + 1, (x,), target="npu"))
     with pytest.raises(oarlock.Error, match=f"add_0, instruction .*{message}"):
         model(x)
 
 
-def test_code_that_is_cut_short_is_not_loaded(monkeypatch, tmp_path):
+def test_code_that_is_cut_short_is_not_loaded(monkeypatch):
     whole = encode.image
     monkeypatch.setattr(encode, "image", lambda program: whole(program)[:-8])
     artifact = oarlock.compile(lambda x: x + 1, (np.ones(8, np.float32),), target="npu")
     with pytest.raises(oarlock.Error, match="no whole kernel named add_0"):
-        load(artifact, tmp_path)
+        loaded(artifact)
 
 
 def test_its_passes_are_listed(capsys):

@@ -1,6 +1,5 @@
 """Drives headless Chromium through its DevTools protocol, over a pipe."""
 
-import base64
 import json
 import os
 import select
@@ -125,9 +124,6 @@ class Browser:
     def search(self, text):
         self.evaluate("document.getElementById('search').select()")
         self.send("Input.insertText", text=text)
-
-    def screenshot(self, path):
-        path.write_bytes(base64.b64decode(self.send("Page.captureScreenshot")["data"]))
 
 
 def _all(selector):

@@ -1,4 +1,4 @@
-"""Compiles a program built from the dialect's builders, and compares it with the interpreter."""
+"""Compiles and loads programs, and compares them with the interpreter."""
 
 import tempfile
 from pathlib import Path
@@ -6,19 +6,23 @@ from pathlib import Path
 import numpy as np
 
 import oarlock_runtime
-from oarlock_compiler.artifact.writer import write_artifact
+from oarlock.in_process.scratch import load_contents
 from oarlock_compiler.driver import pipeline
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import ProgramBuilder
 
 
+def loaded(artifact, **options):
+    """By way of a file, as a user loads it."""
+    with tempfile.TemporaryDirectory() as folder:
+        artifact.save(path := Path(folder, "model.oar"))
+        return oarlock_runtime.load(path, **options)
+
+
 def load(program, target="cpu", threads=None):
     """A function from the inputs to the list of outputs."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.oar")
-        write_artifact(pipeline.compile_program(program, target), path)
-        model = oarlock_runtime.load(path, threads=threads)
+    model = load_contents(pipeline.compile_program(program, target), threads)
 
     def call(*inputs):
         outputs = model(*inputs)

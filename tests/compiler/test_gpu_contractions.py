@@ -1,6 +1,5 @@
 """Each tier and variant of the GPU's matmul and convolution, run on the host."""
 
-import dataclasses
 import re
 import shutil
 
@@ -11,7 +10,7 @@ from compiled import assert_matches_interpreter, finish, program_of
 import oarlock_runtime
 from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.graph.set_precision import SetPrecision
-from oarlock_compiler.targets.cuda import architectures, source
+from oarlock_compiler.targets.cuda import source
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.dtypes import BF16, F16, F32
 from oarlock_dialects.program import Program, ProgramBuilder
@@ -23,14 +22,6 @@ TIERS = {"simt": ("simt", F32), "mma": ("simt:sm_80", BF16), "wgmma": ("simt", B
 
 def normal(*dims, dtype=F32):
     return (RANDOM.standard_normal(dims) * (4 if np.dtype(dtype).kind in "iu" else 1)).astype(dtype)
-
-
-@pytest.fixture
-def few_multiprocessors(monkeypatch):
-    """So that small problems get the large tiles."""
-    for name, chip in architectures.ARCHITECTURES.items():
-        smaller = dataclasses.replace(chip, multiprocessors=4)
-        monkeypatch.setitem(architectures.ARCHITECTURES, name, smaller)
 
 
 def variants(program, target):

@@ -1,14 +1,13 @@
 """Compiled branches and loops, against Python's own on NumPy arrays."""
 
-import types
-
 import numpy as np
 import pytest
+from compiled import loaded
 from picky_backend import picky
+from python_control import NUMPY
 
 import oarlock
 from oarlock.importing.tracing import trace
-from oarlock.in_process.scratch import load_contents
 from oarlock_dialects.interpreter import Interpreter
 from oarlock_dialects.program import output_names
 
@@ -16,25 +15,6 @@ RANDOM = np.random.default_rng(0)
 WEIGHT = RANDOM.standard_normal((8, 8), np.float32) / 3
 TABLE = np.arange(10, dtype=np.float32)
 ROWS = ({0: oarlock.Dim("rows", min=1, max=64)}, None)
-
-
-def loaded(artifact):
-    return load_contents(artifact._contents)
-
-
-def python_loop(cond_fn, body_fn, value, max_iterations=10**6):
-    for _ in range(max_iterations):
-        if not cond_fn(value):
-            break
-        value = body_fn(value)
-    return value
-
-
-NUMPY = types.SimpleNamespace(
-    **vars(np),
-    cond=lambda pred, on_true, on_false, *args: (on_true if pred else on_false)(*args),
-    while_loop=python_loop,
-)
 
 
 def everything(xp, x, n):

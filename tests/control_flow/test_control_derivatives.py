@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from test_branches_and_loops import NUMPY, loaded
+from compiled import loaded
+from python_control import NUMPY
 
 import oarlock
 from oarlock.importing.tracing import trace

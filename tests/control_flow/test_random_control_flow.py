@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 from compiled import load
+from lazy_device import lazy as lazy
 from picky_backend import picky
-from test_fallback import lazy as lazy
 
 from oarlock_compiler.driver import pipeline
 from oarlock_dialects import control_flow, dtypes, ops

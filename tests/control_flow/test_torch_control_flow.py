@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from test_branches_and_loops import loaded
+from compiled import loaded
 
 import oarlock
 from oarlock.cli.main import main

@@ -7,20 +7,13 @@ from unittest import mock
 
 import numpy as np
 from mpi_jobs import rank
+from stepping import batches, whole_state
 
 import oarlock_runtime
 from oarlock.cli.main import main
 from oarlock_runtime import _native
 
 EXPONENT = 30
-
-
-def batches(count):
-    generator = np.random.default_rng(0)
-    return {
-        "x": generator.normal(size=(count, 8, 6)).astype(np.float32),
-        "y": generator.normal(size=(count, 8, 3)).astype(np.float32),
-    }
 
 
 def faults_of(model):
@@ -34,10 +27,6 @@ def flipped(model, fault, position=0, bit=EXPONENT):
         yield
     finally:
         model._state[fault] = [0, 0]
-
-
-def whole_state(model):
-    return {name: model._state[name].tobytes() for name in model._state.shapes}
 
 
 def outcome(function, *args, **kwargs):

@@ -16,6 +16,7 @@ import sharded_plans
 import stand_in
 from flipping_pass import compile_faulty, small_loss
 from mpi_jobs import Job, shared_job, use_model
+from stepping import batches
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
@@ -24,7 +25,7 @@ from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.features import corruption
 
 RANKS = 3
-DATA = flipping.batches(12)
+DATA = batches(12)
 BATCH = {name: data[0] for name, data in DATA.items()}
 
 

@@ -7,8 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from flipping import batches, faults_of, flipped, outcome, train_with_faults, whole_state
+from flipping import faults_of, flipped, outcome, train_with_faults
 from flipping_pass import WEIGHTS, compile_faulty, small_loss
+from stepping import batches, whole_state
 
 import oarlock
 from oarlock.in_process.scratch import load_contents

@@ -35,12 +35,6 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def loaded(artifact):
-    with tempfile.TemporaryDirectory() as folder:
-        artifact.save(Path(folder, "model.oar"))
-        return oarlock.load(Path(folder, "model.oar"))
-
-
 def kernel(op, function, arguments, **options):
     options.setdefault("library", None if "cuda" in options else library())
     return oarlock.Kernel(op, function=function, arguments=arguments, **options)

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from compiled import assert_close
+from compiled import assert_close, loaded
 from custom_declarations import (
     EXAMPLE,
     ROWS,
@@ -16,7 +16,6 @@ from custom_declarations import (
     calls,
     kernel,
     library,
-    loaded,
     normal,
     root,
 )

@@ -5,8 +5,8 @@ from pathlib import Path
 import cubins
 import numpy as np
 import pytest
-from compiled import assert_close
-from custom_declarations import bias_relu, kernel, loaded, normal
+from compiled import assert_close, loaded
+from custom_declarations import bias_relu, kernel, normal
 
 import oarlock
 from oarlock.importing.tracing import trace

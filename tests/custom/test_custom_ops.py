@@ -5,8 +5,8 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from compiled import assert_close
-from custom_declarations import SGEMM, bias_relu, calls, extremes, kernel, loaded, normal, root
+from compiled import assert_close, loaded
+from custom_declarations import SGEMM, bias_relu, calls, extremes, kernel, normal, root
 from mpi_jobs import shared_job
 from torch import Tensor
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from comparison import SIZES, TOLERANCE, check_model
+from compiled import loaded
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock
@@ -19,11 +20,6 @@ FAMILIES = [
     Tiny("OlmoeForCausalLM", EXPERTS),
 ]
 TOKENS = torch.from_numpy(np.random.default_rng(0).integers(0, 101, (2, 9)))
-
-
-def loaded(artifact, folder):
-    artifact.save(folder / "model.oar")
-    return oarlock.load(folder / "model.oar")
 
 
 def assert_same_logits(actual, expected):
@@ -81,18 +77,18 @@ def test_a_users_module(implementation, is_exported, tmp_path):
         artifact = oarlock.compile(module, (TOKENS,), dynamic_shapes=shapes)
     assert artifact.summary()["ops"]["oar.routed_matmul"] == 2
     assert module.model.config._experts_implementation == before
-    model = loaded(artifact, tmp_path)
+    model = loaded(artifact)
     for tokens in (TOKENS, TOKENS[:, :2].contiguous()):
         assert_same_logits(model(tokens.numpy()), module(tokens))
 
 
-def test_a_function_that_gathers_matrices_keeps_its_rules_for_indices(tmp_path):
+def test_a_function_that_gathers_matrices_keeps_its_rules_for_indices():
     random = np.random.default_rng(0)
     stack, x = (random.standard_normal(s, np.float32) for s in ((5, 8, 12), (3, 1, 1, 8)))
     chosen = np.array([[0, 4], [-1, 2], [2, -5]])
     artifact = oarlock.compile(lambda x, chosen: x @ oarlock.asarray(stack)[chosen], (x, chosen))
     assert artifact.summary()["ops"]["oar.routed_matmul"] == 1
-    model = loaded(artifact, tmp_path)
+    model = loaded(artifact)
     np.testing.assert_allclose(model(x, chosen), x @ stack[chosen], atol=1e-5)
     with pytest.raises(oarlock.Error, match="index 5 is out of range"):
         model(x, chosen + 1)

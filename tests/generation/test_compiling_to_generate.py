@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from comparison import TOLERANCE, largest_error
+from compiled import loaded
 from continuations import check_generation, check_tokens, prompts
 from tiny_models import DECODER, Tiny, save_tiny
 
@@ -16,11 +17,6 @@ from oarlock_compiler.artifact import plan
 
 GPT2 = {"vocab_size": 101, "n_embd": 32, "n_layer": 1, "n_head": 4, "n_positions": 72}
 SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
-
-
-def loaded(artifact, folder, **options):
-    artifact.save(folder / "model.oar")
-    return oarlock.load(folder / "model.oar", **options)
 
 
 def steps_of(artifact):
@@ -53,7 +49,7 @@ def test_one_export_gives_both_entry_points_and_they_share_the_weights(tmp_path)
     assert [buffer.index for buffer in written] == [4, 5]
     assert all(buffer.offset != 0 for buffer in written)
 
-    model = loaded(artifact, tmp_path)
+    model = loaded(artifact)
     check_generation(model, reference)
     check_tokens(model, reference, *prompts(101, 60, 3), 12)
     assert largest_error(model, reference) <= TOLERANCE
@@ -67,7 +63,7 @@ def test_a_model_that_counts_its_own_positions_with_rows_that_are_not_aligned(tm
     reference = save_tiny(Tiny("OPTForCausalLM", config), tmp_path)
     artifact = oarlock.compile(tmp_path)
     assert sum(isinstance(each, plan.Copy) for each in steps_of(artifact)[1].steps) == 2
-    model = loaded(artifact, tmp_path)
+    model = loaded(artifact)
     check_generation(model, reference)
     tokens, mask = prompts(101, 9, 4)
     with torch.no_grad():
@@ -81,7 +77,7 @@ def test_without_weights_and_in_bf16(llama, tmp_path):
         shutil.copy(llama.folder / name, tmp_path)
     artifact = oarlock.compile(tmp_path, weights=False, precision="bf16", max_length=84)
     assert {cache.dtype for cache in steps_of(artifact)[1].inputs[4:]} == {"bfloat16"}
-    model = loaded(artifact, tmp_path, weights=llama.folder)
+    model = loaded(artifact, weights=llama.folder)
     tokens, _ = prompts(259, *[4] * 96)
     result = model.generate(tokens, 80)
     with torch.no_grad():
@@ -106,13 +102,13 @@ def test_a_wrong_maximum_length(llama, max_length, message):
         oarlock.compile(llama.folder, max_length=max_length)
 
 
-def test_a_function_cannot_generate(tmp_path):
+def test_a_function_cannot_generate():
     def double(x):
         return x * 2
 
     example = (np.ones((1, 2), np.int64),)
     with pytest.raises(oarlock.Error, match="cannot generate: only a causal language model"):
-        loaded(oarlock.compile(double, example), tmp_path).generate(*example)
+        loaded(oarlock.compile(double, example)).generate(*example)
     with pytest.raises(oarlock.Error, match="bounds the cache, but the model cannot generate"):
         oarlock.compile(double, example, max_length=8)
 
@@ -122,7 +118,7 @@ def test_a_model_with_another_kind_of_cache_compiles_and_says_why_it_cannot_gene
     reference = save_tiny(Tiny("Lfm2ForCausalLM", config), tmp_path)
     artifact = oarlock.compile(tmp_path)
     assert artifact.summary()["max_length"] is None
-    model = loaded(artifact, tmp_path)
+    model = loaded(artifact)
     assert largest_error(model, reference) <= TOLERANCE
     with pytest.raises(oarlock.Error, match="cannot generate: it has layers of the type conv"):
         model.generate(prompts(101, 3)[0])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from comparison import SIZES, TOLERANCE, calls, largest_error, load_reference
 from continuations import check_generation
-from test_tiny_models import MODELS
+from model_families import MODELS
 from tiny_models import save_tiny
 
 import oarlock

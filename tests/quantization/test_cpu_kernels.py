@@ -2,36 +2,18 @@
 
 import dataclasses
 import re
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-import reference
 from mlir.dialects import vector
+from quantized_layers import WEIGHT_FORMATS, layers, load, normal, rounded
 
-import oarlock_runtime
-from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.driver import pipeline
 from oarlock_compiler.features.recipes import SCHEMES, Recipe
 from oarlock_compiler.targets.cpu import processor, products
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.program import ProgramBuilder
-from oarlock_dialects.tensors import shape
-
-RANDOM = np.random.default_rng(0)
-WEIGHT_FORMATS = {"fp8": "fp8-weights"}
-
-
-def normal(*dims):
-    """With magnitudes that differ from block to block, so that a wrong scale shows."""
-    rows, columns = (2.0 ** RANDOM.uniform(-3, 3, -(-n // 16)).repeat(16)[:n] for n in dims)
-    return (RANDOM.standard_normal(dims) * rows[:, None] * columns).astype(np.float32)
-
-
-def rounded(x, recipe):
-    return reference.dequantize(*reference.quantize(x, recipe), recipe=recipe).astype(np.float64)
 
 
 def assert_is_layer(actual, x, weight, recipe):
@@ -42,25 +24,6 @@ def assert_is_layer(actual, x, weight, recipe):
     np.testing.assert_array_less(
         abs(actual - left @ right), 2e-6 * (abs(left) @ abs(right)) + 1e-30
     )
-
-
-def layers(weights, terms):
-    with ProgramBuilder() as builder:
-        x = builder.input("x", [builder.dimension("rows", 0, 1000, 8), terms], dtypes.F32)
-        outputs = {}
-        for number, weight in enumerate(weights):
-            rows = ops.slice(x, [0, 0], [shape(x)[0], weight.shape[1]])
-            matrix = ops.transpose(builder.weight(f"layer{number}.weight", weight), [1, 0])
-            outputs[f"output{number}"] = ops.matmul(rows, matrix)
-        return builder.finish(outputs)
-
-
-def load(program, precision, target="cpu"):
-    contents = pipeline.compile_program(program, target, precision=precision)
-    with tempfile.TemporaryDirectory() as folder:
-        write_artifact(contents, Path(folder, "model.oar"))
-        model = oarlock_runtime.load(Path(folder, "model.oar"))
-    return model, sum(weight.data.nbytes for weight in contents.weights)
 
 
 def dot_of_bytes(name, like, operands):

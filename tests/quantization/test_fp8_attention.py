@@ -28,7 +28,7 @@ CUT = 2.0**-13
 
 
 @pytest.fixture(autouse=True)
-def few_multiprocessors(monkeypatch):
+def three_multiprocessors(monkeypatch):
     """So that a block has several work items."""
     chip = dataclasses.replace(architectures.ARCHITECTURES["sm_90"], multiprocessors=3)
     monkeypatch.setitem(architectures.ARCHITECTURES, "sm_90", chip)

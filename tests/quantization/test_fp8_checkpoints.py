@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from comparison import TOLERANCE, largest_error
+from compiled import loaded
 from tiny_models import DECODER, VISION, Tiny, save_tiny, save_vocabulary
 
 import oarlock
@@ -80,11 +81,6 @@ def foreign_checkpoint(tiny, root, wide, is_narrow):
     return write(root / "fp8", config, stored), model
 
 
-def load(artifact, folder, **options):
-    artifact.save(folder / "model.oar")
-    return oarlock.load(folder / "model.oar", **options)
-
-
 @pytest.fixture(scope="module")
 def foreign(tmp_path_factory):
     def is_narrow(name):
@@ -103,7 +99,7 @@ def weightless(foreign, tmp_path_factory):
     return folder / "model.oar"
 
 
-def test_a_checkpoint_compiles_to_fp8_and_generates(foreign, tmp_path):
+def test_a_checkpoint_compiles_to_fp8_and_generates(foreign):
     folder, wide_model = foreign
     artifact = oarlock.compile(folder)
     recipes = {layer["name"]: layer["recipe"] for layer in artifact.summary()["layers"]}
@@ -115,7 +111,7 @@ def test_a_checkpoint_compiles_to_fp8_and_generates(foreign, tmp_path):
         x = reference.dequantize(*reference.quantize(x, "fp8"), recipe="fp8")
         return torch.from_numpy(x).view_as(inputs[0])
 
-    model = load(artifact, tmp_path)
+    model = loaded(artifact)
     with contextlib.ExitStack() as hooks:
         for name in recipes.keys() - wide:
             layer = wide_model.get_submodule(name)
@@ -158,7 +154,7 @@ def test_f32_dequantizes(tiny, marker, target, tmp_path):
     folder, wide_model = foreign_checkpoint(
         tiny, tmp_path, [], lambda name: marker in name and name.endswith("weight")
     )
-    model = load(oarlock.compile(folder, precision="f32", target=target), tmp_path)
+    model = loaded(oarlock.compile(folder, precision="f32", target=target))
     assert largest_error(model, wide_model, SIZES) < TOLERANCE
 
 
@@ -287,9 +283,9 @@ def test_a_converted_folder_compiles_as_its_source(tiny, printed, tmp_path):
     source, folder = save_source(tiny, tmp_path), tmp_path / "fp8"
     status, text = convert(source, folder)
     assert status == 0 and printed in text
-    direct = load(oarlock.compile(source, precision="fp8"), tmp_path)
-    bound = load(oarlock.compile(folder, weights=False), tmp_path, weights=folder)
-    for model in (bound, load(oarlock.compile(folder), tmp_path)):
+    direct = loaded(oarlock.compile(source, precision="fp8"))
+    bound = loaded(oarlock.compile(folder, weights=False), weights=folder)
+    for model in (bound, loaded(oarlock.compile(folder))):
         np.testing.assert_array_equal(model(IDS)["logits"], direct(IDS)["logits"])
 
 

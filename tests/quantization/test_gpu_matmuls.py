@@ -1,51 +1,24 @@
 """Each GPU's kernels for codes, run on the host, against the NumPy reference."""
 
-import dataclasses
-import json
 import re
 import shutil
 
 import numpy as np
 import pytest
 import reference
-from test_cpu_kernels import WEIGHT_FORMATS, layers, normal, rounded
+from gpu_products import F32_SUMS, HOPPER_SUMS, Built
+from quantized_layers import WEIGHT_FORMATS, layers, normal, rounded
 
 import oarlock_runtime
 from oarlock.op_builders.indexing import take
-from oarlock_compiler.artifact.writer import write_artifact
-from oarlock_compiler.driver import pipeline
 from oarlock_compiler.features.recipes import Recipe
-from oarlock_compiler.targets.cuda import architectures, source
+from oarlock_compiler.targets.cuda import source
 from oarlock_dialects import ops
 from oarlock_dialects.dtypes import BF16, F4E2M1FN, F8E4M3FN, F8E8M0FNU, F16, F32, I8
 from oarlock_dialects.ops.scaled_products import Factor
 from oarlock_dialects.program import ProgramBuilder
 
-# Over the sum of the products' magnitudes. Each of a step's four FP8 wgmmas keeps 14 bits.
-F32_SUMS, HOPPER_SUMS = 2e-6, 4 * 2.0**-13
-
-
-@pytest.fixture(autouse=True)
-def few_multiprocessors(monkeypatch):
-    """So that small problems get the large tiles."""
-    for name, chip in architectures.ARCHITECTURES.items():
-        smaller = dataclasses.replace(chip, multiprocessors=4)
-        monkeypatch.setitem(architectures.ARCHITECTURES, name, smaller)
-
-
-class Built:
-    def __init__(self, program, target, precision, folder):
-        contents = pipeline.compile_program(program, target, precision=precision)
-        write_artifact(contents, folder / "model.oar")
-        self.run = oarlock_runtime.load(folder / "model.oar")
-        self.weights = [weight.data for weight in contents.weights]
-        summary = json.loads(contents.sections["summary"])
-        self.remarks = {remark["message"] for remark in summary["remarks"]}
-        text = pipeline.check_target(target).listing(program).replace("Factor::", "")
-        self.variants = set(re.findall(r"\) scaled_matmul_\d+_(\w+)\(", text))
-        # Each template, with the type that it multiplies.
-        self.templates = set(re.findall(r"(\w+)_gemm<(?:Codes<)?(\w+)", text))
-        self.tolerance = HOPPER_SUMS if ("wgmma_fp8", "e4m3") in self.templates else F32_SUMS
+pytestmark = pytest.mark.usefixtures("few_multiprocessors")
 
 
 def activations(rows, terms):

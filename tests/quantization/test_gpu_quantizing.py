@@ -5,7 +5,7 @@ import re
 import cubins
 import numpy as np
 import pytest
-from test_cpu_kernels import normal, rounded
+from quantized_layers import normal, rounded
 
 import oarlock
 from oarlock.importing.tracing import trace

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
+from quantized_layers import rounded
 from safetensors.torch import save_file
-from test_cpu_kernels import rounded
 
 import oarlock
 from oarlock.torch_import import import_module

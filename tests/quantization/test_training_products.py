@@ -6,9 +6,9 @@ import cubins
 import ml_dtypes
 import numpy as np
 import pytest
+from gpu_products import F32_SUMS, HOPPER_SUMS, Built
+from quantized_layers import load, normal
 from random_shardings import MESHES, assert_partition_matches
-from test_cpu_kernels import load, normal
-from test_gpu_matmuls import F32_SUMS, HOPPER_SUMS, Built, few_multiprocessors  # noqa: F401
 from training_reference import assert_is_product, factors, randomly, rounded
 
 import oarlock
@@ -21,6 +21,8 @@ from oarlock_dialects import ops
 from oarlock_dialects.dtypes import F32
 from oarlock_dialects.ops import randomness
 from oarlock_dialects.program import ProgramBuilder
+
+pytestmark = pytest.mark.usefixtures("few_multiprocessors")
 
 NOISE = 0.3
 slow = pytest.mark.slow

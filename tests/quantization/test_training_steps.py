@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
-from test_cpu_kernels import normal
+from quantized_layers import normal
 from training_reference import E5M2, assert_is_product, by_tensor, rounded
 
 import oarlock

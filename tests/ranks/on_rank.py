@@ -29,10 +29,6 @@ def load_with_own_timeout(path, timeouts):
     return load(path, timeout=timeouts[rank()])
 
 
-def unload():
-    models.clear()
-
-
 def call(*args):
     return models["last"](*args)
 

@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 from collections import Counter
-from pathlib import Path
 
 import collective_cases
 import numpy as np
@@ -16,7 +15,6 @@ from hand_built import TABLE
 from mpi_jobs import MPIEXEC, PROGRAMS, Job
 from sharded_plans import on_device, summed_biases
 
-HERE = Path(__file__).parent
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 

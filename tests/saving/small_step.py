@@ -2,8 +2,8 @@
 
 import glob
 
-import numpy as np
 import torch
+from stepping import batches
 from torch import nn
 
 import oarlock
@@ -25,14 +25,6 @@ class Small(nn.Module):
         return (self.head(self.drop(self.norm(self.frozen(x)).relu())) - y).square().mean()
 
 
-def batches(count):
-    generator = np.random.default_rng(0)
-    return {
-        "x": generator.normal(size=(count, 8, 6)).astype(np.float32),
-        "y": generator.normal(size=(count, 8, 3)).astype(np.float32),
-    }
-
-
 def save_small(path, optimizer=None, **options):
     examples = tuple(torch.from_numpy(data[0]) for data in batches(1).values())
     oarlock.compile(Small(), examples, optimizer=optimizer or AdamW(RATE), **options).save(path)
@@ -42,10 +34,6 @@ def save_small(path, optimizer=None, **options):
 def train(model, begin, end):
     data = batches(32)
     return [float(model(data["x"][step], data["y"][step])) for step in range(begin, end)]
-
-
-def whole_state(model):
-    return {name: model._state[name].tobytes() for name in model._state.shapes}
 
 
 def is_being_saved(folder):

@@ -14,7 +14,8 @@ import pytest
 import safetensors.numpy
 import torch
 import xxhash
-from small_step import RATE, Small, batches, listing, save_small, train, whole_state
+from small_step import RATE, Small, listing, save_small, train
+from stepping import batches, whole_state
 
 import oarlock
 import oarlock_runtime

@@ -14,7 +14,8 @@ import safetensors.numpy
 import saving_on_rank
 from mpi_jobs import PROGRAMS, shared_job, wait_until
 from saving_on_rank import resume, train_and_save
-from small_step import Small, batches, is_being_saved, listing, save_small
+from small_step import Small, is_being_saved, listing, save_small
+from stepping import batches
 from tiny_models import DECODER, Tiny, save_tiny
 
 import oarlock

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from mpi_jobs import PROGRAMS, wait_until
-from small_step import RATE, batches, is_being_saved, listing, save_small, train, whole_state
+from small_step import RATE, is_being_saved, listing, save_small, train
+from stepping import batches, whole_state
 from tiny_models import SMALLEST_BERT, Tiny, save_tiny
 
 from oarlock.cli.main import main

@@ -1,7 +1,6 @@
 """`sharding="auto"`: its results, what it keeps, its predictions, and its plan files."""
 
 import dataclasses
-import functools
 import json
 import re
 
@@ -11,12 +10,10 @@ from compiled import assert_close
 from random_programs import random_program
 from random_shardings import MESHES, shard_at_random
 from sharded_models import assert_ranks_match, tokens
-from tiny_models import DECODER, Tiny, save_tiny
+from tiny_models import DECODER, Tiny
 
 import oarlock
 from oarlock.api import compile_source
-from oarlock.importing.request import Examples, Trust
-from oarlock.importing.sources import import_model
 from oarlock_compiler.contents import summary
 from oarlock_compiler.driver import pipeline
 from oarlock_compiler.passes.sharding.auto import rates
@@ -43,16 +40,6 @@ MODELS = {
 TP, DP_TP = {"tp": 2}, {"dp": 2, "tp": 2}
 QUERY = "model.layers.*.self_attn.q_proj.weight"
 RANDOM = np.random.default_rng(0)
-
-
-@pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    @functools.cache
-    def load(name):
-        folder = tmp_path_factory.mktemp(name)
-        return save_tiny(MODELS[name], folder), import_model(folder, Examples(), Trust())
-
-    return load
 
 
 @pytest.fixture
@@ -314,7 +301,7 @@ def test_sizes_must_be_in_range(llama):
 @pytest.mark.slow
 @pytest.mark.parametrize(("mesh", "batch"), [(TP, 1), (DP_TP, 4)])
 def test_ranks_match_pytorch(imported, mesh, batch, tmp_path):
-    model, source = imported("llama")
+    model, source, _ = imported("llama")
     request = ShardingRequest.checked(mesh, "auto", plan_sizes={"batch": batch})
     copy = dataclasses.replace(source, program=source.program.copy())
     compile_source(copy, "cpu", None, request=request).save(path := tmp_path / "model.oar")

@@ -1,14 +1,12 @@
 """Experts that are split over a mesh: their collectives, and their results on real ranks."""
 
-import functools
-
 import numpy as np
 import pytest
 from compiled import assert_close, finish
 from mpi_jobs import shared_job, use_model
 from random_shardings import MESHES, assert_partition_matches
 from sharded_models import assert_ranks_match, assert_simulation_matches, build, tokens
-from tiny_models import DECODER, Tiny, save_tiny
+from tiny_models import DECODER, Tiny
 
 import oarlock
 from oarlock.importing.request import Examples, Trust
@@ -62,16 +60,6 @@ def normal(*dims):
 
 def listed(summary):
     return [(c["kind"], list(c["axes"]), c["bytes"]) for c in summary["collectives"]]
-
-
-@pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    @functools.cache
-    def load(name):
-        folder = tmp_path_factory.mktemp(name)
-        return save_tiny(MODELS[name], folder), import_model(folder, Examples(), Trust()), folder
-
-    return load
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Tiny models under each strategy: their collectives, and their results on real ranks."""
 
-import functools
 from collections import Counter
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 import torch
 from mpi_jobs import PROGRAMS, run_on_two_hosts, shared_job, use_model
 from sharded_models import assert_ranks_match, assert_simulation_matches, build, graph_of, tokens
-from tiny_models import DECODER, SMALLEST_BERT, Tiny, save_tiny
+from tiny_models import DECODER, SMALLEST_BERT, Tiny
 
 from oarlock.importing.request import Examples, Trust
 from oarlock.importing.sources import import_model
@@ -53,16 +52,6 @@ PLANS = {
     ),
 }
 RANDOM = np.random.default_rng(0)
-
-
-@pytest.fixture(scope="module")
-def imported(tmp_path_factory):
-    @functools.cache
-    def load(name):
-        folder = tmp_path_factory.mktemp(name)
-        return save_tiny(MODELS[name], folder), import_model(folder, Examples(), Trust()), folder
-
-    return load
 
 
 def totals(collectives):

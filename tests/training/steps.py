@@ -28,7 +28,3 @@ def assert_same_state(step, model, tolerance=1e-5):
         np.testing.assert_allclose(
             array, theirs[name].numpy(), rtol=0, atol=tolerance, err_msg=name
         )
-
-
-def whole_state(step):
-    return {name: step._state[name].tobytes() for name in step._state.shapes}

@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 from budgeted import BATCHES, ROWS, TOKENS, batch, build, least, planned
-from steps import whole_state
+from stepping import whole_state
 
 import oarlock
 from oarlock.in_process.scratch import load_contents

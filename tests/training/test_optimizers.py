@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-from steps import assert_same_state, compiled, pytorch_step, whole_state
+from stepping import whole_state
+from steps import assert_same_state, compiled, pytorch_step
 from torch import nn
 
 import oarlock

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from steps import compiled, whole_state
+from stepping import whole_state
+from steps import compiled
 from torch import nn
 
 import oarlock
