@@ -39,7 +39,9 @@ from oarlock_runtime import Error
 class Artifact:
     """A compiled model, as `compile` returns it. Save it, then run it with `oarlock.load`."""
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, /) -> None:
+        if not isinstance(contents, Contents):
+            raise Error("oarlock.compile makes an Artifact, and oarlock.load opens a saved one")
         self._contents = contents
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -100,3 +100,7 @@ def fftshift(x: Data, /, axes: Axes = None, *, dim: Axes = None) -> Tensor:
 def ifftshift(x: Data, /, axes: Axes = None, *, dim: Axes = None) -> Tensor:
     """The inverse of `fftshift`."""
     return apply("ifftshift", fourier.shift, asarray(x), axes if dim is None else dim, True)
+
+
+def __dir__() -> list[str]:
+    return __all__

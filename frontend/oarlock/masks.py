@@ -132,3 +132,7 @@ def sparse(length: int, queries: tuple[int, int], keys: tuple[int, int]) -> Mask
 def eviction(rows: Sequence[int]) -> Mask:
     """Causal, and key `j` is hidden from query `rows[j]` on."""
     return _mask(True, len(rows), [_count(row, "a row") for row in rows])
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,6 +3,7 @@
 #include <getopt.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "error.h"
@@ -69,6 +70,16 @@ static int parse_count(const char *option, const char *text, int most) {
   return (int)count;
 }
 
+/* getopt_long takes them, but one would stop working when a later release adds an option. */
+static void refuse_abbreviation(char **arguments, const struct option *found) {
+  const char *word = arguments[optind - (optarg == arguments[optind - 1] ? 2 : 1)];
+  int length = (int)strcspn(word, "=");
+  if ((size_t)length != strlen("--") + strlen(found->name)) {
+    fprintf(stderr, "oar-run: unrecognized option '%.*s'; write --%s\n", length, word, found->name);
+    exit_with_usage();
+  }
+}
+
 static request parse_arguments(int count, char **arguments) {
   static const struct option OPTIONS[] = {
       {"inputs", required_argument, NULL, 'i'},
@@ -82,7 +93,10 @@ static request parse_arguments(int count, char **arguments) {
       {0},
   };
   request parsed = {0};
-  for (int option; (option = getopt_long(count, arguments, "h", OPTIONS, NULL)) != -1;)
+  for (int option, index = -1; (option = getopt_long(count, arguments, "h", OPTIONS, &index)) != -1;
+       index = -1) {
+    if (index >= 0)
+      refuse_abbreviation(arguments, &OPTIONS[index]);
     switch (option) {
     case 'i':
       parsed.inputs = optarg;
@@ -111,6 +125,7 @@ static request parse_arguments(int count, char **arguments) {
     default:
       exit_with_usage();
     }
+  }
   if (optind != count - 1) {
     fputs("oar-run: name one artifact\n", stderr);
     exit_with_usage();

@@ -135,7 +135,17 @@ def test_a_failed_write_keeps_the_old_outputs(run, save, tmp_path):
 
 @pytest.mark.parametrize(
     "arguments",
-    [[], ["a", "b"], ["a", "--fast"], ["a", "--inputs"], ["a", "--threads=0"], ["a", "--repeat=x"]],
+    [
+        [],
+        ["a", "b"],
+        ["a", "--fast"],
+        ["a", "--inputs"],
+        ["a", "--threads=0"],
+        ["a", "--repeat=x"],
+        ["a", "--thread", "1"],
+        ["--in=b", "a"],
+        ["--he"],
+    ],
 )
 def test_wrong_usage(run, arguments):
     result = run(*arguments)

@@ -67,7 +67,6 @@ def test_wrong_arguments(model, args, kwargs, message):
         b"\xff",
         b"[]",
         b'{"parameters": [], "result": {"tensor": "absent"}}',
-        b'{"parameters": [], "result": {"set": []}}',
         b'{"parameters": [], "result": 3}',
     ],
 )

@@ -81,3 +81,7 @@ __all__ = [
     "terms_in_a_group",
     "value_name",
 ]
+
+
+def __dir__() -> list[str]:
+    return __all__

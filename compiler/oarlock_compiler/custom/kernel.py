@@ -25,13 +25,13 @@ _NOT_COMPUTED = (Kind.STORED, Kind.CONSTRAINT, Kind.CUSTOM)
 class Traceable(ABC):
     """A pattern. The frontend has the tracer, and so the one subclass: `oarlock.Pattern`."""
 
-    name: str
+    _name: str
 
     @abstractmethod
-    def example_types(self) -> list[tuple[Shape, DType]]: ...
+    def _example_types(self) -> list[tuple[Shape, DType]]: ...
 
     @abstractmethod
-    def trace(self, types: Sequence[tuple[Shape, DType]], ranges: Ranges) -> Program:
+    def _trace(self, types: Sequence[tuple[Shape, DType]], ranges: Ranges) -> Program:
         """With an input of each type, and one output."""
 
 
@@ -69,26 +69,26 @@ class Kernel:
     sharding: str | None = None
 
     @property
-    def prototype(self) -> Prototype:
+    def _prototype(self) -> Prototype:
         return parse_prototype(self.function)
 
     @property
-    def origin(self) -> str:
+    def _origin(self) -> str:
         """What it is bound to, as `oar.custom` names it."""
         if isinstance(self.op, Traceable):
-            return f"pattern {self.op.name}"
+            return f"pattern {self.op._name}"
         # What `custom_op` returns, one overload, and all the overloads of an op.
         names = (getattr(self.op, a, None) for a in ("_qualname", "_name", "_qualified_op_name"))
         return next((name for name in (self.op, *names) if isinstance(name, str)), "")
 
     def __str__(self) -> str:
-        return f"the kernel {self.prototype.name} for {self.origin}"
+        return f"the kernel {self._prototype.name} for {self._origin}"
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """Refuses a declaration that no model could use."""
         if not isinstance(self.function, str):
             raise CompileError(f"a kernel's function is a C declaration, not {self.function!r:.80}")
-        name = self.prototype.name
+        name = self._prototype.name
         try:
             self._check_op()
             self._check_code()
@@ -102,9 +102,9 @@ class Kernel:
             raise CompileError(f"the kernel {name}: {error}") from None
 
     def _check_op(self) -> None:
-        if isinstance(self.op, Traceable) or re.fullmatch(r"\w+::\w+(\.\w+)?", self.origin):
+        if isinstance(self.op, Traceable) or re.fullmatch(r"\w+::\w+(\.\w+)?", self._origin):
             return
-        if self.origin not in RULES or RULES[self.origin].kind in _NOT_COMPUTED:
+        if self._origin not in RULES or RULES[self._origin].kind in _NOT_COMPUTED:
             raise CompileError(
                 f"it cannot be bound to {self.op!r:.80}; give an op that computes, such as "
                 "'oar.matmul', a torch.library op, or oarlock.Pattern(function)"
@@ -119,7 +119,7 @@ class Kernel:
             raise CompileError("library must be a name or a path, and cuda the text of a source")
         if [self.blocks is None, self.threads is None] != [self.cuda is None] * 2:
             raise CompileError("blocks and threads are both needed for CUDA, and only for CUDA")
-        if self.cuda and self.prototype.status is not None:
+        if self.cuda and self._prototype.status is not None:
             raise CompileError("a __global__ function returns void")
 
 
@@ -127,7 +127,7 @@ def checked_kernels(given: object) -> tuple[Kernel, ...]:
     if not isinstance(given, list | tuple) or not all(isinstance(k, Kernel) for k in given):
         raise CompileError(f"kernels must be a list of oarlock.Kernel, not {given!r:.80}")
     for kernel in given:
-        kernel.check()
+        kernel._check()
     return tuple(dict.fromkeys(given))
 
 

@@ -38,19 +38,19 @@ class Matcher:
         self._pattern, self._ranges = pattern, ranges
         self._traces: dict[tuple[ir.Type, ...], Program | None] = {}
         try:
-            self._example = self._simplified(pattern.trace(pattern.example_types(), Ranges()))
+            self._example = self._simplified(pattern._trace(pattern._example_types(), Ranges()))
         except CompileError as error:
             raise CompileError(
-                f"the pattern {pattern.name} fails on its example operands: {error}"
+                f"the pattern {pattern._name} fails on its example operands: {error}"
             ) from error.__cause__
         main = self._example.main()
         self._parameters, (self._root,) = _parameters(self._example), returned(main)
         kinds = {kind_of(op) for op in operations.ops_in(operations.body(main))}
         if Kind.STORED in kinds:
-            raise CompileError(f"the pattern {pattern.name} uses an array; make that an operand")
+            raise CompileError(f"the pattern {pattern._name} uses an array; make that an operand")
         is_computed = producer(_views_of(self._root)[-1]) is not None
         if not is_computed or not all(map(operations.is_used, self._parameters)):
-            raise CompileError(f"the pattern {pattern.name} must compute on each of its operands")
+            raise CompileError(f"the pattern {pattern._name} must compute on each of its operands")
 
     def matches(self, value: ir.Value) -> Iterator[list[ir.Value]]:
         """Each list of operands from which the pattern computes the value."""
@@ -69,7 +69,7 @@ class Matcher:
         if (key := tuple(types)) not in self._traces:
             described = list(map(tensors.describe_type, types))
             try:
-                self._traces[key] = self._simplified(self._pattern.trace(described, self._ranges))
+                self._traces[key] = self._simplified(self._pattern._trace(described, self._ranges))
             except CompileError:
                 self._traces[key] = None
         return self._traces[key]

@@ -109,7 +109,7 @@ class Site:
     def _arguments(self) -> list[tuple[Parameter, Any]]:
         given, wanted = (
             self._ask("arguments", self._kernel.arguments),
-            self._kernel.prototype.parameters,
+            self._kernel._prototype.parameters,
         )
         if not isinstance(given, list | tuple) or len(given) != len(wanted):
             got = len(given) if isinstance(given, list | tuple) else f"{given!r:.80}"

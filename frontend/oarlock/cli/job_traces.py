@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 # Every process of the job inherits it. Its value names the supervisor's socket.
-MARK = "OARLOCK_SUPERVISOR"
+MARK = "_OARLOCK_SUPERVISOR"
 _SHARED_MEMORY = "/dev/shm/"
 
 

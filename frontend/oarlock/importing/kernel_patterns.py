@@ -45,12 +45,12 @@ class Pattern(Traceable):
         else:
             raise Error(f"a pattern's example is a list of NumPy arrays, not {example!r:.80}")
         self._function = function
-        self.name = getattr(function, "__name__", type(function).__name__)
+        self._name = getattr(function, "__name__", type(function).__name__)
 
-    def example_types(self) -> list[tuple[Shape, DType]]:
+    def _example_types(self) -> list[tuple[Shape, DType]]:
         return list(self._types)
 
-    def trace(self, types: Sequence[tuple[Shape, DType]], ranges: Ranges) -> Program:
+    def _trace(self, types: Sequence[tuple[Shape, DType]], ranges: Ranges) -> Program:
         with scope.building() as builder, recording.Recording({}).active():
             for dim in ranges.dimensions.values():
                 if not is_coordinate(dim.name):

@@ -127,7 +127,7 @@ def _binary(name: str, build: arithmetic.Binary) -> tuple[Callable[[Any, TensorL
 
 
 def _reduction(name: str, build: Builder, summary: str) -> Callable[..., Tensor]:
-    def reduction(x: Tensor | Array, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    def reduction(x: Tensor | Array, /, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return apply(name, build, x, axis, keepdims)
 
     reduction.__name__ = reduction.__qualname__ = name

@@ -20,3 +20,7 @@ __all__ = [
 def get_prefix() -> str:
     """The folder with the C runtime's `include/` and `lib/`; it serves as `CMAKE_PREFIX_PATH`."""
     return os.path.dirname(_native.__file__)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -54,6 +54,8 @@ class Model:
     def __init__(
         self, native: _native.Model, weights: bytes | None = None, ranks: Ranks | None = None
     ) -> None:
+        if not isinstance(native, _native.Model):
+            raise Error("oarlock.load makes a Model, from the path of an artifact")
         self._native = native
         self._input_names = [tensor.name for tensor in self.inputs]
         self._output_names = [tensor.name for tensor in self.outputs]
@@ -330,8 +332,8 @@ def load(
     device: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     weights: str | os.PathLike[str] | None = None,
-    timeout: float = _native.DEFAULT_TIMEOUT,
     *,
+    timeout: float = _native.DEFAULT_TIMEOUT,
     seed: int | None = None,
 ) -> Model:
     """Loads an artifact. It holds machine code, so trust it as you would a shared library.

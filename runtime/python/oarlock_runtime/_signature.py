@@ -147,7 +147,10 @@ def _parse(tree: Any, where: str, indices: Mapping[str, int]) -> _Tree:
             where, {key: _parse(item, f"{where}[{key!r}]", indices) for key, item in content}
         )
     if kind not in ("tuple", "list"):
-        raise ValueError(f"unknown kind of tree {kind!r}")
+        raise Error(
+            f"the artifact's signature nests {where} in a {kind!r}, which this runtime lacks; "
+            "upgrade Oarlock"
+        )
     items = [_parse(item, f"{where}[{index}]", indices) for index, item in enumerate(content)]
     return _Sequence(where, tuple if kind == "tuple" else list, items)
 

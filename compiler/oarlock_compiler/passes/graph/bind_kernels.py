@@ -75,7 +75,7 @@ class _Search:
             if not operations.is_used(op.result):
                 op.erase()
             elif op.name == CUSTOM:
-                is_free = attribute(op, "origin") == self.kernel.origin and not _is_bound(op)
+                is_free = attribute(op, "origin") == self.kernel._origin and not _is_bound(op)
                 if is_free and self._takes(Site.of(self.kernel, op), op):
                     for name, value in operations.to_attributes(self._marks).items():
                         op.attributes[name] = value
@@ -85,7 +85,7 @@ class _Search:
     def _matches(self, op: ir.Operation) -> Iterator[list[ir.Value]]:
         if self._matcher is not None:
             yield from self._matcher.matches(op.result)
-        elif op.name == self.kernel.origin:
+        elif op.name == self.kernel._origin:
             yield list(op.operands)
 
     def _replace(self, op: ir.Operation, is_constant: bool) -> None:
@@ -98,7 +98,7 @@ class _Search:
             types = [operand.type for operand in operands]
             if self._takes(Site(self.kernel, types, [op.result.type], named), op):
                 with ir.InsertionPoint(op), op.location:
-                    origin, marks = self.kernel.origin, self._marks | {"replaced": replaced}
+                    origin, marks = self.kernel._origin, self._marks | {"replaced": replaced}
                     (result,) = custom(origin, operands, [op.result.type], **marks)
                 for name, noted in operations.attributes_of(op).items():
                     if "." in name:
@@ -151,7 +151,7 @@ def _require_bound(program: Program, searches: Sequence[_Search]) -> None:
     lines += [
         f"{search.kernel} declines: {search.objections[-1]}"
         for search in searches
-        if search.kernel.origin in unbound and search.objections
+        if search.kernel._origin in unbound and search.objections
     ]
     if lines:
         remedy = "Bind it with an oarlock.Kernel, in kernels=[...] or in --kernels FILE.py."

@@ -110,7 +110,7 @@ class _Resolver:
         try:
             with ir.InsertionPoint(block):
                 old = operations.create(
-                    self._kernel.origin, operands, [op.result.type], **attributes
+                    self._kernel._origin, operands, [op.result.type], **attributes
                 )
         except CompileError:
             function.erase()

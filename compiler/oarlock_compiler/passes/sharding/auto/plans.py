@@ -37,8 +37,9 @@ class Plan:
     def checked(document: Mapping[str, Any]) -> Plan:
         version = document.get("version")
         if type(version) is not int or version != VERSION:
+            remedy = "; upgrade Oarlock" if type(version) is int and version > VERSION else ""
             raise CompileError(
-                f"it has the version {version!r:.80}, and this Oarlock reads {VERSION}"
+                f"it has the version {version!r:.80}, and this Oarlock reads {VERSION}{remedy}"
             )
         for key in document:
             if key not in _KEYS:
