@@ -29,7 +29,7 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	bench-training bench-memory bench-corruption bench-convergence gpu-bundle
+	bench-training bench-memory bench-corruption bench-convergence gpu-bundle surface
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -76,6 +76,9 @@ docs: setup ## Write the generated pages: the dialect, and the supported ops
 	mv build/dialect.md docs/dialect.md
 	$(BIN)/python tests/ops/write_supported_ops.py > build/supported-ops.md
 	mv build/supported-ops.md docs/supported-ops.md
+
+surface: setup ## Record additions to the public API, flags and headers
+	$(BIN)/python tests/compatibility/record_surface.py
 
 test-models: backends ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \

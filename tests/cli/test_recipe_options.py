@@ -89,6 +89,9 @@ def test_a_text_gives_a_language_models_perplexity(cli):
     expected, actual = logits.values()
     error = float((actual - expected).norm() / expected.norm())
     assert report["error"] == pytest.approx(error, rel=1e-3)
+    # A window's last position predicts nothing.
+    agrees = np.delete((actual.argmax(1) == expected.argmax(1)).numpy(), [71, 103])
+    assert report["top1_agreement"] == pytest.approx(agrees.mean())
 
 
 @pytest.mark.parametrize(
