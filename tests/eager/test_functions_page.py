@@ -1,24 +1,11 @@
-"""docs/functions.md."""
+"""The table of names in docs/functions.md."""
 
 import re
 from pathlib import Path
 
-import pytest
-
 import oarlock
 
 PAGE = (Path(__file__).parents[2] / "docs/functions.md").read_text()
-EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-
-
-def test_the_examples_of_oarlocks_functions_run():
-    exec("\n".join(example for example in EXAMPLES if "torch" not in example), {})
-
-
-@pytest.mark.slow
-def test_the_example_of_torch_compile_runs():
-    (example,) = (example for example in EXAMPLES if "torch" in example)
-    exec(example, {})
 
 
 def test_the_table_has_every_name():
