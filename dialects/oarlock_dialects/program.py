@@ -151,6 +151,14 @@ def input_entry(argument: ir.Value) -> dict[str, Any]:
     return {"oar.name": f"input{number}", **entry}
 
 
+def input_names(function: ir.Operation) -> list[str]:
+    return [entry["oar.name"] for entry in input_attributes(function)]
+
+
+def named_inputs(function: ir.Operation) -> dict[str, ir.Value]:
+    return dict(zip(input_names(function), operations.body(function).arguments, strict=True))
+
+
 def output_names(function: ir.Operation) -> list[str]:
     given = attribute(function, "res_attrs", [{}] * len(returned(function)))
     return [entry["oar.name"] for entry in _named(given, "output")]

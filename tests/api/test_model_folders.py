@@ -14,7 +14,7 @@ import oarlock
 from oarlock.importing.request import Examples, Trust
 from oarlock.importing.sources import import_model
 from oarlock_dialects import operations, tensors
-from oarlock_dialects.program import input_attributes, output_names
+from oarlock_dialects.program import input_names, output_names
 
 BERT = Tiny("BertModel", SMALLEST_BERT)
 OWN_CODE = """
@@ -48,7 +48,7 @@ def imported(folder, trust=None, **kwargs):
 
 def input_shapes(program):
     main = program.main()
-    names = [attributes["oar.name"] for attributes in input_attributes(main)]
+    names = input_names(main)
     shapes = (tensors.shape(argument) for argument in operations.body(main).arguments)
     return {name: list(map(str, shape)) for name, shape in zip(names, shapes, strict=True)}
 

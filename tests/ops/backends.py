@@ -12,7 +12,7 @@ from oarlock_compiler.artifact.writer import write_artifact
 from oarlock_compiler.driver.pipeline import compile_program
 from oarlock_dialects import dtypes
 from oarlock_dialects.interpreter import Interpreter
-from oarlock_dialects.program import Program, input_attributes, output_names
+from oarlock_dialects.program import Program, input_names, output_names
 from oarlock_runtime._signature import Signature
 
 # Relative and absolute. A narrow float may be off by a rounding or two.
@@ -25,7 +25,7 @@ TOLERANCES = {
 
 
 def interpret(program, interpreter=None):
-    inputs = [entry["oar.name"] for entry in input_attributes(program.main())]
+    inputs = input_names(program.main())
     signature = Signature(
         program.get("oar.signature").encode(), inputs, output_names(program.main())
     )

@@ -21,7 +21,7 @@ from oarlock.torch_import.lowerings import LOWERINGS
 from oarlock.torch_import.lowerings.table import bind
 from oarlock_dialects import operations
 from oarlock_dialects.locations import Source
-from oarlock_dialects.program import input_attributes, output_names
+from oarlock_dialects.program import input_attributes, input_names, output_names
 from oarlock_dialects.ranges import Dimension
 
 X = torch.randn(3, 4)
@@ -60,7 +60,7 @@ class Nested(nn.Module):
 def test_nested_arguments_and_results_keep_their_names(backend):
     kwargs = {"extras": {"bias": X + 3}, "scale": 5, "pair": (X + 1, X + 2)}
     program = import_module(Nested(), (X,), kwargs, None)
-    names = [entry["oar.name"] for entry in input_attributes(program.main())]
+    names = input_names(program.main())
     assert names == ["X", "pair.0", "pair.1", "extras.bias"]
     assert output_names(program.main()) == ["total", "parts.0", "parts.1.inner", "output3"]
 

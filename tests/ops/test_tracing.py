@@ -13,7 +13,7 @@ from oarlock.importing.tracing import trace
 from oarlock_dialects import operations
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.locations import Source
-from oarlock_dialects.program import input_attributes, output_names
+from oarlock_dialects.program import input_names, output_names
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 RANDOM = np.random.default_rng(0)
@@ -170,7 +170,7 @@ def test_names_weights_and_locations():
 
     x, extras = normal(2, 4), {"bias": (normal(4),)}
     program = trace(network, [x], {"power": 2, "extras": extras}, {"x": {0: ok.Dim("batch")}})
-    assert [entry["oar.name"] for entry in input_attributes(program.main())] == [
+    assert input_names(program.main()) == [
         "x",
         "extras.bias.0",
     ]

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oarlock.cli.formatting import format_table, indented
+from oarlock.inspection.names import counted
 
 Entry = Mapping[str, Any]
 
@@ -34,7 +35,7 @@ def recipe_lines(layers: Sequence[Entry]) -> list[str]:
 
 def error_line(report: Entry) -> str:
     unit = "token" if "tokens" in report else "call"
-    return f"{_percent(report['error'])} against f32, on {_counted(report[f'{unit}s'], unit)}"
+    return f"{_percent(report['error'])} against f32, on {counted(report[f'{unit}s'], unit)}"
 
 
 def calibration_lines(report: Entry) -> list[str]:
@@ -95,7 +96,7 @@ def _kept_wide(report: Entry) -> list[str]:
     goal = f"the maximum error of {_percent(report['max_error'])}"
     if not report["kept_wide"]:
         return ["", f"The recipe meets {goal} as it is."]
-    count = f"{len(report['kept_wide'])} of {_counted(len(report['layers']), 'layer')}"
+    count = f"{len(report['kept_wide'])} of {counted(len(report['layers']), 'layer')}"
     flags = [f"--override {shlex.quote(f'{key}={to}')}" for key, to in report["overrides"].items()]
     lines = [f"{flag} \\" for flag in flags[:-1]] + flags[-1:]
     return ["", f"Kept {count} wide for {goal}. These options do the same:", *indented(lines)]
@@ -107,7 +108,3 @@ def _figure(layer: Entry, key: str) -> float:
 
 def _percent(error: float | None) -> str:
     return "not finite" if error is None else f"{100 * error:#.3g}".rstrip(".") + "%"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

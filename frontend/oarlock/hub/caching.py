@@ -17,7 +17,7 @@ from oarlock.torch_import.lowerings.table import lowers
 from oarlock_compiler.features.generation import CACHE_PREFIX, PAST, Generation, is_for_step_only
 from oarlock_dialects import ops, sizes, tensors
 from oarlock_dialects.errors import CompileError
-from oarlock_dialects.program import Program, input_attributes
+from oarlock_dialects.program import Program, input_names
 
 _CACHE_PARAMETERS = ("cache", "past_key_values")
 # A window needs no cache of its own kind, since the mask hides what lies outside it.
@@ -108,8 +108,7 @@ def forward_with_past(model: Any) -> Callable[..., Any]:
 
 def record_generation(model: Any, program: Program, max_length: int) -> None:
     """Raises `CompileError` if the export of `forward_with_past` cannot serve for generating."""
-    names = (entry["oar.name"] for entry in input_attributes(program.main()))
-    if not any(name.startswith(CACHE_PREFIX) for name in names):
+    if not any(name.startswith(CACHE_PREFIX) for name in input_names(program.main())):
         raise CompileError("it does not use its cache")
     for name, dimension in program.ranges().dimensions.items():
         if dimension.minimum > (name != PAST):

@@ -13,7 +13,7 @@ from oarlock_dialects import complexes, dtypes, operations, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.mesh import is_coordinate
-from oarlock_dialects.program import MAIN, STEP, Program, input_attributes
+from oarlock_dialects.program import MAIN, STEP, Program, input_attributes, named_inputs
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import Kind, kind_of
 
@@ -30,11 +30,6 @@ class Call:
 
     def shape(self, value: ir.Value) -> tuple[int, ...]:
         return tuple(sizes.evaluate(size, self.dimensions) for size in tensors.shape(value))
-
-
-def named_inputs(function: ir.Operation) -> dict[str, ir.Value]:
-    names = (entry["oar.name"] for entry in input_attributes(function))
-    return dict(zip(names, operations.body(function).arguments, strict=True))
 
 
 def users_inputs(program: Program) -> dict[str, ir.Value]:

@@ -8,12 +8,12 @@ import numpy as np
 from mlir import ir
 
 from oarlock.in_process.scratch import fix_weights
-from oarlock.verification.calls import Call, named_inputs
+from oarlock.verification.calls import Call
 from oarlock.verification.findings import Excerpt
 from oarlock_dialects import dtypes, operations, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.mesh import is_coordinate
-from oarlock_dialects.program import MAIN, Program, ProgramBuilder
+from oarlock_dialects.program import MAIN, Program, ProgramBuilder, named_inputs
 
 # The module's attributes that bear on any part of it.
 _KEPT = ("oar.stage", "oar.precision", "oar.slacks")

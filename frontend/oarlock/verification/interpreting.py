@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from mlir import ir
 
-from oarlock.verification.calls import Call, named_inputs
+from oarlock.verification.calls import Call
 from oarlock_compiler.features.optimizers import AdamW
 from oarlock_compiler.features.parameters import PREPARE
 from oarlock_compiler.features.training import Training
@@ -16,7 +16,7 @@ from oarlock_compiler.passes.sharding.split_state import split_states
 from oarlock_dialects import operations
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.interpreter import Interpreter
-from oarlock_dialects.program import Program, output_names
+from oarlock_dialects.program import Program, named_inputs, output_names
 from oarlock_dialects.ranks import Shards, run_on_mesh
 
 # Sees an op with its operands, its results and the dimensions. It may replace the results.

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from mlir import ir
 
-from oarlock.verification.calls import Call, named_inputs
+from oarlock.verification.calls import Call
 from oarlock.verification.excerpts import cut_out, whole
 from oarlock.verification.findings import DivergenceError
 from oarlock.verification.interpreting import Results, every_value, interpretable
 from oarlock_dialects import dtypes, operations
 from oarlock_dialects.dtypes import Array
-from oarlock_dialects.program import Program, returned
+from oarlock_dialects.program import Program, named_inputs, returned
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
 _Test = Callable[[Array], bool]

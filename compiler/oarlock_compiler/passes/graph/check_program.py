@@ -10,7 +10,7 @@ from oarlock_dialects import limits, operations, sizes, tensors
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops.control import CONTROL
-from oarlock_dialects.program import Program, input_attributes, output_names, returned
+from oarlock_dialects.program import Program, input_names, output_names, returned
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Kind, kind_of
 from oarlock_dialects.scopes import Scopes
@@ -36,7 +36,7 @@ class CheckProgram(Pass):
             _require_axes(value, limits.MOST_OUTER_AXES, "an input or output")
         declared = [op for op in operations.ops_in(program.module.body) if op.name == "oar.dim"]
         _require_distinct("dimension", [attribute(op, "name") for op in declared])
-        _require_distinct("input", [entry["oar.name"] for entry in input_attributes(main)])
+        _require_distinct("input", input_names(main))
         _require_distinct("output", output_names(main))
 
         checked: set[Size] = set()

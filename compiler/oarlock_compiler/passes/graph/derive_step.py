@@ -24,6 +24,7 @@ from oarlock_dialects.program import (
     Program,
     finish_function,
     input_attributes,
+    named_inputs,
     output_names,
     returned,
 )
@@ -61,11 +62,6 @@ class DeriveStep(Pass):
         rewrite(program, *SIMPLIFICATIONS)
 
 
-def _named_inputs(function: ir.Operation) -> dict[str, ir.Value]:
-    names = (entry["oar.name"] for entry in input_attributes(function))
-    return dict(zip(names, operations.body(function).arguments, strict=True))
-
-
 def _replace_results(function: ir.Operation, results: Sequence[ir.Value]) -> None:
     operations.ops_in(operations.body(function))[-1].erase()
     finish_function(function, results)
@@ -73,7 +69,7 @@ def _replace_results(function: ir.Operation, results: Sequence[ir.Value]) -> Non
 
 def _make_plain(function: ir.Operation) -> None:
     block, entries = operations.body(function), input_attributes(function)
-    for number, (name, value) in reversed(list(enumerate(_named_inputs(function).items()))):
+    for number, (name, value) in reversed(list(enumerate(named_inputs(function).items()))):
         if is_for_step_only(name):
             with ir.InsertionPoint.at_block_begin(block):
                 is_positions = name == POSITIONS
@@ -110,7 +106,7 @@ def _substitute_sizes(op: ir.Operation, values: Mapping[str, Size]) -> None:
 
 
 def _make_step(function: ir.Operation) -> None:
-    for name, cache in _named_inputs(function).items():
+    for name, cache in named_inputs(function).items():
         if name.startswith(CACHE_PREFIX):
             _append_in_place(name, cache)
     logits = returned(function)[output_names(function).index(_LOGITS)]
