@@ -1,4 +1,4 @@
-"""The terms in which cases.py says what to compile, check and time."""
+"""The terms in which `cases` says what to compile, check and time."""
 
 from __future__ import annotations
 
