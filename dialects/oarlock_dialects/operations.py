@@ -100,6 +100,11 @@ def create(
         op.verify()
     except ir.MLIRError as error:
         op.erase()
+        if name.startswith("oar.") and not CONTEXT.is_registered_operation(name):
+            raise CompileError(
+                f"the dialect has no op {name}; a new one needs a record in "
+                "dialects/include/oar, and then `make setup`"
+            ) from None
         raise CompileError(error.error_diagnostics[0].message) from None
     return op.operation
 

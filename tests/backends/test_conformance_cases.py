@@ -45,7 +45,7 @@ def test_every_op_of_the_dialect_has_a_case():
     for program in (Batch.of(lowered).program, build_decoder()):
         pipeline.emit(program, "cpu", "kernels")
         used |= used_in(program)
-    assert dialect - used == NEVER_LOWERED | MADE_BY_BACKENDS
+    assert dialect - used == NEVER_LOWERED | MADE_BY_BACKENDS, "add to oarlock/conformance/cases"
 
 
 def test_a_case_has_the_same_data_alone_as_in_a_batch():

@@ -12,6 +12,7 @@ from random_programs import Generator
 from oarlock_compiler.features.recipes import SCHEMES
 from oarlock_dialects import dtypes, operations, ops, sizes
 from oarlock_dialects.dtypes import BF16, BOOL, F8E4M3FN, F8E5M2, F16, F32, F64, I32, I64
+from oarlock_dialects.ops.arithmetic import ARITHMETIC
 from oarlock_dialects.ops.scaled_products import Factor
 from oarlock_dialects.tensors import dtype, rank, shape
 
@@ -24,7 +25,7 @@ _HOPPER_SUMS = 4 * 2.0**-13
 _CODES = (F8E4M3FN, F8E5M2)
 _DTYPES = (*[F32] * 6, BF16, BF16, BF16, F16, F16, F64, I64, I32, BOOL, BOOL, *_INTEGERS, *_CODES)
 _INEXACT = {
-    *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2"),
+    *(name for name, op in ARITHMETIC.items() if op.is_approximated),
     *("matmul", "conv", "routed_matmul", "scaled_matmul", "attention", "rotary"),
     *("softmax", "layer_norm", "rms_norm", "sum", "prod"),
 }
@@ -53,7 +54,22 @@ class MixedGenerator(Generator):
         for _ in range(self.random.randint(2, 6)):
             self.step()
         unused = [value for value in self.values[1:-1] if not operations.is_used(value)]
+        if self.seed % 4 == 0:
+            self.last_values.append(self.arithmetic_in_turn(self.seed // 4))
         return [*unused, self.values[-1], *self.last_values]
+
+    def arithmetic_in_turn(self, turn):
+        """Reaches an op that no move names. It draws nothing, so a new op changes no other step."""
+        name, op = list(ARITHMETIC.items())[turn % len(ARITHMETIC)]
+        x = ops.cast([value for value in self.values if not self.tolerance(value)][-1], F32)
+        if op.takes_floats:
+            low, high = op.magnitudes
+            x = self.apply("min", self.apply("add", ops.elementwise("abs", x), low), high)
+            other = self.apply("add", ops.elementwise("neg", x), low + high)
+        else:
+            x = ops.cast(self.apply("mul", x, 9), I32)
+            other = self.apply("add", x, 3)
+        return ops.elementwise(name, *[x, other, x][: op.operand_count])
 
     def step(self):
         source = self.values[-1] if self.random.random() < 0.8 else self.random.choice(self.values)

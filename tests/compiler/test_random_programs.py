@@ -51,9 +51,8 @@ def test_the_mixed_programs_reach_every_op_and_dtype():
         "threefry",
         "quantize_randomly",
     }
-    assert {
-        name.removeprefix("oar.") for name in RULES.keys() - {op.name for op in body}
-    } == left_out
+    missed = {name.removeprefix("oar.") for name in RULES.keys() - {op.name for op in body}}
+    assert missed == left_out, "add a move to MixedGenerator"
     assert {dtype(op.result) for op in body if op.results} == set(dtypes.ALL)
 
 

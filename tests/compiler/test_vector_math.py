@@ -1,7 +1,5 @@
 """The generated functions against NumPy's in higher precision, in units of the last place."""
 
-import math
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,20 +7,17 @@ import torch
 from compiled import load, program_of
 
 from oarlock_dialects import dtypes, ops
+from oarlock_dialects.ops.arithmetic import ARITHMETIC
 
 FLOATS = [np.float32, np.float64]
-UNARY = {
-    "exp": np.exp,
-    "expm1": np.expm1,
-    "log": np.log,
-    "log1p": np.log1p,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf),
-    "sqrt": np.sqrt,
-}
-BINARY = {"pow": np.power, "atan2": np.arctan2, "rem": np.fmod}
+UNARY, BINARY = (
+    {
+        name: op.reference
+        for name, op in ARITHMETIC.items()
+        if op.operand_count == count and (op.is_approximated or name in ("sqrt", "rem"))
+    }
+    for count in (1, 2)
+)
 
 
 def special_values(dtype):
@@ -78,7 +73,7 @@ def test_binary_functions(dtype):
     model = load(program_of(lambda x, y: [ops.elementwise(name, x, y) for name in BINARY], x, y))
     for (name, reference), actual in zip(BINARY.items(), model(x, y), strict=True):
         exact = reference(x.astype(np.longdouble), y.astype(np.longdouble))
-        ulps = {"rem": 0, "atan2": 6, "pow": 1}[name]
+        ulps = {"rem": 0, "atan2": 6, "pow": 1}.get(name, 5)
         assert_within_ulps(name, actual, exact, ulps)
 
 

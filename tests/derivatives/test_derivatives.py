@@ -9,6 +9,7 @@ from oarlock_compiler.passes.graph.differentiate import Differentiate
 from oarlock_dialects import operations, ops
 from oarlock_dialects.dtypes import F32, F64, I64
 from oarlock_dialects.interpreter import Interpreter
+from oarlock_dialects.ops.arithmetic import ARITHMETIC
 from oarlock_dialects.ops.experts import routed_outer
 from oarlock_dialects.program import ProgramBuilder
 from oarlock_dialects.rules import RULES
@@ -43,15 +44,15 @@ def _conv(*geometry):
     return lambda image, kernel: ops.conv(image, kernel, *geometry)
 
 
-UNARY = "neg abs floor round finite exp expm1 sin cos tanh erf"
-BINARY = "add sub mul div rem atan2 copysign max min"
 KINDS = ("sum", "prod", "max", "min")
-# A function of values, the shapes of its arguments, and perhaps the range of their elements.
+# A function of values, and the shapes of its arguments.
 CASES = {
-    **{name: (_elementwise(name), [M]) for name in UNARY.split()},
-    **{name: (_elementwise(name), [M], POSITIVE) for name in ("sqrt", "log", "log1p")},
-    **{name: (_elementwise(name), [M, M]) for name in BINARY.split()},
-    "pow": (_elementwise("pow"), [M, M], POSITIVE),
+    **{
+        name: (_elementwise(name), [M] * op.operand_count)
+        for name, op in ARITHMETIC.items()
+        if op.takes_floats and name != "round_tf32"
+    },
+    "finite": (_elementwise("finite"), [M]),
     "pow of any base": (lambda x: ops.elementwise("pow", x, ops.cast(indices(M, 5), F64)), [M]),
     "select": (lambda a, b: ops.select(ops.compare("lt", a, b), a, b), [M, M]),
     "reshape": (lambda x: ops.reshape(x, [2, 6]), [M]),
@@ -124,6 +125,7 @@ def check(function, shapes, points, orders=(1, 2)):
                 along = sum(np.vdot(g, d) for g, d in zip(gradients, directions, strict=False))
                 slopes[index] += sign * loss.sum() / (2 * STEP)
                 curvatures[index] += sign * along / (2 * STEP)
+        assert np.isfinite(slopes).all(), "the points are outside the function's domain"
         np.testing.assert_allclose(found[number], slopes, rtol=1e-5, atol=1e-7)
         if 2 in orders:
             np.testing.assert_allclose(found[count + number], curvatures, rtol=1e-5, atol=1e-6)
@@ -131,12 +133,14 @@ def check(function, shapes, points, orders=(1, 2)):
 
 @pytest.mark.parametrize("name", CASES)
 def test_first_and_second_derivatives(name):
-    function, shapes, *limits = CASES[name]
+    function, shapes = CASES[name]
     random = np.random.default_rng(0)
-    signs = [1] if limits else [1, -1]
-    check(
-        function, shapes, [random.uniform(*POSITIVE, s) * random.choice(signs, s) for s in shapes]
-    )
+    magnitudes = ARITHMETIC[name].magnitudes if name in ARITHMETIC else POSITIVE
+    points = [random.uniform(*magnitudes, s) * random.choice([1, -1], s) for s in shapes]
+    with np.errstate(invalid="ignore"):
+        if name in ARITHMETIC and np.isnan(ARITHMETIC[name].reference(*points)).any():
+            points = list(map(np.abs, points))
+    check(function, shapes, points)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +164,8 @@ def test_rounding_passes_the_gradient_through():
 
 # Every op that has no case above, by the reason.
 WITHOUT_A_CASE = {
-    "takes no floats, or gives none": "weight state size not and or xor shl shr argsort threefry",
+    "takes no floats, or gives none": "weight state size argsort threefry "
+    + " ".join(name for name, op in ARITHMETIC.items() if not op.takes_floats),
     "has no slope that differences can show": "round_tf32 linear straight_through stop_gradient",
     "needs a mesh": "shard",
     "is part of attention's second derivative": "attention_gradient",
@@ -173,6 +178,6 @@ WITHOUT_A_CASE = {
 def test_every_op_has_a_case_or_a_reason():
     covered = set().union(*(derivatives(*case[:2])[1] for case in CASES.values()))
     listed = {f"oar.{name}" for names in WITHOUT_A_CASE.values() for name in names.split()}
-    assert RULES.keys() - covered == listed
+    assert RULES.keys() - covered == listed, "add to CASES, or to WITHOUT_A_CASE"
     with_rules = {name.removeprefix("oar.") for name in listed if RULES[name].gradient}
     assert with_rules == {"round_tf32", "linear", "straight_through", "stop_gradient", "shard"}

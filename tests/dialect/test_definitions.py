@@ -56,7 +56,8 @@ def test_the_reference_page_is_current():
 
 
 def test_every_op_of_the_graph_has_rules():
-    defined = set(re.findall(r"^### `oar\.(\w+)`", REFERENCE, re.MULTILINE))
+    records = "".join(path.read_text() for path in ROOT.glob("dialects/include/oar/*.td"))
+    defined = set(re.findall(r'Op<"(\w+)"', records))
     assert {f"oar.{name}" for name in defined - NOT_IN_THE_GRAPH} == set(RULES)
 
 
@@ -74,4 +75,7 @@ def test_every_pass_has_a_lit_test_and_is_documented():
     architecture = (ROOT / "docs/architecture.md").read_text()
     import_backends()
     own = [name for name, kind in PASSES.items() if kind.__module__.startswith("oarlock_compiler.")]
-    assert not [name for name in own if f"--{name}" not in runs or f"`{name}`" not in architecture]
+    assert not [name for name in own if f"--{name}" not in runs], "add a test to lit_tests/passes"
+    assert not [name for name in own if f"`{name}`" not in architecture], (
+        "add a row to the table of stages in docs/architecture.md"
+    )

@@ -70,4 +70,5 @@ def test_case_matches_eager_under_random_shardings(name, mesh):
 def test_every_op_of_the_dialect_has_a_case():
     programs = (build().program for build in CASES.values())
     used = {op.name for program in programs for op in operations.nested_ops(program.main())}
-    assert {*RULES, "oar.update"} - used == MADE_BY_PASSES | QUANTIZING | TESTED_ELSEWHERE
+    missed = {*RULES, "oar.update"} - used
+    assert missed == MADE_BY_PASSES | QUANTIZING | TESTED_ELSEWHERE, "add to operator_cases.py"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from mlir import ir
@@ -33,6 +35,23 @@ Slope = Callable[..., Term | None]
 _TF32_HALF_UNIT = 0x1000
 
 
+@dataclass(frozen=True)
+class Arithmetic:
+    """What a declaration says of its op, beside the rules. Tests make their cases from it."""
+
+    reference: Callable[..., Array]
+    operand_count: int
+    takes_floats: bool
+    # Targets approximate it, in tens of instructions, and need not agree in the last bits.
+    is_approximated: bool
+    # For positive operands between these, neither its value nor its slopes are large.
+    magnitudes: tuple[float, float]
+
+
+# By the name that `elementwise` takes.
+ARITHMETIC: dict[str, Arithmetic] = {}
+
+
 def _arithmetic(
     name: str,
     reference: Callable[..., Array],
@@ -40,8 +59,17 @@ def _arithmetic(
     simplify: Simplify | None = None,
     divides: bool = False,
     slopes: Sequence[Slope] = (),
+    operands: int = 0,
+    is_approximated: bool = False,
+    magnitudes: tuple[float, float] = (0.5, 2.0),
 ) -> None:
-    """`body` may be the name of the upstream op that serves every dtype."""
+    """`body` may be the name of the upstream op that serves every dtype.
+
+    An op that takes floats has a slope for each operand. Any other gives its number of `operands`.
+    """
+    assert bool(slopes) != bool(operands), f"oar.{name} needs either `slopes` or `operands`"
+    count = operands or len(slopes)
+    ARITHMETIC[name] = Arithmetic(reference, count, bool(slopes), is_approximated, magnitudes)
 
     def gradient(op: ir.Operation, cotangent: ir.Value, position: int) -> ir.Value | None:
         found = slopes[position](*(Term(v).wide() for v in (cotangent, op.result, *op.operands)))
@@ -80,6 +108,9 @@ def _arithmetic(
     )
 
 
+_function = functools.partial(_arithmetic, is_approximated=True)
+
+
 def _typed(floating: str, signed: str, unsigned: str | None = None) -> ScalarBody:
     return lambda kind, *values: apply(by_type(kind, floating, signed, unsigned), *values)
 
@@ -105,6 +136,10 @@ def _negate(kind: DType, value: ir.Value) -> ir.Value:
 
 def _absolute(kind: DType, value: ir.Value) -> ir.Value:
     return value if kind.kind == "u" else apply(by_type(kind, "math.absf", "math.absi"), value)
+
+
+def _invert(kind: DType, value: ir.Value) -> ir.Value:
+    return apply("arith.xori", value, constant(-1, kind))
 
 
 def _erf(values: Array) -> Array:
@@ -152,18 +187,18 @@ def _erf_slope(dy: Term, _: Term, x: Term) -> Term:
 _arithmetic("round_tf32", _round_tf32, _round_tf32_body, slopes=[_unchanged])
 _arithmetic("neg", np.negative, _negate, slopes=[_negated])
 _arithmetic("abs", np.abs, _absolute, slopes=[lambda dy, y, x: _times_sign(dy, x)])
-_arithmetic("not", np.invert, lambda kind, value: apply("arith.xori", value, constant(-1, kind)))
+_arithmetic("not", np.invert, _invert, operands=1)
 _arithmetic("floor", np.floor, "math.floor", slopes=[_flat])
 _arithmetic("round", np.rint, "math.roundeven", slopes=[_flat])
 _arithmetic("sqrt", np.sqrt, "math.sqrt", slopes=[lambda dy, y, x: dy / (y + y)])
-_arithmetic("exp", np.exp, "math.exp", slopes=[lambda dy, y, x: dy * _finite(y)])
-_arithmetic("expm1", np.expm1, "math.expm1", slopes=[lambda dy, y, x: dy * (_finite(y) + 1)])
-_arithmetic("log", np.log, "math.log", slopes=[lambda dy, y, x: dy / x])
-_arithmetic("log1p", np.log1p, "math.log1p", slopes=[lambda dy, y, x: dy / (x + 1)])
-_arithmetic("sin", np.sin, "math.sin", slopes=[lambda dy, y, x: dy * x.apply("cos")])
-_arithmetic("cos", np.cos, "math.cos", slopes=[lambda dy, y, x: -dy * x.apply("sin")])
-_arithmetic("tanh", np.tanh, "math.tanh", slopes=[lambda dy, y, x: dy * (1 - y * y)])
-_arithmetic("erf", _erf, "math.erf", slopes=[_erf_slope])
+_function("exp", np.exp, "math.exp", slopes=[lambda dy, y, x: dy * _finite(y)])
+_function("expm1", np.expm1, "math.expm1", slopes=[lambda dy, y, x: dy * (_finite(y) + 1)])
+_function("log", np.log, "math.log", slopes=[lambda dy, y, x: dy / x])
+_function("log1p", np.log1p, "math.log1p", slopes=[lambda dy, y, x: dy / (x + 1)])
+_function("sin", np.sin, "math.sin", slopes=[lambda dy, y, x: dy * x.apply("cos")])
+_function("cos", np.cos, "math.cos", slopes=[lambda dy, y, x: -dy * x.apply("sin")])
+_function("tanh", np.tanh, "math.tanh", slopes=[lambda dy, y, x: dy * (1 - y * y)])
+_function("erf", _erf, "math.erf", slopes=[_erf_slope])
 
 
 def _extreme_slopes(beats: Callable[[Term, Term], Term]) -> list[Slope]:
@@ -199,7 +234,7 @@ _arithmetic(
     _identity(1),
     slopes=[lambda dy, y, a, b: dy * b, lambda dy, y, a, b: dy * a],
 )
-_arithmetic(
+_function(
     "atan2",
     np.arctan2,
     "math.atan2",
@@ -226,9 +261,9 @@ _arithmetic(
     _typed("arith.minimumf", "arith.minsi", "arith.minui"),
     slopes=[*_extreme_slopes(Term.__lt__)],
 )
-_arithmetic("and", np.bitwise_and, "arith.andi", _identity(-1))
-_arithmetic("or", np.bitwise_or, "arith.ori", _identity(0))
-_arithmetic("xor", np.bitwise_xor, "arith.xori", _identity(0))
+_arithmetic("and", np.bitwise_and, "arith.andi", _identity(-1), operands=2)
+_arithmetic("or", np.bitwise_or, "arith.ori", _identity(0), operands=2)
+_arithmetic("xor", np.bitwise_xor, "arith.xori", _identity(0), operands=2)
 
 
 def _divide(left: Array, right: Array) -> Array:
@@ -313,7 +348,7 @@ def _exponent_slope(dy: Term, power: Term, base: Term, _: Term) -> Term:
     return dy * power * base.where(base.differs(0), 1).apply("log")
 
 
-_arithmetic("pow", _power, _power_body, _simplify_power, slopes=[_base_slope, _exponent_slope])
+_function("pow", _power, _power_body, _simplify_power, slopes=[_base_slope, _exponent_slope])
 
 
 def _shift(signed: str, unsigned: str) -> ScalarBody:
@@ -327,5 +362,5 @@ def _shift(signed: str, unsigned: str) -> ScalarBody:
     return body
 
 
-_arithmetic("shl", np.left_shift, _shift("arith.shli", "arith.shli"))
-_arithmetic("shr", np.right_shift, _shift("arith.shrsi", "arith.shrui"))
+_arithmetic("shl", np.left_shift, _shift("arith.shli", "arith.shli"), operands=2)
+_arithmetic("shr", np.right_shift, _shift("arith.shrsi", "arith.shrui"), operands=2)

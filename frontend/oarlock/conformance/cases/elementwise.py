@@ -29,49 +29,39 @@ from oarlock_dialects.dtypes import (
     U8,
     DType,
 )
+from oarlock_dialects.ops.arithmetic import ARITHMETIC
 from oarlock_dialects.sizes import Size
 
 U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (16, 32, 64))
 
-_UNARY = {
+# The dtypes in which an arithmetic op is tried. One that is not here gets f32, or else i32.
+_DTYPES = {
     "neg": (F32, BF16, I32),
     "abs": (F32, F16, I8),
     "not": (BOOL, I32),
     "floor": (F32, F64),
     "round": (F32, F64),
-    "round_tf32": (F32,),
     "sqrt": (F32, F64),
     "exp": (F32, F64, BF16),
-    "expm1": (F32,),
     "log": (F32, F64),
-    "log1p": (F32,),
     "sin": (F32, F64),
-    "cos": (F32,),
     "tanh": (F32, F16),
-    "erf": (F32,),
-}
-_BINARY = {
     "add": (F32, F64, F16, BF16, I8, I32, I64, U16),
     "sub": (F32, I16, U32),
     "mul": (F32, BF16, I32, I64, U8),
     "div": (F32, F64, F16, I32, I64, U32),
     "rem": (F32, I32, U64),
     "pow": (F32, I32, U8),
-    "atan2": (F32,),
-    "copysign": (F32,),
     "max": (F32, BF16, I32, U8, BOOL),
     "min": (F32, I64, U32),
     "and": (BOOL, I32),
     "or": (BOOL, U8),
     "xor": (BOOL, I64),
-    "threefry": (U64,),
     "shl": (I32, U8),
     "shr": (I8, I64, U32),
 }
-# The other ops have one right result.
-_APPROXIMATE = (
-    "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "div", "pow", "atan2",
-)  # fmt: skip
+# IEEE 754 gives these one right result, but a chip may approximate them too.
+_MAY_BE_APPROXIMATED = ("sqrt", "div")
 _CASTS = (
     *((F32, to) for to in (F64, F16, BF16, F8E4M3FN, F8E5M2, F4E2M1FN, I32, I64, U8, BOOL)),
     *((source, F32) for source in (F64, F16, BF16, I32, I64, U32, BOOL)),
@@ -136,11 +126,11 @@ def _mixed(t: Draft) -> ir.Value:
 
 
 def _add_cases() -> None:
-    for count, table in ((1, _UNARY), (2, _BINARY)):
-        for name, kinds in table.items():
-            match = Match.ROUNDED if name in _APPROXIMATE else Match.EXACT
-            for dtype in kinds:
-                add(f"{name}.{label(dtype)}", partial(_apply, name, count, dtype), match)
+    for name, op in ARITHMETIC.items():
+        match = Match.ROUNDED if op.is_approximated or name in _MAY_BE_APPROXIMATED else Match.EXACT
+        for dtype in _DTYPES.get(name, (F32 if op.takes_floats else I32,)):
+            add(f"{name}.{label(dtype)}", partial(_apply, name, op.operand_count, dtype), match)
+    add(f"threefry.{label(U64)}", partial(_apply, "threefry", 2, U64))
     floats = [(predicate, F32) for predicate in ("eq", "ne", "lt", "le", "gt", "ge")]
     for predicate, dtype in (*floats, ("lt", I64), ("ge", U32), ("le", BF16), ("eq", BOOL)):
         add(f"compare.{predicate}.{label(dtype)}", partial(_compare, predicate, dtype))
