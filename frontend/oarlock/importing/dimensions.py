@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,11 +14,11 @@ from oarlock_runtime import Error
 UNBOUNDED = 2**31 - 1
 
 
-class _Linear:
+class _Linear(ABC):
     """The arithmetic that derives one size from another."""
 
-    def _times_plus(self, scale: int, offset: int) -> DerivedDim:
-        raise NotImplementedError
+    @abstractmethod
+    def _times_plus(self, scale: int, offset: int) -> DerivedDim: ...
 
     def __add__(self, offset: int) -> DerivedDim:
         return self._times_plus(1, offset) if isinstance(offset, int) else NotImplemented
