@@ -5,10 +5,11 @@ import re
 
 import numpy as np
 import pytest
-from compiled import assert_matches_interpreter, finish, program_of
+from compiled import assert_close, assert_matches_interpreter, finish, load, program_of
 
+from oarlock.in_process.scratch import load_contents
 from oarlock_compiler.driver import pipeline
-from oarlock_compiler.targets.cpu import processor, tiling
+from oarlock_compiler.targets.cpu import processor, tiling, vectorize
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.program import ProgramBuilder
 from oarlock_dialects.tensors import shape
@@ -37,7 +38,7 @@ def target(request, monkeypatch):
 def test_weights_with_any_number_of_rows(target):
     with ProgramBuilder() as builder:
         x = builder.input("x", [builder.dimension("rows", 0, 1000, 8), 301], dtypes.F32)
-        products = [ops.matmul(x, builder.constant(normal(301, n))) for n in (2, 64, 333)]
+        products = [ops.matmul(x, builder.constant(normal(301, n))) for n in (2, 24, 64, 96, 333)]
         narrow = ops.slice(x, [0, 7], [shape(x)[0], 5])
         products.append(ops.matmul(narrow, builder.constant(normal(5, 70))))
         program = finish(builder, [ops.elementwise("abs", product) for product in products])
@@ -117,6 +118,92 @@ def test_convolutions(target):
     assert_matches_interpreter(
         program, [[normal(2, *s, 40)] for s in [(1, 1), (5, 8), (30, 17)]], target
     )
+
+
+def conv3x3(image, kernel, low=1, high=1, groups=1):
+    return ops.conv(image, kernel, [1, 1], [1, 1], [low] * 2, [high] * 2, groups)
+
+
+@pytest.fixture
+def winograd_kernels(monkeypatch):
+    """Grows by one for each that is built."""
+    built, build = [], vectorize.build_winograd_kernel
+    monkeypatch.setattr(vectorize, "build_winograd_kernel", lambda *a: built.append(1) or build(*a))
+    return built
+
+
+def test_winograd(target, winograd_kernels):
+    # channels, features, low, high, groups
+    layers = [(150, 70, 1, 1, 1), (40, 96, 0, 0, 1), (128, 128, 2, 0, 2)]
+    with ProgramBuilder() as builder:
+        batch = builder.dimension("batch", 0, 8, 2)
+        space = [builder.dimension(name, 3, 64, 14) for name in ("height", "width")]
+        x = builder.input("x", [batch, *space, 150], dtypes.F32)
+        outputs = []
+        for channels, features, *geometry, groups in layers:
+            image = ops.slice(x, [0] * 4, [batch, *space, channels])
+            kernel = builder.constant(normal(3, 3, channels // groups, features))
+            outputs.append(conv3x3(image, kernel, *geometry, groups))
+        residual = ops.slice(x, [0] * 4, shape(outputs[0]))
+        outputs[0] = ops.elementwise("max", outputs[0], residual)
+        program = finish(builder, outputs)
+    shapes = [(1, 3, 3), (0, 4, 4), (2, 7, 10), (3, 30, 17)]
+    assert_matches_interpreter(program, [[normal(*s, 150)] for s in shapes], target, 4e-6)
+    assert len(winograd_kernels) == len(layers)
+
+
+@np.errstate(all="ignore")
+def test_winograd_keeps_infinities_and_nans_in_their_windows(winograd_kernels):
+    x, kernel = normal(1, 13, 12, 32), normal(3, 3, 32, 40)
+    with ProgramBuilder() as builder:
+        image = builder.input("x", x.shape, x.dtype)
+        program = finish(builder, [conv3x3(image, builder.constant(kernel))])
+    x[0, 0, 0, 0], x[0, 5, 6, 7], x[0, 12, 3, 31], x[0, 9, 9, 1] = np.inf, -np.inf, np.inf, np.nan
+    padded = np.pad(x[0].astype(np.float64), [(1, 1), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (0, 1))
+    expected = np.einsum("yxcij,ijcf->yxf", windows, kernel).astype(np.float32)
+    assert (np.isinf(expected).sum(), np.isnan(expected).sum()) == (19 * 40, 9 * 40)
+    assert_close(load(program)(x)[0][0], expected, 4e-6)
+    assert winograd_kernels
+
+
+def test_the_number_of_threads_changes_no_bit():
+    inputs = [normal(150, 2100), normal(2, 20, 20, 64)]
+    weights = [normal(2100, 200), normal(3, 3, 64, 128)]
+
+    def program():
+        with ProgramBuilder() as builder:
+            x, image = (builder.input(f"x{n}", a.shape, a.dtype) for n, a in enumerate(inputs))
+            matrix, kernel = map(builder.constant, weights)
+            return finish(builder, [ops.matmul(x, matrix), conv3x3(image, kernel)])
+
+    contents = pipeline.compile_program(program(), "cpu")
+    alone = load_contents(contents, 1)(*inputs)
+    for threads in (2, 7):
+        np.testing.assert_equal(load_contents(contents, threads)(*inputs), alone)
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4"])
+def test_inner_loops_neither_spill_nor_gather(name):
+    with ProgramBuilder() as builder:
+        rows = builder.input("x", [builder.dimension("rows", 2, 1000, 128), 3072], dtypes.F32)
+        image = builder.input("image", [1, 14, 14, 64], dtypes.F32)
+        depthwise = ops.transpose(builder.constant(normal(64, 1, 3, 3)), [2, 3, 1, 0])
+        outputs = [
+            ops.matmul(rows, builder.constant(normal(3072, 128))),
+            conv3x3(image, builder.constant(normal(3, 3, 64, 64))),
+            conv3x3(image, depthwise, groups=64),
+        ]
+        program = finish(builder, outputs)
+    text = pipeline.emit(program, f"cpu:{name}", "assembly")
+    blocks = re.split(r"^\.LBB\w+:", text, flags=re.MULTILINE)
+    tiles = [block for block in blocks if block.count("vbroadcastss") >= 16]
+    assert len(tiles) >= 4
+    for tile in tiles:
+        loop = re.split(r"\tj\w+\t", tile)[0]
+        assert not re.search(r"[yz]mm.*(Spill|Reload)", loop)
+    assert not re.search("vgather|vinsertps", text)
+    assert "pad_" not in text
 
 
 @pytest.mark.parametrize("name", processor.PROCESSORS)

@@ -5,6 +5,7 @@ Views cost nothing here: they only change the position that is asked of their op
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -168,7 +169,7 @@ class Bodies:
                 continue
             own = self._undecided(read.guards)
             pieces.append((own, self._element(operand, read.index, guards + own)))
-        if pieces and not (pieces[-1][0] and "value" in op.attributes):
+        if pieces and not (pieces[-1][0] and _needs_fill(op)):
             result = pieces.pop()[1]
         else:
             fill = fill_value(op) if "value" in op.attributes else 0
@@ -270,6 +271,15 @@ def locate(value: ir.Value, index: Index, loops: KernelLoops) -> tuple[ir.Value,
     if view.name == "oar.unpack":
         offset = 2 * offset + index[-1] - 2 * read.index[-1]
     return source, offset
+
+
+def _needs_fill(op: ir.Operation) -> bool:
+    """A read from memory gives zero by itself, where a guard fails."""
+    if "value" not in op.attributes:
+        return False
+    is_zero = fill_value(op) == 0 and math.copysign(1, fill_value(op)) > 0
+    is_plain = tensors.dtype(op.result) == dtypes.widened(tensors.dtype(op.result))
+    return not (is_zero and is_plain and operations.producer(op.operands[0]) is None)
 
 
 def _placeholder(dtype: DType) -> ir.Operation:

@@ -7,10 +7,10 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import rewrite
-from oarlock_dialects import tensors
-from oarlock_dialects.operations import attribute
+from oarlock_dialects import ops, tensors
+from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.program import Program
-from oarlock_dialects.rules import RULES, Kind
+from oarlock_dialects.rules import RULES, Kind, kind_of
 
 # With fewer features than this in each group, most of a register tile would be empty.
 _FEWEST_FEATURES = 4
@@ -31,9 +31,12 @@ class Decompose(Pass):
 
 def _decompose(op: ir.Operation) -> ir.Value | None:
     rules = RULES[op.name]
-    if rules.decompose is not None and (rules.kind == Kind.FUSED or _is_thin(op)):
-        return rules.decompose(op)
-    return None
+    if rules.decompose is None or not (rules.kind == Kind.FUSED or _is_thin(op)):
+        return None
+    if op.name == "oar.conv" and kind_of(producer(op.operands[1])) not in (None, Kind.STORED):
+        # Every pixel reads the whole kernel, with its lanes along the channels.
+        op.operands[1] = ops.materialize(op.operands[1])
+    return rules.decompose(op)
 
 
 def _is_thin(contraction: ir.Operation) -> bool:

@@ -21,6 +21,7 @@ from oarlock_compiler.passes.kernels.loops import KernelLoops, enclosing
 from oarlock_compiler.passes.kernels.recomputing import is_worth_recomputing
 from oarlock_compiler.passes.placement import is_fallback, joins_any_kernel
 from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops.attending import is_score_term, scores_shape, shares_kernel
 from oarlock_dialects.ranges import Ranges
 from oarlock_dialects.rules import RULES, Index, Kind, kind_of, reads_of
@@ -144,7 +145,9 @@ class _Fusion:
         return all(self._fits(op, group, places) for group, places in accesses.items())
 
     def _fits(self, op: ir.Operation, group: Group, places: set[_Access]) -> bool:
-        if len(group.ops) >= MOST_OPS or not self._is_computed_once(op, group, places):
+        if len(group.ops) >= MOST_OPS:
+            return False
+        if not (_is_border(op, group, places) or self._is_computed_once(op, group, places)):
             return False
         if group.quantizes and op.result in self._activations and len(places) > 1:
             # An epilogue computes it once, where this kernel would in each of its passes.
@@ -193,6 +196,15 @@ def _may_share_a_device(op: ir.Operation, group: Group, is_free: bool) -> bool:
 
 def _is_recomputable(op: ir.Operation) -> bool:
     return kind_of(op) in (Kind.ELEMENTWISE, Kind.PIECEWISE) and not RULES[op.name].check(op)
+
+
+def _is_border(op: ir.Operation, group: Group, places: set[_Access]) -> bool:
+    """Padding that a reduction's windows meet in whole rows. A test is cheaper than a copy."""
+    if op.name != "oar.pad" or any(attribute(op, "interior")):
+        return False
+    keeps_rows = all(attribute(op, side)[-1] == 0 for side in ("low", "high"))
+    is_reduced = all(set(place.scope) - set(group.loops.parallel) for place in places)
+    return keeps_rows and is_reduced and not operations.producer(op.operands[0], "oar.transpose")
 
 
 def _makes_codes(op: ir.Operation) -> bool:

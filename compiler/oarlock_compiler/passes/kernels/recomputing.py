@@ -12,14 +12,15 @@ from collections.abc import Mapping
 from mlir import ir
 
 from oarlock_dialects import operations
+from oarlock_dialects.ops.arithmetic import ARITHMETIC
 from oarlock_dialects.rules import RULES, Kind, kind_of
 
 _LONGEST_FORMULA = 12
 _MOST_KERNELS = 6
 # These take tens of instructions, so only a forward and a backward kernel compute one.
 _MOST_KERNELS_IF_COSTLY = 2
-_MATHS = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow", "atan2", "rem")
-_COSTLY = frozenset(f"oar.{name}" for name in (*_MATHS, "threefry"))
+_MATHS = [name for name, op in ARITHMETIC.items() if op.is_approximated]
+_COSTLY = frozenset(f"oar.{name}" for name in (*_MATHS, "rem", "threefry"))
 
 
 def is_worth_recomputing(op: ir.Operation, kernels: int, times: Mapping[ir.Operation, int]) -> bool:

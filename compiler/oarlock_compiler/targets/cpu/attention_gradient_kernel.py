@@ -20,8 +20,8 @@ from __future__ import annotations
 
 import functools
 
-from oarlock_compiler.targets.cpu.attention_tiles import Matrix
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.matrices import Matrix
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
 from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.attention import DEPTH, PART, WIDTH

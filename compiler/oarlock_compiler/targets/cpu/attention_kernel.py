@@ -16,11 +16,13 @@ Both products broadcast from the copies, which stay in the first-level cache wha
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from oarlock_compiler.targets.cpu.attention_tiles import add_products, for_each_rows
+from oarlock_compiler.targets.cpu.factor_copies import widened
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.matrices import Matrix, add_products, for_each_rows
 from oarlock_compiler.targets.cpu.tiling import choose_tiles
-from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
+from oarlock_compiler.targets.loops import lanes, vector_math
 from oarlock_compiler.targets.loops.attention import DEPTH, LOWEST_PEAK, PART, WIDTH, Attention
 from oarlock_compiler.targets.loops.generics import Access
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum
@@ -35,6 +37,8 @@ from oarlock_dialects.sizes import Size
 _MOST_TILES = 4
 # ... as long as that leaves this many work items.
 _FEWEST_ITEMS = 24
+# A panel of fewer lanes wastes too few to pay for more code.
+_NARROWED_FROM = 32
 
 
 def build_attention_kernel(frame: Frame, attention: Attention) -> Size:
@@ -42,28 +46,53 @@ def build_attention_kernel(frame: Frame, attention: Attention) -> Size:
     return _AttentionKernel(frame, attention).build()
 
 
+@dataclass(frozen=True)
 class _Panel:
     """The queries that fill a register tile's lanes, and what is kept for them between tiles."""
 
-    def __init__(self, first: Lanes, memory: Pointer, attention: Attention, size: int) -> None:
-        self.first = first
-        self.peak, self.total, self.queries = memory, memory + size, memory + 2 * size
-        self.sums = self.queries + attention.depth * size
+    first: Lanes
+    # Lines of the kernel's panel size, of which this many lanes are in use.
+    memory: Pointer
+    size: int
+    # Where the peak, the total, the queries and the sums start.
+    starts: tuple[int, int, int, int]
+
+    @property
+    def peak(self) -> Pointer:
+        return self.memory + self.starts[0]
+
+    @property
+    def total(self) -> Pointer:
+        return self.memory + self.starts[1]
+
+    @property
+    def queries(self) -> Pointer:
+        return self.memory + self.starts[2]
+
+    @property
+    def sums(self) -> Pointer:
+        return self.memory + self.starts[3]
 
 
 class _AttentionKernel:
     def __init__(self, frame: Frame, attention: Attention) -> None:
         self._frame, self._attention = frame, attention
-        self._tiles = choose_tiles(frame.processor, F32.itemsize, attention.depth)
-        self._size = self._tiles.columns
-        assert TILE % self._size == 0
-        self._panel_floats = (2 + attention.depth + attention.width) * self._size
-        self._panels = frame.scratch(F32, _MOST_TILES * TILE // self._size * self._panel_floats)
+        tiles = self._tiles = choose_tiles(frame.processor, F32.itemsize, attention.depth)
+        size = self._size = tiles.columns
+        assert TILE % size == 0
+        # A panel's queries before they are transposed, and its sums after.
+        self._query_rows, self._sum_rows = (
+            Matrix(tiles, columns, lambda pitch: frame.scratch(F32, size * pitch))
+            for columns in (attention.depth, attention.width)
+        )
+        self._starts = (0, size, 2 * size, (2 + self._query_rows.pitch) * size)
+        self._panel_floats = self._starts[-1] + self._sum_rows.pitch * size
+        self._panels = frame.scratch(F32, _MOST_TILES * TILE // size * self._panel_floats)
         # A register tile may reach past the last key, and its scores there are never read.
-        most_keys = TILE + self._tiles.short_rows
+        most_keys = TILE + tiles.short_rows
         self._keys = frame.scratch(F32, most_keys * attention.depth)
         self._values = frame.scratch(F32, TILE * attention.width)
-        self._scores = frame.scratch(F32, most_keys * self._size)
+        self._scores = frame.scratch(F32, most_keys * size)
 
     def build(self) -> Size:
         attention, ranges = self._attention, self._attention.ranges
@@ -90,7 +119,7 @@ class _AttentionKernel:
         ) -> list[Lanes]:
             def step(query: Lanes, values: list[Lanes]) -> list[Lanes] | None:
                 memory = self._panels + (query - first) // size * self._panel_floats
-                return visit(_Panel(query, memory, attention, size), values)
+                return visit(_Panel(query, memory, size, self._starts), values)
 
             return lanes.loop(first, stop, size, step, carried)
 
@@ -128,66 +157,60 @@ class _AttentionKernel:
         each_panel(lambda panel, _: self._store(at, panel))
 
     def _across(self, at: Position, panel: _Panel) -> Position:
-        is_partial = self._attention.queries % self._size != 0
-        return at.vector_at(self._attention.query_loop, panel.first, self._size, is_partial)
+        is_partial = self._attention.queries % panel.size != 0
+        return at.vector_at(self._attention.query_loop, panel.first, panel.size, is_partial)
 
     def _has_seen_nothing(self, at: Position, panel: _Panel) -> Lanes:
         is_low = self._across(at, panel).masked(panel.peak.load(self._size) < VISIBLE_SCORE)
         assert is_low is not None
         return is_low.any()
 
-    def _each_query(
-        self, at: Position, panel: _Panel, visit: Callable[[Position, Lanes], object]
-    ) -> None:
-        def step(lane: Lanes, _: list[Lanes]) -> None:
-            visit(at.at({self._attention.query_loop: panel.first + lane}), lane)
-
-        lanes.loop(0, minimum(at.size(self._attention.queries) - panel.first, self._size), 1, step)
+    def _lines(self, start: Pointer) -> Matrix:
+        return Matrix(self._tiles, self._size, lambda _: start)
 
     def _start(self, at: Position, panel: _Panel) -> None:
         attention, size = self._attention, self._size
-        zeros = constant(0, F32, size)
-        lanes.loop(
-            constant(0), self._panel_floats, size, lambda n, _: (panel.peak + n).store(zeros)
-        )
         panel.peak.store(constant(LOWEST_PEAK, F32, size))
+        panel.total.store(constant(0, F32, size))
+        self._lines(panel.sums).clear(constant(attention.width))
 
-        def copy(row: Position, lane: Lanes) -> None:
+        def copy(lane: Lanes, _: list[Lanes]) -> None:
             def piece(here: Position, _: list[Lanes]) -> None:
-                values = narrow_floats.widen(here.load(attention.query), attention.query.dtype)
-                column = panel.queries + (here.values[DEPTH] * size + lane)
-                scaled = values * attention.scale
-                for number in range(attention.depth % width if here.mask is not None else width):
-                    (column + number * size).store(scaled.lane(number))
+                scaled = widened(here, attention.query) * attention.scale
+                (self._query_rows.row(lane) + here.values[DEPTH]).store(scaled.spread(here.width))
 
-            width = self._tiles.lanes
-            row.vector_loop(DEPTH, width, piece)
+            # Lanes past the end repeat the last query.
+            query = minimum(panel.first + lane, at.size(attention.queries) - 1)
+            at.at({attention.query_loop: query}).vector_loop(DEPTH, self._tiles.lanes, piece)
 
-        self._each_query(at, panel, copy)
+        lanes.loop(constant(0), size, 1, copy)
+        self._query_rows.transpose_into(self._lines(panel.queries), constant(size))
 
     def _store(self, at: Position, panel: _Panel) -> None:
         attention, width = self._attention, self._tiles.lanes
+        self._lines(panel.sums).transpose_into(self._sum_rows, constant(attention.width))
 
-        def query(row: Position, lane: Lanes) -> None:
-            total = (panel.total + lane).load()
+        def query(lane: Lanes, _: list[Lanes]) -> None:
+            row, total = (
+                at.at({attention.query_loop: panel.first + lane}),
+                (panel.total + lane).load(),
+            )
 
             def piece(here: Position, _: list[Lanes]) -> None:
-                column = panel.sums + (here.values[WIDTH] * self._size + lane)
-                attention.store(
-                    here, column.gather(lanes.lane_numbers(width) * self._size, here.mask), total
-                )
+                sums = self._sum_rows.row(lane) + here.values[WIDTH]
+                attention.store(here, sums.load(width, here.mask), total)
 
             row.vector_loop(WIDTH, width, piece)
             attention.store_statistics(row, (panel.peak + lane).load(), total)
 
-        self._each_query(at, panel, query)
+        lanes.loop(0, minimum(at.size(attention.queries) - panel.first, self._size), 1, query)
 
     def _copy(self, at: Position, first: Lanes, count: Lanes) -> None:
         attention = self._attention
 
         def copy_row(row: Position, access: Access, loop: str, destination: Pointer) -> None:
             def piece(here: Position, _: list[Lanes]) -> None:
-                values = narrow_floats.widen(here.load(access), access.dtype)
+                values = widened(here, access)
                 (destination + here.values[loop]).store(values.spread(here.width), here.mask)
 
             row.vector_loop(loop, self._size, piece)
@@ -202,7 +225,28 @@ class _AttentionKernel:
     def _attend(
         self, at: Position, panel: _Panel, first: Lanes, count: Lanes, is_plain: Lanes
     ) -> None:
-        attention, size = self._attention, self._size
+        """The last few queries go a vector at a time, where a panel would waste many lanes."""
+        size, vector, queries = self._size, self._tiles.lanes, self._attention.queries
+
+        def whole() -> None:
+            self._attend_lanes(at, panel, first, count, is_plain)
+
+        def narrow(lane: Lanes, _: list[Lanes]) -> None:
+            part = _Panel(panel.first + lane, panel.memory + lane, vector, panel.starts)
+            self._attend_lanes(at, part, first, count, is_plain)
+
+        if size < _NARROWED_FROM or queries % size == 0:
+            whole()
+        else:
+            left = at.size(queries) - panel.first
+            lanes.branch(
+                left > size - vector, whole, (), lambda: lanes.loop(0, left, vector, narrow)
+            )
+
+    def _attend_lanes(
+        self, at: Position, panel: _Panel, first: Lanes, count: Lanes, is_plain: Lanes
+    ) -> None:
+        attention, size = self._attention, panel.size
         self._score(panel, count)
         across, old_peak = self._across(at, panel), panel.peak.load(size)
 
@@ -237,11 +281,13 @@ class _AttentionKernel:
         self._accumulate(panel, count, decay)
 
     def _score(self, panel: _Panel, count: Lanes) -> None:
-        depth, size = self._attention.depth, self._size
+        depth, size = self._attention.depth, panel.size
 
         def tile(keys: list[Lanes]) -> None:
             lefts, zeros = [self._keys + key * depth for key in keys], constant(0, F32, size)
-            sums = add_products(lefts, 1, panel.queries, size, constant(depth), [zeros] * len(keys))
+            sums = add_products(
+                lefts, 1, panel.queries, self._size, constant(depth), [zeros] * len(keys)
+            )
             for key, total in zip(keys, sums, strict=True):
                 (self._scores + key * size).store(total)
 
@@ -254,10 +300,10 @@ class _AttentionKernel:
             def tile(column: Lanes, _: list[Lanes]) -> None:
                 lines = [panel.sums + (column + row) * self._size for row in range(height)]
                 lefts = [self._values + (column + row) for row in range(height)]
-                sums = [constant(0, F32, self._size)] * height
-                sums = add_products(lefts, width, self._scores, self._size, count, sums)
+                sums = [constant(0, F32, panel.size)] * height
+                sums = add_products(lefts, width, self._scores, panel.size, count, sums)
                 for line, total in zip(lines, sums, strict=True):
-                    line.store(lanes.multiply_add(line.load(self._size), decay, total))
+                    line.store(lanes.multiply_add(line.load(panel.size), decay, total))
 
             if first < stop:
                 lanes.loop(constant(first), stop, height, tile)

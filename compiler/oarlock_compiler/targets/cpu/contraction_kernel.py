@@ -5,7 +5,10 @@ scratch. The left operand is never copied: each row of a tile has a pointer, fro
 broadcasts one element at a time. A convolution moves those pointers from tap to tap, and aims them
 at zeros where a tap falls in the padding.
 
-    for each work item (batch, block of rows, group of panels):
+A work item is a few tiles of one panel, so that any number of threads finish together. A thread
+takes its neighbouring items as one run.
+
+    for each run of items (batch, block of rows, some panels or a part of one):
       for each block of the sum:
         for each panel:
           for each tile of rows:
@@ -20,16 +23,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from oarlock_compiler.targets.cpu.epilogues import Epilogues, batch_and_row_loops
+from oarlock_compiler.targets.cpu.factor_copies import Span
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.llvm_faults import keep_loads_apart
+from oarlock_compiler.targets.cpu.matrices import count_tiles
 from oarlock_compiler.targets.cpu.panels import Panels
-from oarlock_compiler.targets.cpu.products import Products, codes_of, group_of
-from oarlock_compiler.targets.cpu.tiling import choose_tiles
+from oarlock_compiler.targets.cpu.products import Products, Row, codes_of, group_of
+from oarlock_compiler.targets.cpu.tiling import choose_tiles, last_panel_vectors
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.generics import Generic, LoopNest
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, minimum, select
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_compiler.targets.loops.vectorize_body import store_results
 from oarlock_dialects import operations, sizes
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.sizes import Size
@@ -39,6 +45,7 @@ TASK_PRODUCTS = 1 << 17
 UNROLL = 4
 # Stands for the loop of a sum that has one term.
 ONE_STEP = "_step"
+_TILES_IN_AN_ITEM = 2
 
 
 def build_contraction_kernel(
@@ -50,7 +57,7 @@ def build_contraction_kernel(
 
 @dataclass(frozen=True)
 class _Block:
-    """The rows of a work item, cut into full tiles and then short ones."""
+    """Rows that share each panel, cut into full tiles and then short ones."""
 
     first: Lanes
     stop: Lanes
@@ -71,7 +78,7 @@ class _Slice:
 
 
 class TiledKernel(abc.ABC):
-    """The work on one item. A subclass deals out the items, and says where their rows are."""
+    """The work on one run. A subclass deals out the items, and says where their rows are."""
 
     def __init__(self, frame: Frame, product: LoopNest) -> None:
         self._frame, self._product = frame, product
@@ -90,6 +97,7 @@ class TiledKernel(abc.ABC):
         left_bytes = left.dtype.itemsize if product.is_scaled else 0
         self._tiles = choose_tiles(frame.processor, product.dtype.itemsize, depth, left_bytes)
         self._panel_count = sizes.ceil_div(product.extent(self._column), self._tiles.columns)
+        self._last_vectors = last_panel_vectors(self._tiles, product.extent(self._column))
         # The sum is blocked along its outermost loop.
         self._inner_steps = product.count(self._sum[1:])
         self._outer_steps = self._ranges.extents[self._sum[0]]
@@ -128,24 +136,25 @@ class TiledKernel(abc.ABC):
     def _at_row(self, at: Position, row: Lanes) -> Position: ...
 
     @abc.abstractmethod
-    def _store(self, at: Position, rows: tuple[Lanes, Lanes], column: Lanes, sums: Pointer) -> None:
+    def _store(self, at: Position, rows: Span, column: Lanes, sums: Pointer) -> None:
         """Takes a panel's finished sums over a range of rows."""
 
-    def _grain(self, rows: Size) -> Size:
-        """How many work items make a task, if this many rows share a right operand."""
-        tiles, depth = self._tiles, self._product.count(self._product.reduced)
-        products = sizes.minimum(rows, tiles.block_rows) * depth * tiles.columns
-        return sizes.ceil_div(TASK_PRODUCTS, sizes.maximum(products * tiles.block_panels, 1))
+    @abc.abstractmethod
+    def _prefetch(self, at: Position, rows: Span, column: Lanes) -> None:
+        """Asks for the memory that `_store` will touch there."""
+
+    def _grain(self, rows: Size, panels: int) -> Size:
+        """How many work items of that size make a task."""
+        products = rows * self._product.count(self._product.reduced) * self._tiles.columns * panels
+        return sizes.ceil_div(TASK_PRODUCTS, sizes.maximum(products, 1))
 
     def _cut(self, first: Lanes, stop: Lanes) -> _Block:
-        rows = self._tiles.rows
-        count = (stop - first + (rows - 1)) // rows
-        short = minimum((count * rows - (stop - first)) // (rows - self._tiles.short_rows), count)
-        return _Block(first, stop, count, count - short)
+        full, short = count_tiles(self._tiles, stop - first)
+        return _Block(first, stop, full + short, full)
 
-    def _item(self, at: Position, rows: _Block, first_panel: Lanes) -> None:
-        tiles, steps = self._tiles, at.size(self._outer_steps)
-        stop_panel = minimum(first_panel + tiles.block_panels, at.size(self._panel_count))
+    def _run(self, at: Position, rows: _Block, panels: Span, own_tiles: Span) -> None:
+        """At most a block of panels."""
+        tiles, steps, (first_panel, stop_panel) = self._tiles, at.size(self._outer_steps), panels
 
         def sum_block(first: Lanes, _: list[Lanes]) -> None:
             stop = minimum(first + self._block_steps, steps) if self._is_blocked else steps
@@ -155,14 +164,12 @@ class TiledKernel(abc.ABC):
                 kept = (number - first_panel) * (tiles.block_rows * tiles.columns)
                 sums = self._sums + kept if self._is_blocked else self._sums
                 piece = _Slice(first, stop, self._panel(at, column, first, stop), column, sums)
-                # What is read next: this item's next panel or block, or the next item's first.
+                # What is read next: this run's next panel or block, or the next run's first.
                 is_last = (number + 1).equals(stop_panel) & (stop < steps)
                 next_column = select(is_last, first_panel, number + 1) * tiles.columns
                 next_first = select(is_last, stop, select((number + 1) < stop_panel, first, 0))
                 ahead = self._panels.packed_address(at, next_column, next_first)
-                lanes.loop(
-                    0, rows.tiles, 1, lambda tile, _: self._tile(at, rows, piece, tile, ahead)
-                )
+                lanes.loop(*own_tiles, 1, lambda tile, _: self._tile(at, rows, piece, tile, ahead))
 
             lanes.loop(first_panel, stop_panel, 1, panel)
 
@@ -173,7 +180,7 @@ class TiledKernel(abc.ABC):
             sum_block(constant(0), [])
 
     def _panel(self, at: Position, column: Lanes, first: Lanes, stop: Lanes) -> Pointer:
-        """Codes are widened once for all of an item's tiles, into a panel that stays in cache."""
+        """Codes are widened once for all of a run's tiles, into a panel that stays in cache."""
         panel = self._panels.get(at, column, first, stop)
         if self._codes is None:
             return panel
@@ -198,33 +205,42 @@ class TiledKernel(abc.ABC):
             passes = (piece.stop - piece.first) * at.size(self._inner_steps) // self._pass
             prefetch = (ahead + tile * passes * per_pass, per_pass)
 
-        def accumulate(height: int) -> None:
+        def accumulate(height: int, vectors: int) -> None:
             # Rows past the end repeat the last, and are not stored.
             places = [self._at_row(at, minimum(first + row, stop - 1)) for row in range(height)]
-            self._accumulate(at, places, piece, sums, prefetch)
+            self._accumulate(at, places, vectors, piece, sums, prefetch)
 
-        lanes.branch(
-            is_full, lambda: accumulate(tiles.rows), (), lambda: accumulate(tiles.short_rows)
-        )
+        def whole() -> None:
+            full, short = (
+                functools.partial(accumulate, height, tiles.vectors)
+                for height in (tiles.rows, tiles.short_rows)
+            )
+            lanes.branch(is_full, full, (), short)
 
-        def finish() -> None:
-            self._store(at, (first, stop), piece.column, sums)
-
-        if self._is_blocked:
-            lanes.branch(piece.stop.equals(at.size(self._outer_steps)), finish)
+        is_last = piece.stop.equals(at.size(self._outer_steps)) if self._is_blocked else None
+        lanes.when(is_last, lambda: self._prefetch(at, (first, stop), piece.column))
+        narrow = functools.partial(accumulate, tiles.rows, self._last_vectors)
+        if self._last_vectors == tiles.vectors:
+            whole()
+        elif self._panel_count == 1:
+            narrow()
         else:
-            finish()
+            is_whole = piece.column < at.size((self._panel_count - 1) * tiles.columns)
+            lanes.branch(is_whole, whole, (), narrow)
+        lanes.when(is_last, lambda: self._store(at, (first, stop), piece.column, sums))
 
     def _accumulate(
         self,
         at: Position,
         places: list[Position],
+        vectors: int,
         piece: _Slice,
         sums: Pointer,
         prefetch: tuple[Pointer, Lanes] | None,
     ) -> None:
         tiles = self._tiles
-        slots = [sums + n * tiles.lanes for n in range(len(places) * tiles.vectors)]
+        lines = range(0, len(places) * tiles.columns, tiles.columns)
+        slots = [sums + (line + n * tiles.lanes) for line in lines for n in range(vectors)]
         values = [constant(0, self._product.dtype, tiles.lanes)] * len(slots)
         if self._is_blocked:
             values = lanes.branch(
@@ -272,14 +288,25 @@ class TiledKernel(abc.ABC):
 
         left = [functools.partial(element, r, self._row_pointer(r, fixed, moving)) for r in rows]
 
+        def later(row: Row, origin: Lanes, offset: Lanes) -> Pointer:
+            """A constant offset from a pointer costs no instruction."""
+            stride = sizes.slope(moving, loop)
+            return (
+                row(origin) + offset * stride if isinstance(stride, int) else row(origin + offset)
+            )
+
         def step(term: Lanes, sums: list[Lanes]) -> list[Lanes]:
             return products.step(left, [panel], term, sums)
 
         def unrolled(number: Lanes, sums: list[Lanes]) -> list[Lanes]:
             if prefetch is not None:
                 (prefetch[0] + number * prefetch[1]).prefetch()
+            origin = first + number * self._pass
+            lines = panel + origin * products.width
+            shifted = [functools.partial(later, row, origin) for row in left]
             for offset in range(0, self._pass, products.group):
-                sums = step(first + number * self._pass + offset, sums)
+                sums = products.step(shifted, [lines], constant(offset), sums)
+                keep_loads_apart()
             return sums
 
         passes = (stop - first) // self._pass
@@ -304,66 +331,44 @@ class TiledKernel(abc.ABC):
 class _ContractionKernel(TiledKernel):
     def __init__(self, frame: Frame, product: Generic, epilogues: Sequence[Generic]) -> None:
         super().__init__(frame, product)
-        self._generics = (product, epilogues)
-        right, others = product.inputs[1], product.parallel[:-1]
-        assert right is not None
-        self._batch = [loop for loop in others if loop in right.loops]
-        self._rows = [loop for loop in others if loop not in right.loops]
+        self._epilogues = Epilogues(frame, product, epilogues, self._tiles.columns)
+        self._batch, self._rows = batch_and_row_loops(product)
 
     def build(self) -> tuple[Size, Size]:
-        tiles, start = self._tiles, self._start
+        tiles, start, frame = self._tiles, self._start, self._frame
         row_count = self._product.count(self._rows)
         blocks = sizes.ceil_div(row_count, tiles.block_rows)
-        groups = sizes.ceil_div(self._panel_count, tiles.block_panels)
-        # Whole tiles are dealt evenly to the blocks.
+        # Whole tiles are dealt evenly to the blocks, and a block's to the items of each panel.
         tile_count = sizes.ceil_div(row_count, tiles.rows)
+        parts = sizes.maximum(tile_count // (sizes.maximum(blocks, 1) * _TILES_IN_AN_ITEM), 1)
+        ranges = self._ranges.with_loops({"_block": blocks, "_panel": self._panel_count})
+        loops, items = [*self._batch, "_block", "_panel"], start.size(parts)
 
-        def item(number: Lanes, _: list[Lanes]) -> None:
-            leading = number // start.divisor(groups)
-            group = number - leading * start.size(groups)
-            batch = leading // start.divisor(blocks)
-            block = leading - batch * start.size(blocks)
+        def run(carried: list[Lanes]) -> list[Lanes]:
+            (item,) = carried
+            at, part = start.within(ranges).unflatten(item // items, loops), item % items
+            block, panel, remaining = at.values["_block"], at.values["_panel"], frame.end - item
             first, stop = (
-                index * start.size(tile_count) // start.divisor(blocks) * tiles.rows
+                index * at.size(tile_count) // at.divisor(blocks) * tiles.rows
                 for index in (block, block + 1)
             )
-            rows = self._cut(first, minimum(stop, start.size(row_count)))
-            self._item(start.unflatten(batch, self._batch), rows, group * tiles.block_panels)
+            rows = self._cut(first, minimum(stop, at.size(row_count)))
+            most = minimum(at.size(self._panel_count) - panel, tiles.block_panels)
+            whole = select(part.equals(0), minimum(remaining // items, most), 0)
+            panels, count = lanes.maximum(whole, 1), minimum(items - part, remaining)
+            own_tiles = (part * rows.tiles // items, (part + count) * rows.tiles // items)
+            self._run(at, rows, (panel, panel + panels), own_tiles)
+            return [item + panels * count]
 
-        lanes.loop(self._frame.begin, self._frame.end, 1, item)
-        return self._product.count(self._batch) * blocks * groups, self._grain(row_count)
+        lanes.loop_while(lambda carried: carried[0] < frame.end, run, [frame.begin])
+        work = self._product.count(self._batch) * blocks * self._panel_count * parts
+        return work, self._grain(sizes.minimum(row_count, _TILES_IN_AN_ITEM * tiles.rows), 1)
 
     def _at_row(self, at: Position, row: Lanes) -> Position:
         return at.unflatten(row, self._rows)
 
-    def _store(self, at: Position, rows: tuple[Lanes, Lanes], column: Lanes, sums: Pointer) -> None:
-        store_rows(at, *self._generics, self._rows, rows, column, self._tiles.columns, sums)
+    def _prefetch(self, at: Position, rows: Span, column: Lanes) -> None:
+        lanes.loop(*rows, 1, lambda row, _: self._epilogues.prefetch(at, row, column))
 
-
-def store_rows(
-    at: Position,
-    product: Generic,
-    epilogues: Sequence[Generic],
-    row_loops: list[str],
-    rows: tuple[Lanes, Lanes],
-    column: Lanes,
-    width: int,
-    sums: Pointer,
-) -> None:
-    """Applies the epilogue to a panel's `sums` over a range of rows, and stores the results."""
-    (first, stop), column_loop = rows, product.parallel[-1]
-
-    def store_all(is_partial: bool) -> None:
-        def store(row: Lanes, _: list[Lanes]) -> None:
-            here = at.unflatten(row, row_loops).vector_at(column_loop, column, width, is_partial)
-            reduced = {product.op.result: (sums + (row - first) * width).load(width)}
-            store_results(epilogues, here, reduced)
-
-        lanes.loop(first, stop, 1, store)
-
-    columns = product.extent(column_loop)
-    if columns % width == 0 or at.ranges.at_most(columns, width - 1):
-        store_all(columns % width != 0)
-    else:
-        is_whole = column + width <= at.size(columns)
-        lanes.branch(is_whole, lambda: store_all(False), (), lambda: store_all(True))
+    def _store(self, at: Position, rows: Span, column: Lanes, sums: Pointer) -> None:
+        self._epilogues.store(at, rows, column, sums)

@@ -20,20 +20,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from oarlock_compiler.targets.cpu.contraction_kernel import (
-    ONE_STEP,
-    TASK_PRODUCTS,
-    UNROLL,
-    store_rows,
-)
-from oarlock_compiler.targets.cpu.factor_copies import (
-    LeftStrip,
-    RightBlock,
-    Span,
-    are_near,
-    prefetch_run,
-)
+from oarlock_compiler.targets.cpu.contraction_kernel import ONE_STEP, TASK_PRODUCTS, UNROLL
+from oarlock_compiler.targets.cpu.epilogues import Epilogues, batch_and_row_loops
+from oarlock_compiler.targets.cpu.factor_copies import LeftStrip, RightBlock, Span, are_near
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.llvm_faults import keep_loads_apart
 from oarlock_compiler.targets.cpu.panels import is_packed
 from oarlock_compiler.targets.cpu.processor import Processor
 from oarlock_compiler.targets.cpu.tiling import choose_copied_tiles, panel_bytes
@@ -65,7 +56,7 @@ def needs_copies(product: Generic, processor: Processor) -> bool:
         return False
     # Any matrix that is one panel wide counts as packed. Past many rows its copy costs nothing,
     # and the time goes into the epilogue's memory, which only this kernel prefetches.
-    rows = ranges.example(product.count([n for n in product.parallel[:-1] if n not in right.loops]))
+    rows = ranges.example(product.count(batch_and_row_loops(product)[1]))
     is_tall = product.extent(product.parallel[-1]) == width and rows >= _MANY_ROWS
     return is_tall or not are_near(left, terms[0])
 
@@ -90,10 +81,8 @@ class _CopyingKernel:
     def __init__(self, frame: Frame, product: Generic, epilogues: Sequence[Generic]) -> None:
         left, right = product.inputs[:2]
         assert left is not None and right is not None
-        self._frame, self._product, self._epilogues = frame, product, epilogues
-        *others, column = product.parallel
-        self._batch = [loop for loop in others if loop in right.loops]
-        self._rows = [loop for loop in others if loop not in right.loops]
+        self._frame, self._product, column = frame, product, product.parallel[-1]
+        self._batch, self._rows = batch_and_row_loops(product)
         self._row_count, self._depth = product.count(self._rows), product.count(product.reduced)
         ranges, terms = product.ranges.with_loops({ONE_STEP: 1}), product.reduced or [ONE_STEP]
         self._start = Position(frame, ranges)
@@ -111,6 +100,7 @@ class _CopyingKernel:
         self._kept_rows *= tiles.strip_rows
         kept = self._kept_rows * tiles.block_panels if self._is_blocked else tiles.rows
         self._sums = frame.scratch(product.dtype, kept * tiles.columns)
+        self._epilogues = Epilogues(frame, product, epilogues, tiles.columns)
         self._left = LeftStrip(frame, left, self._rows, terms, tiles)
         self._right = RightBlock(frame, right, column, terms, tiles)
 
@@ -174,35 +164,15 @@ class _CopyingKernel:
         paused = panel * tiles.strip_rows + (row - strip[0])
 
         def pause(number: Lanes) -> None:
-            lanes.when(is_last, lambda: self._prefetch_row(at, row + number, column))
+            lanes.when(is_last, lambda: self._epilogues.prefetch(at, row + number, column))
             self._left.prefetch(at, strip[0] + tiles.strip_rows, terms, paused + number)
             earlier = (strip[0] - block.rows[0]) * tiles.block_panels + paused + number
             self._prefetch_right(block, earlier)
 
         left = self._left.tile(at, (strip[0], terms[0]), row, strip[1])
         self._accumulate(*left, self._right.panel(panel), terms, sums, pause)
-        done, generics = (
-            (row, minimum(row + tiles.rows, strip[1])),
-            (self._product, self._epilogues),
-        )
-        lanes.when(
-            is_last,
-            lambda: store_rows(at, *generics, self._rows, done, column, tiles.columns, sums),
-        )
-
-    def _prefetch_row(self, at: Position, row: Lanes, column: Lanes) -> None:
-        """What the epilogues will read and write there."""
-        loop, frame = self._product.parallel[-1], self._frame
-        streams = [(result, self._epilogues[-1].result_offset()) for result in frame.results]
-        accesses = (access for generic in self._epilogues for access in generic.inputs if access)
-        streams += [
-            (frame.operands[source], offset)
-            for source, offset in dict.fromkeys((a.source, a.offset) for a in accesses)
-            if sizes.slope(offset, loop) == 1 and not sizes.names(offset).isdisjoint(self._rows)
-        ]
-        here = at.unflatten(row, self._rows).at({loop: column})
-        for buffer, offset in streams:
-            prefetch_run(buffer + here.size(offset), self._tiles.columns)
+        done = (row, minimum(row + tiles.rows, strip[1]))
+        lanes.when(is_last, lambda: self._epilogues.store(at, done, column, sums))
 
     def _prefetch_right(self, block: _Block, share: Lanes) -> None:
         """Of the block that is copied next, if the next items are this thread's."""
@@ -242,6 +212,7 @@ class _CopyingKernel:
         def unrolled(first: Lanes, running: list[Lanes]) -> list[Lanes]:
             for offset in range(UNROLL):
                 running = step(first + offset, running)
+                keep_loads_apart()
             return running
 
         def stretch(number: Lanes, running: list[Lanes]) -> list[Lanes]:

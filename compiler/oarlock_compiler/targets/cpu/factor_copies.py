@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from oarlock_compiler.targets.cpu.frame import Frame
+from oarlock_compiler.targets.cpu.matrices import transposed
 from oarlock_compiler.targets.cpu.tiling import CopiedTiles
 from oarlock_compiler.targets.loops import lanes, narrow_floats
 from oarlock_compiler.targets.loops.generics import Access
@@ -99,7 +100,7 @@ class RightBlock:
             here = at.unflatten(term, self._terms).vector_at(
                 self._column, column, width, is_partial
             )
-            line = _widened(here, self._access).spread(width)
+            line = widened(here, self._access).spread(width)
             (self.panel(number) + (term - origin) * width).store(line)
 
         whole = minimum((at.size(columns) - first_column) // width, panels)
@@ -126,8 +127,8 @@ class RightBlock:
 
             def square(term: Lanes, _: list[Lanes]) -> None:
                 along = at.vector_at(self._terms[0], term, side, False)
-                read = [_widened(along.at({self._column: n}), self._access) for n in numbers]
-                for step, line in enumerate(_transposed(read)):
+                read = [widened(along.at({self._column: n}), self._access) for n in numbers]
+                for step, line in enumerate(transposed(read)):
                     (target + (term - terms[0] + step) * width).store(line)
 
             lanes.loop(*terms, side, square)
@@ -170,7 +171,7 @@ class LeftStrip:
             target = copy + ((number - spans[outer][0]) * length - spans[inner][0])
 
             def vector(first: Lanes, _: list[Lanes]) -> None:
-                found = _widened(here.run(first, loops[inner], side), self._access)
+                found = widened(here.run(first, loops[inner], side), self._access)
                 (target + first).store(found.spread(side))
 
             lanes.loop(*spans[inner], side, vector)
@@ -215,22 +216,5 @@ class LeftStrip:
         return starts, at.size(stride)
 
 
-def _widened(at: Position, access: Access) -> Lanes:
+def widened(at: Position, access: Access) -> Lanes:
     return narrow_floats.widen(at.load(access), access.dtype)
-
-
-def _transposed(rows: list[Lanes]) -> list[Lanes]:
-    """Of a square. Each round swaps the blocks beside the diagonal, and then halves them."""
-    side = len(rows)
-    block = side // 2
-    while block:
-        low = [n + side - block if n & block else n for n in range(side)]
-        high = [n + block for n in low]
-        rows = [
-            rows[n - block].shuffle(rows[n], high)
-            if n & block
-            else rows[n].shuffle(rows[n + block], low)
-            for n in range(side)
-        ]
-        block //= 2
-    return rows

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from oarlock_compiler.targets.cpu.contraction_kernel import TiledKernel
+from oarlock_compiler.targets.cpu.factor_copies import Span
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.row_kernel import Streams
 from oarlock_compiler.targets.loops import lanes
@@ -71,7 +72,12 @@ class _TiledGroups(TiledKernel):
                 start, number // start.divisor(across), tiles.block_rows, takes
             )
             panel = number % start.divisor(across) * tiles.block_panels
-            self._item(start.at({GROUP: block.group}), self._cut(block.first, block.stop), panel)
+            panels = (
+                panel,
+                lanes.minimum(panel + tiles.block_panels, start.size(self._panel_count)),
+            )
+            rows = self._cut(block.first, block.stop)
+            self._run(start.at({GROUP: block.group}), rows, panels, (lanes.constant(0), rows.tiles))
 
         blocks, end = groups.count_blocks(start, tiles.block_rows, takes)
         _for_own_share(self._frame, work, blocks * start.size(across), item)
@@ -79,7 +85,7 @@ class _TiledGroups(TiledKernel):
             self._frame, work, start.size(groups.rows) - end, lambda n: self._zero(end + n)
         )
         typical_rows = sizes.ceil_div(groups.rows, sizes.maximum(groups.groups, 1))
-        return work, self._grain(typical_rows)
+        return work, self._grain(sizes.minimum(typical_rows, tiles.block_rows), tiles.block_panels)
 
     def _zero(self, place: Lanes) -> None:
         groups, width = self._groups, self._tiles.lanes
@@ -93,7 +99,10 @@ class _TiledGroups(TiledKernel):
     def _at_row(self, at: Position, row: Lanes) -> Position:
         return at.at({ROW: self._groups.row(at, row)})
 
-    def _store(self, at: Position, rows: tuple[Lanes, Lanes], column: Lanes, sums: Pointer) -> None:
+    def _prefetch(self, at: Position, rows: Span, column: Lanes) -> None:
+        """Nothing: an expert's sum is long, and it has no epilogue."""
+
+    def _store(self, at: Position, rows: Span, column: Lanes, sums: Pointer) -> None:
         (first, stop), width = rows, self._tiles.columns
 
         def store(place: Lanes, _: list[Lanes]) -> None:

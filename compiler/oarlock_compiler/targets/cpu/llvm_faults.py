@@ -32,6 +32,14 @@ def with_library_calls(llvm_ir: str) -> str:
     return llvm_ir + _F64_TO_F16 if may_call else llvm_ir
 
 
+def keep_loads_apart() -> None:
+    """Goes between the steps of an unrolled sum.
+
+    LLVM would otherwise bring neighbouring loads together, and spill them for lack of registers.
+    """
+    llvm.inline_asm(None, [], "", "~{memory}", has_side_effects=True)
+
+
 def hide_store_masks(code: ir.Operation) -> None:
     """Passes the mask of each store of integers through an empty piece of assembly.
 

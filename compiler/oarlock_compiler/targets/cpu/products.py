@@ -47,11 +47,15 @@ class Products:
     def step(
         self, rows: Sequence[Row], panels: Sequence[Pointer], term: Lanes, sums: list[Lanes]
     ) -> list[Lanes]:
-        """The sums go by row, and then by panel. The panels start at term 0."""
+        """The sums go by row, and then by panel. The panels start at term 0.
+
+        With too few sums for a whole panel, its last registers are left out.
+        """
         lines = [panel + term * self.width for panel in panels]
+        used = len(sums) // (len(rows) * len(panels)) * self._lanes
         if self._takes_dots:
-            return self._integer_step(rows, lines, term, sums)
-        starts = range(0, self.width, self._lanes)
+            return self._integer_step(rows, lines, used, term, sums)
+        starts = range(0, used, self._lanes)
         right = [
             narrow_floats.widen((line + start).load(self._lanes), line.dtype)
             for line in lines
@@ -75,10 +79,15 @@ class Products:
         return [line.shuffle(line, range(start, start + self._lanes)) for start in starts]
 
     def _integer_step(
-        self, rows: Sequence[Row], lines: Sequence[Pointer], term: Lanes, sums: list[Lanes]
+        self,
+        rows: Sequence[Row],
+        lines: Sequence[Pointer],
+        used: int,
+        term: Lanes,
+        sums: list[Lanes],
     ) -> list[Lanes]:
         held, count = held_as(self._left.dtype), self._lanes * self.group
-        starts = range(0, self.width * self.group, count)
+        starts = range(0, used * self.group, count)
         right = [(line + n).load(count).resize(held) for line in lines for n in starts]
         added: list[Lanes] = []
         for row in rows:

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable
 
 from oarlock_compiler.targets.cpu.codes import Codes
-from oarlock_compiler.targets.cpu.contraction_kernel import store_rows
+from oarlock_compiler.targets.cpu.epilogues import Epilogues
 from oarlock_compiler.targets.cpu.frame import Frame
 from oarlock_compiler.targets.cpu.panels import is_packed, panel_address
 from oarlock_compiler.targets.cpu.processor import Processor
@@ -60,10 +60,10 @@ def build_row_kernel(frame: Frame, product: Generic, *epilogues: Generic) -> tup
     """Returns the number of work items, and how many make a task."""
     streams, rows = Streams(frame, product), product.parallel[:-1]
     start = Position(frame, product.ranges).at(dict.fromkeys(rows, constant(0)))
+    finish = Epilogues(frame, product, epilogues, streams.width)
 
     def store(column: Lanes, sums: Pointer) -> None:
-        only_row = (constant(0), constant(1))
-        store_rows(start, product, epilogues, rows, only_row, column, streams.width, sums)
+        finish.store(start, (constant(0), constant(1)), column, sums)
 
     frame.for_each_item(streams.items, lambda number: streams.run(start, number, store))
     return streams.items, streams.grain

@@ -48,7 +48,7 @@ class CpuTarget(Backend):
 
     def layout_passes(self) -> Sequence[Pass]:
         panel_bytes = tiling.panel_bytes(find_processor(self.variant))
-        return [SplitSums(), LayOutImages(), PackWeights(panel_bytes)]
+        return [SplitSums(), LayOutImages(keeps_planes=1), PackWeights(panel_bytes)]
 
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         return {"vector": [Vectorize(self.variant)], "llvm": [ToLlvm()]}

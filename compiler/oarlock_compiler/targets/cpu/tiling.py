@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from oarlock_compiler.targets.cpu.processor import Processor
+from oarlock_dialects.sizes import Size
 
 # Each row of a tile needs a general register for its address.
 _TILE_ROWS = 6
@@ -22,6 +23,7 @@ _MOST_DEPTH = 768
 _MOST_BLOCK_COLUMNS = 256
 # The time of a broadcast from the left factor, in multiply-adds.
 _LOAD_COST = 0.5
+_NEGLIGIBLE_WASTE = 0.02
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Tiles:
     lanes: int
     # A lower tile that still keeps the multipliers busy. Mixing the two wastes at most one row.
     short_rows: int
-    # A work item covers at most this many rows, and this many panels of one tile's width.
+    # A thread works at once on at most this many rows, and this many panels of one tile's width.
     block_rows: int
     block_panels: int
-    # Steps of the sum that are done for all of an item before the next are begun.
+    # Steps of the sum that are done for all of those before the next are begun.
     block_depth: int
 
     @property
@@ -76,6 +78,15 @@ def choose_tiles(
         block_panels=1 if depth_blocks == 1 else _BLOCK_PANELS,
         block_depth=block_depth,
     )
+
+
+def last_panel_vectors(tiles: Tiles, columns: Size) -> int:
+    """The width of the tiles of the last panel. Narrower ones are code that has to pay."""
+    if not isinstance(columns, int) or not columns:
+        return tiles.vectors
+    needed = -(-columns // tiles.lanes)
+    spare = -needed % tiles.vectors
+    return tiles.vectors - (spare if spare > _NEGLIGIBLE_WASTE * needed else 0)
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,36 @@ def choose_copied_tiles(
         block_panels=_even_share(-(-columns // (vectors * lanes)), panels),
         block_depth=block_depth,
     )
+
+
+@dataclass(frozen=True)
+class PatchTiles:
+    """Of Winograd's convolution."""
+
+    # What is transformed at once.
+    channels: int
+    columns: int
+    # The register tiles of patches in a work item, and the items that share transformed weights.
+    item_tiles: int = 5
+    run_items: int = 2
+
+    @property
+    def most_patches(self) -> int:
+        return self.item_tiles * self.run_items * _TILE_ROWS
+
+
+def suits_winograd(pixels: int, patches: int, channels: int, columns: int) -> bool:
+    """With few of any, the transforms cost more than the products that they save."""
+    fills_patches = 3 * pixels > 2 * 4 * patches
+    return fills_patches and patches >= 12 and min(channels, columns) >= 32
+
+
+def choose_patch_tiles(processor: Processor, channels: int, columns: int) -> PatchTiles:
+    """The transformed factors and the sums stay in L2."""
+    most = 64 if processor.l2_bytes >= 1 << 20 else 32
+    block = _rounded_up(_even_share(channels, most), processor.vector_bytes // 4)
+    is_narrow = 4 * _rounded_up(columns, 32) <= 3 * _rounded_up(columns, 64)
+    return PatchTiles(block, 32 if is_narrow else 64)
 
 
 def _rounded_up(number: int, unit: int) -> int:

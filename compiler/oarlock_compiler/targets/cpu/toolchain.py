@@ -15,7 +15,8 @@ from oarlock_dialects.errors import CompileError
 
 # The loops are vectorized and unrolled as they should be, and no library is there to be called.
 _OPTIMIZER_FLAGS = (
-    "-passes=default<O2>",
+    # O2 alone would optimize each kernel's body, inline it into its entry, and optimize it again.
+    "-passes=cgscc(inline),globaldce,default<O2>",
     "-vectorize-loops=false",
     "-vectorize-slp=false",
     "-unroll-runtime=false",
@@ -38,7 +39,9 @@ def llvm_tool(name: str) -> str:
 def assembly(llvm_ir: str, processor: Processor) -> str:
     machine = [f"-mtriple={_triple(processor)}", *_instructions(processor)]
     optimized = _run([llvm_tool("opt"), *machine, *_OPTIMIZER_FLAGS], llvm_ir.encode())
-    return _run([llvm_tool("llc"), *machine, "-O2", "-relocation-model=pic"], optimized).decode()
+    # `opt` has verified it.
+    flags = ["-O2", "-relocation-model=pic", "-disable-verify"]
+    return _run([llvm_tool("llc"), *machine, *flags], optimized).decode()
 
 
 def shared_object(assembly: str, processor: Processor) -> bytes:

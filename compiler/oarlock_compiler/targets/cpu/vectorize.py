@@ -28,6 +28,7 @@ from oarlock_compiler.targets.cpu.loop_kernel import TASK_ELEMENTS, build_loop_k
 from oarlock_compiler.targets.cpu.processor import Processor, find_processor
 from oarlock_compiler.targets.cpu.row_kernel import build_row_kernel, can_stream, serves_one_row
 from oarlock_compiler.targets.cpu.scatter_kernels import build_base_copy, build_updates
+from oarlock_compiler.targets.cpu.winograd_kernel import as_winograd, build_winograd_kernel
 from oarlock_compiler.targets.loops.attention import Attention, flash_op
 from oarlock_compiler.targets.loops.attention_gradient import AttentionGradient, flash_gradient_op
 from oarlock_compiler.targets.loops.generics import Generic, generics_of
@@ -117,10 +118,12 @@ def _contraction_functions(generics: Sequence[Generic], processor: Processor) ->
     def only_if(is_chosen: Size, work: Size, grain: Size) -> tuple[Size, Size]:
         return work * is_chosen, grain
 
+    is_copied = needs_copies(generics[0], processor)
+    if not is_copied and (convolution := as_winograd(generics[0])):
+        return {"": lambda frame: build_winograd_kernel(frame, convolution, *generics)}
     has_one = serves_one_row(generics[0], processor)
     functions: dict[str, Build] = {}
     if has_one != 1:
-        is_copied = needs_copies(generics[0], processor)
         build = build_copying_kernel if is_copied else build_contraction_kernel
         functions[""] = lambda f: only_if(1 - has_one, *build(f, *generics))
     if has_one != 0:

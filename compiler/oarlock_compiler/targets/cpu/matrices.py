@@ -1,9 +1,10 @@
-"""Tiles of attention's operands in scratch memory, and their products in the register tiles."""
+"""Small matrices in scratch memory, and their products in the register tiles."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from oarlock_compiler.targets.cpu.llvm_faults import keep_loads_apart
 from oarlock_compiler.targets.cpu.tiling import Tiles
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.lanes import Lanes, constant
@@ -28,10 +29,23 @@ def add_products(
     def unrolled(k: Lanes, sums: list[Lanes]) -> list[Lanes]:
         for offset in range(_UNROLL):
             sums = step(k + offset, sums)
+            keep_loads_apart()
         return sums
 
     whole = count & -_UNROLL
     return lanes.loop(whole, count, 1, step, lanes.loop(0, whole, _UNROLL, unrolled, sums))
+
+
+def count_tiles(tiles: Tiles, rows: Lanes) -> tuple[Lanes, Lanes]:
+    """The whole register tiles, and then the short ones, that cover some rows most closely."""
+    count = (rows + (tiles.rows - 1)) // tiles.rows
+    short = lanes.minimum((count * tiles.rows - rows) // (tiles.rows - tiles.short_rows), count)
+    return count - short, short
+
+
+def covered_rows(tiles: Tiles, rows: Lanes) -> Lanes:
+    whole, short = count_tiles(tiles, rows)
+    return whole * tiles.rows + short * tiles.short_rows
 
 
 def for_each_rows(tiles: Tiles, count: Lanes, visit: Callable[[list[Lanes]], object]) -> None:
@@ -43,9 +57,26 @@ def for_each_rows(tiles: Tiles, count: Lanes, visit: Callable[[list[Lanes]], obj
 
         return tile
 
-    whole = count // tiles.rows * tiles.rows
+    whole = count_tiles(tiles, count)[0] * tiles.rows
     lanes.loop(0, whole, tiles.rows, rows(tiles.rows))
     lanes.loop(whole, count, tiles.short_rows, rows(tiles.short_rows))
+
+
+def transposed(rows: list[Lanes]) -> list[Lanes]:
+    """Of a square. Each round swaps the blocks beside the diagonal, and then halves them."""
+    side = len(rows)
+    block = side // 2
+    while block:
+        low = [n + side - block if n & block else n for n in range(side)]
+        high = [n + block for n in low]
+        rows = [
+            rows[n - block].shuffle(rows[n], high)
+            if n & block
+            else rows[n].shuffle(rows[n + block], low)
+            for n in range(side)
+        ]
+        block //= 2
+    return rows
 
 
 class Matrix:
@@ -68,14 +99,10 @@ class Matrix:
     def transpose_into(self, other: Matrix, rows: Lanes) -> None:
         """In squares of a vector's width."""
         side = self._tiles.lanes
-        halves = [[n // 2 + n % 2 * side + half for n in range(side)] for half in (0, side // 2)]
 
         def square(row: Lanes, column: Lanes) -> None:
             lines = [(self.row(row + n) + column).load(side) for n in range(side)]
-            for _ in range(side.bit_length() - 1):
-                pairs = zip(lines[: side // 2], lines[side // 2 :], strict=True)
-                lines = [upper.shuffle(lower, picks) for upper, lower in pairs for picks in halves]
-            for number, line in enumerate(lines):
+            for number, line in enumerate(transposed(lines)):
                 (other.row(column + number) + row).store(line)
 
         def band(row: Lanes, _: list[Lanes]) -> None:
@@ -83,9 +110,17 @@ class Matrix:
 
         lanes.loop(0, rows, side, band)
 
-    def multiply(self, left: Matrix, right: Matrix, rows: Lanes, terms: Lanes) -> None:
-        """Sets its first rows to `left @ right`."""
-        self._multiply(left, right, (constant(0), rows), terms, is_flipped=False, adds=False)
+    def multiply(
+        self,
+        left: Matrix,
+        right: Matrix,
+        rows: Lanes,
+        terms: Lanes,
+        adds: Lanes | bool = False,
+        pause: Callable[[Lanes], None] | None = None,
+    ) -> None:
+        """Sets its first rows to `left @ right`, or adds that. `pause` gets each tile's number."""
+        self._multiply(left, right, (constant(0), rows), terms, False, adds, pause)
 
     def accumulate(
         self,
@@ -105,18 +140,25 @@ class Matrix:
         rows: tuple[Lanes, Lanes],
         terms: Lanes,
         is_flipped: bool,
-        adds: bool,
+        adds: Lanes | bool,
+        pause: Callable[[Lanes], None] | None = None,
     ) -> None:
         (first, count), stride = rows, left.pitch if is_flipped else 1
 
         def panel(width: int) -> Callable[[Lanes, list[Lanes]], None]:
             def tile(column: Lanes, numbers: list[Lanes]) -> None:
                 lefts = [left.start + n if is_flipped else left.row(n) for n in numbers]
+                if pause:
+                    tile_number = (numbers[0] + (self._tiles.rows - 1)) // self._tiles.rows
+                    lanes.when(column.equals(0), lambda: pause(tile_number))
                 zeros = [constant(0, F32, width)] * len(numbers)
                 sums = add_products(lefts, stride, right.start + column, right.pitch, terms, zeros)
                 for number, total in zip(numbers, sums, strict=True):
                     line = self.row(first + number) + column
-                    line.store(line.load(width) + total if adds else total)
+                    if isinstance(adds, Lanes):
+                        line.store(lanes.select(adds, line.load(width) + total, total))
+                    else:
+                        line.store(line.load(width) + total if adds else total)
 
             return lambda column, _: for_each_rows(self._tiles, count, lambda n: tile(column, n))
 
