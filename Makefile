@@ -83,7 +83,7 @@ surface: setup ## Record additions to the public API, flags and headers
 test-models: backends ## Compare every model with PyTorch (downloads 2.5 GB)
 	$(PYTEST) --numprocesses $(WORKERS) --dist worksteal tests/models tests/generation \
 		tests/quantization/test_real_recipes.py -m "not slow"
-	$(PYTEST) tests/experts tests/sharding tests/backends tests/training -m all_models
+	$(PYTEST) tests/experts tests/sharding tests/backends tests/training tests/docs -m all_models
 
 test-slow: backends ## Run the tests that take minutes or gigabytes
 	@command -v mpiexec.openmpi > /dev/null || .ci/install openmpi-bin

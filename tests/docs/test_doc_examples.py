@@ -104,9 +104,12 @@ def test_a_wrong_block_is_caught(fence, text, cause):
         check_block(block)
 
 
-def test_the_other_pages_have_tests_of_their_own():
-    for page, test in TESTED_ELSEWHERE.items():
-        assert Path(page).name in (CHECKOUT / test).read_text()
+@pytest.mark.parametrize("page", [p for p in PAGES if p.name in TESTED_ELSEWHERE], ids=str)
+def test_the_other_pages_have_tests_of_their_own(page):
+    assert Path(page.name).name in (CHECKOUT / TESTED_ELSEWHERE[page.name]).read_text()
+    # Those tests would pass over any other.
+    kinds = {(block.language, block.word) for block in page.blocks if block.language in SHELLS}
+    assert kinds <= {("console", ""), ("console", "slow")}
 
 
 class Reader:
