@@ -36,3 +36,16 @@ func.func @operands_disagree(%x: !last, %y: !first) -> !first {
   %1 = oar.add %0, %y : !first
   return %1 : !first
 }
+
+// A resize takes whole pixels. A gather along the channels would gain nothing.
+// CHECK-LABEL: @gathers
+// CHECK: oar.gather %arg0[{{.*}}] axes [0, -1, 2]
+// CHECK: oar.gather {{.*}} axes [0, -1, 2] : (tensor<2x4x6xf32>
+func.func @gathers(%x: tensor<2x6x4xf32>, %i: tensor<9xi64>) -> (tensor<2x4x9xf32>, tensor<2x9x6xf32>) {
+  %0 = oar.transpose %x [0, 2, 1] : tensor<2x6x4xf32> -> tensor<2x4x6xf32>
+  %1 = oar.broadcast %i to [2] : tensor<9xi64> -> tensor<2x4x9xi64>
+  %2 = oar.gather %0[%1] axes [0, 1, -1] : (tensor<2x4x6xf32>, tensor<2x4x9xi64>) -> tensor<2x4x9xf32>
+  %3 = oar.broadcast %i to [1] : tensor<9xi64> -> tensor<2x9x6xi64>
+  %4 = oar.gather %0[%3] axes [0, -1, 2] : (tensor<2x4x6xf32>, tensor<2x9x6xi64>) -> tensor<2x9x6xf32>
+  return %2, %4 : tensor<2x4x9xf32>, tensor<2x9x6xf32>
+}

@@ -9,6 +9,7 @@ from compiled import assert_close, assert_matches_interpreter, finish, load, pro
 
 from oarlock.in_process.scratch import load_contents
 from oarlock_compiler.driver import pipeline
+from oarlock_compiler.passes.kernels.skip_gaps import SkipGaps
 from oarlock_compiler.targets.cpu import processor, tiling, vectorize
 from oarlock_dialects import dtypes, ops
 from oarlock_dialects.program import ProgramBuilder
@@ -118,6 +119,25 @@ def test_convolutions(target):
     assert_matches_interpreter(
         program, [[normal(2, *s, 40)] for s in [(1, 1), (5, 8), (30, 17)]], target
     )
+
+
+def test_transposed_convolutions_skip_their_gaps():
+    # window, gap, low, high and groups, of which the second axis has the mirrored padding
+    layers = [(2, 1, 1, 1, 1), (4, 1, 2, 0, 1), (3, 1, 0, 5, 1), (4, 2, 5, 1, 2), (2, 1, 0, 1, 8)]
+    with ProgramBuilder() as builder:
+        x = builder.input("x", [2, builder.dimension("height", 2, 64, 9), 5, 8], dtypes.F32)
+        outputs = []
+        for window, gap, low, high, groups in layers:
+            spread = ops.pad(x, [0] * 4, [0] * 4, 0, [0, gap, gap, 0])
+            kernel = builder.constant(normal(window, window, 8 // groups, 8))
+            outputs.append(
+                ops.conv(spread, kernel, [1, 1], [1, 1], [low, high], [high, low], groups)
+            )
+        program = finish(builder, outputs)
+    skipped = program.copy()
+    SkipGaps().apply(skipped)
+    assert "oar.pad" not in skipped.text()
+    assert_matches_interpreter(program, [[normal(2, height, 5, 8)] for height in (2, 7)])
 
 
 def conv3x3(image, kernel, low=1, high=1, groups=1):

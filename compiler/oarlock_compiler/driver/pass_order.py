@@ -39,6 +39,7 @@ from oarlock_compiler.passes.kernels.form_kernels import FormKernels
 from oarlock_compiler.passes.kernels.hoist_weights import HoistWeights
 from oarlock_compiler.passes.kernels.lower_to_linalg import LowerToLinalg
 from oarlock_compiler.passes.kernels.outline_custom import OutlineCustom
+from oarlock_compiler.passes.kernels.skip_gaps import SkipGaps
 from oarlock_compiler.passes.pipelining.check_stages import CheckStages
 from oarlock_compiler.passes.pipelining.join_micro_batches import JoinMicroBatches
 from oarlock_compiler.passes.pipelining.place_stages import PlaceStages
@@ -127,6 +128,7 @@ def passes_by_stage(
         ],
         "kernels": [
             FactorScales(),
+            SkipGaps(),
             RefuseProducts(target_name),
             *for_both(lambda side: side.fused_passes()),
             Decompose(),

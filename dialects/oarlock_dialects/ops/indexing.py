@@ -11,10 +11,17 @@ from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import Array
 from oarlock_dialects.errors import CompileError
 from oarlock_dialects.formulas import Term
-from oarlock_dialects.operations import attribute, build, producer
+from oarlock_dialects.operations import attribute, build, producer, rebuild
 from oarlock_dialects.ops.reductions import UFUNCS
 from oarlock_dialects.ops.sources import iota, positions_along, result_shape
-from oarlock_dialects.ops.views import broadcast, changes_only_unit_axes, long_axes, reshape
+from oarlock_dialects.ops.views import (
+    broadcast,
+    changes_only_unit_axes,
+    inverse,
+    long_axes,
+    reshape,
+    transpose,
+)
 from oarlock_dialects.rules import InvalidValueError, Kind, Rules, define
 from oarlock_dialects.signatures import Factor, Role, Signature, factors_for, signature
 from oarlock_dialects.sizes import Size
@@ -151,12 +158,24 @@ def _gather_signature(op: ir.Operation) -> Signature:
     return signature(source, *[result] * len(op.operands))
 
 
+def _permuted_gather(
+    op: ir.Operation, values: Sequence[ir.Value], order: Sequence[int]
+) -> ir.Value | None:
+    """Where only the indexed axes change, and whole rows of memory are then taken."""
+    axes, stored = attribute(op, "axes"), inverse(order)
+    if axes[stored[-1]] == -1 or any(axis not in (-1, n) for n, axis in enumerate(axes)):
+        return None
+    kept = tuple(-1 if axes[axis] == -1 else n for n, axis in enumerate(stored))
+    return transpose(rebuild(op, values, shape(values[1]), axes=kept), order)
+
+
 define(
     "gather",
     Rules(
         Kind.GATHER,
         _gather_reference,
         simplify=_simplify_gather,
+        permuted=_permuted_gather,
         gradient=_gather_gradient,
         signature=_gather_signature,
         check=lambda op: "index",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -62,6 +63,13 @@ class Window:
         end = (self.count(extent) - 1) * self.stride + self.span - self.padding
         return scope.larger(end - extent, 0)
 
+    def clipped(self, extent: Size) -> Window:
+        """A lone window that overhangs the padding, without the part that holds nothing."""
+        padded = extent + 2 * self.padding
+        if not (self.ceil_mode and isinstance(padded, int) and 0 < padded < self.span):
+            return self
+        return dataclasses.replace(self, size=-(-padded // self.dilation), stride=padded)
+
     def covered(self, extent: Size, with_padding: bool) -> Operand:
         """How many elements each window holds."""
         if not self.ceil_mode and (with_padding or not self.padding):
@@ -98,11 +106,12 @@ def slide(value: ir.Value, geometry: Sequence[Window], fill: Number) -> ir.Value
     first = _first_pooled(value, len(geometry))
     axes = list(zip(geometry, shape(value)[first:], strict=True))
     counts = [window.count(extent) for window, extent in axes]
+    axes = [(window.clipped(extent), extent) for window, extent in axes]
     low = [*[0] * first, *(window.padding for window in geometry)]
     high = [*[0] * first, *(window.padding_after(extent) for window, extent in axes)]
     padded = ops.pad(value, low, high, fill) if any(n != 0 for n in (*low, *high)) else value
     within, strides, dilations = zip(
-        *((w.size, w.stride, w.dilation) for w in geometry), strict=True
+        *((w.size, w.stride, w.dilation) for w, _ in axes), strict=True
     )
     result = ops.windows(padded, range(first, rank(value)), within, strides, dilations)
     return views.respell(result, [*shape(value)[:first], *counts, *within])

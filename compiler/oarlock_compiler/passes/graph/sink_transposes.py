@@ -7,7 +7,7 @@ from mlir import ir
 from oarlock_compiler.passes.base import Pass
 from oarlock_compiler.passes.graph.simplify import SIMPLIFICATIONS
 from oarlock_compiler.passes.rewriting import rewrite
-from oarlock_dialects import ops
+from oarlock_dialects import ops, tensors
 from oarlock_dialects.operations import attribute, producer
 from oarlock_dialects.ops.views import inverse
 from oarlock_dialects.program import Program
@@ -38,7 +38,7 @@ def _sink(op: ir.Operation) -> ir.Value | None:
             orders.add(attribute(transpose, "permutation"))
         elif not producer(operand, "oar.broadcast", "oar.full", "oar.size", "oar.weight"):
             return None
-    if len(orders) != 1:
+    if len(orders) != 1 or len(set(map(tensors.rank, op.operands))) != 1:
         return None
     (order,) = orders
     # A reduction may drop the innermost axis, as pooling does.
