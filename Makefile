@@ -29,7 +29,8 @@ install = $(BIN)/python -c 'import tomllib; \
 .PHONY: help setup backends test-programs demo test test-python test-lit test-runtime lint format \
 	docs test-models test-slow test-opinfo test-random fuzz test-packaging bench bench-attention \
 	bench-generation bench-int8 bench-ranks bench-perplexity bench-costs bench-planning llama-cpp \
-	bench-training bench-memory bench-corruption bench-convergence gpu-bundle surface
+	bench-training bench-memory bench-corruption bench-convergence gpu-bundle surface \
+	bench-latency bench-cliffs iree
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -109,12 +110,21 @@ test-packaging: setup ## Install from a wheel and from git, and run each outside
 
 bench: setup .venv/peers ## Time Oarlock against its peers; ARGS=--help lists the options
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
+	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py --cliffs)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/generation.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/int8.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/tensor_parallel.py)
 	$(if $(ARGS),,$(BIN)/python benchmarks/attention.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py)
 	$(if $(ARGS),,HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/corruption.py)
+
+bench-latency: setup .venv/peers ## Time only the six models against their peers
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py $(ARGS)
+
+bench-cliffs: setup .venv/peers ## Time them at other sizes and on one thread, and five other models
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/latency.py --cliffs $(ARGS)
+
+iree: .venv/iree ## Install IREE, as an optional peer in those two
 
 bench-training: setup ## Time training steps against PyTorch, and measure their memory
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python benchmarks/training.py $(ARGS)
@@ -184,6 +194,11 @@ gpu-bundle: setup ## Write build/gpu-bundle, which checks and times Oarlock on a
 .venv/peers: .venv/tools
 	@echo "Installing ONNX Runtime and OpenVINO"
 	@$(call install,dependency-groups,bench)
+	@touch $@
+
+.venv/iree: .venv/tools
+	@echo "Installing IREE"
+	@$(call install,dependency-groups,iree)
 	@touch $@
 
 # From source, since a ready-made build need not use this processor's instructions.

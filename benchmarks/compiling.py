@@ -38,6 +38,10 @@ class ImportedModel:
     ) -> tuple[oarlock.Model, int]:
         """The model, and the bytes that its weights take."""
         artifact = self.compile(precision)
-        with tempfile.TemporaryDirectory() as folder:
-            artifact.save(path := Path(folder, "model.oar"))
-            return oarlock.load(path, threads=threads), artifact.summary()["weight_bytes"]
+        return load(artifact, threads), artifact.summary()["weight_bytes"]
+
+
+def load(artifact: oarlock.Artifact, threads: int | None) -> oarlock.Model:
+    with tempfile.TemporaryDirectory() as folder:
+        artifact.save(path := Path(folder, "model.oar"))
+        return oarlock.load(path, threads=threads)

@@ -1,4 +1,4 @@
-"""Measures what compiling adds to PyTorch's export, and oar-run's start-up time and memory."""
+"""Measures what compiling adds to PyTorch's export, and what a start and a call cost."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from workloads import MODELS, Workload
 import oarlock
 
 _STARTS = 20
+_CALLS, _ROUNDS = 10_000, 15
 _LLAMA_CONFIG = Path(__file__).with_name("llama3_8b")
 
 
@@ -86,6 +88,9 @@ def main() -> None:
 
         depth.print_growth(options.depth, Path(folder))
 
+        microseconds = 1e6 * _time_calling(Path(folder, "trivial.oar"))
+        print(f"\nA call of x + 1 on four floats from Python: {microseconds:.1f} microseconds.")
+
 
 def _time_compiling(model: str, path: Path) -> tuple[list[float], dict[str, Any]]:
     """The CPU time before, in and after the export, and the artifact's summary."""
@@ -116,6 +121,16 @@ def _time_starting(workload: Workload, path: Path) -> tuple[float, int]:
     runs = [_measure("oar-run", path, "--inputs", inputs) for _ in range(_STARTS)]
     peak = max(usage.ru_maxrss for _, usage in runs) * 1024
     return statistics.median(seconds for seconds, _ in runs), peak
+
+
+def _time_calling(path: Path) -> float:
+    """The seconds of one call, in the median round."""
+    x = np.zeros(4, np.float32)
+    oarlock.compile(lambda x: x + 1, (x,)).save(path)
+    model = oarlock.load(path)
+    return (
+        statistics.median(timeit.repeat(lambda: model(x), number=_CALLS, repeat=_ROUNDS)) / _CALLS
+    )
 
 
 def _measure(program: str, *arguments: str | Path) -> tuple[float, resource.struct_rusage]:

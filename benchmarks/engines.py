@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from compiling import load
 from numpy.typing import NDArray
 from pytorch_model import Reference
-from workloads import Workload
+from workloads import MODULES, Workload
 
 import oarlock
 
@@ -34,12 +38,21 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def prepare_oarlock(workload: Workload, reference: Reference, threads: int) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.oar")
-        oarlock.compile(workload.hub_id).save(path)
-        model = oarlock.load(path, threads=threads)
-    inputs = workload.inputs()
+    if workload.model in MODULES:
+        return prepare_static_oarlock(workload, reference, threads)
+    model, inputs = load(_compile_from_hub(workload.hub_id), threads), workload.inputs()
     return lambda: list(model(**inputs).values())
+
+
+@functools.lru_cache(maxsize=1)
+def _compile_from_hub(name: str) -> oarlock.Artifact:
+    return oarlock.compile(name)
+
+
+def prepare_static_oarlock(workload: Workload, reference: Reference, threads: int) -> Run:
+    model = load(oarlock.compile(reference, reference.example), threads)
+    inputs = workload.inputs().values()
+    return lambda: model(*inputs)
 
 
 def prepare_onnxruntime(workload: Workload, reference: Reference, threads: int) -> Run:
@@ -108,13 +121,68 @@ def prepare_pytorch(workload: Workload, reference: Reference, threads: int) -> R
     return run
 
 
-# By the name of the package that provides each.
+def prepare_aotinductor(workload: Workload, reference: Reference, threads: int) -> Run:
+    # Its code is generated for this many.
+    torch.set_num_threads(threads)
+
+    def export(path: Path) -> None:
+        torch._inductor.aoti_compile_and_package(
+            torch.export.export(reference, reference.example),
+            package_path=str(path),
+            inductor_configs={"freezing": True},
+        )
+
+    path = cached_export(workload, "torch", "model.pt2", export, f"f32-{threads}-{_processor()}")
+    model = torch._inductor.aoti_load_package(str(path))
+    return lambda: [output.numpy() for output in model(*reference.example)]
+
+
+def prepare_iree(workload: Workload, reference: Reference, threads: int) -> Run:
+    import iree.runtime
+
+    def export(path: Path) -> None:
+        source, script = path.with_suffix(".pt2"), Path(__file__).with_name("iree_compile.py")
+        # Its importer finds only the buffers of the state dict.
+        for module in reference.modules():
+            module._non_persistent_buffers_set.clear()
+        torch.export.save(torch.export.export(reference, reference.example), source)
+        subprocess.run([sys.executable, "-W", "ignore", script, source, path], check=True)
+        source.unlink()
+
+    path = cached_export(workload, "iree-base-compiler", "model.vmfb", export, _processor())
+    iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    model = iree.runtime.load_vm_flatbuffer_file(str(path), driver="local-task")
+    inputs = workload.inputs().values()
+
+    def run() -> list[NDArray[Any]]:
+        outputs = model.main(*inputs)
+        return [each.to_host() for each in (outputs if type(outputs) is tuple else [outputs])]
+
+    return run
+
+
+def _processor() -> str:
+    """Names what was compiled for this one."""
+    return str(torch.backends.cpu.get_cpu_capability()).lower()
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    package: str
+    prepare: Callable[[Workload, Reference, int], Run]
+
+
 ENGINES = {
-    "oarlock": prepare_oarlock,
-    "onnxruntime": prepare_onnxruntime,
-    "openvino": prepare_openvino,
-    "torch": prepare_pytorch,
+    "oarlock": Engine("Oarlock", "oarlock", prepare_oarlock),
+    "oarlock-static": Engine("Oarlock, static", "oarlock", prepare_static_oarlock),
+    "onnxruntime": Engine("ONNX Runtime", "onnxruntime", prepare_onnxruntime),
+    "openvino": Engine("OpenVINO", "openvino", prepare_openvino),
+    "torch": Engine("PyTorch", "torch", prepare_pytorch),
+    "aotinductor": Engine("AOTInductor", "torch", prepare_aotinductor),
+    "iree": Engine("IREE", "iree-base-compiler", prepare_iree),
 }
+DEFAULT_ENGINES = ("oarlock", "onnxruntime", "openvino", "torch")
 
 
 def cached_export(

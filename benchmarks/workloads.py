@@ -15,11 +15,22 @@ TEXT_MODELS = {
     "bert": "google-bert/bert-base-uncased",
     "gpt2": "openai-community/gpt2",
     "smollm2": "HuggingFaceTB/SmolLM2-135M",
+    "distilbert": "distilbert/distilbert-base-uncased",
 }
-IMAGE_MODELS = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
+IMAGE_MODELS = {
+    "resnet50": "microsoft/resnet-50",
+    "vit": "google/vit-base-patch16-224",
+    "resnet18": "microsoft/resnet-18",
+    "dinov2": "facebook/dinov2-small",
+}
 MODELS = TEXT_MODELS | IMAGE_MODELS
+# These are no whole model of the Hub, so Oarlock takes them as PyTorch modules.
+MODULES = ("mobilenetv2", "whisper-encoder")
+HEADLINE_MODELS = ("minilm", "bert", "gpt2", "smollm2", "resnet50", "vit")
 
 _IMAGE_SHAPE = (3, 224, 224)
+# Thirty seconds of sound.
+_SPECTROGRAM_SHAPE = (80, 3000)
 # Ordinary tokens in each of the vocabularies.
 _TOKEN_IDS = (1000, 30000)
 
@@ -36,17 +47,27 @@ class Workload:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        is_text = self.model in TEXT_MODELS
-        return (self.batch, self.sequence) if is_text else (self.batch, *_IMAGE_SHAPE)
+        if self.takes_text:
+            return (self.batch, self.sequence)
+        return (self.batch, *(_SPECTROGRAM_SHAPE if self._takes_sound else _IMAGE_SHAPE))
 
     @property
     def size(self) -> str:
         return "x".join(map(str, self.shape))
 
+    @property
+    def takes_text(self) -> bool:
+        return self.model in TEXT_MODELS
+
+    @property
+    def _takes_sound(self) -> bool:
+        return self.model == "whisper-encoder"
+
     def inputs(self) -> Arrays:
         random = np.random.default_rng(0)
-        if self.model in IMAGE_MODELS:
-            return {"pixel_values": random.standard_normal(self.shape, np.float32)}
+        if not self.takes_text:
+            name = "input_features" if self._takes_sound else "pixel_values"
+            return {name: random.standard_normal(self.shape, np.float32)}
         return {
             "input_ids": random.integers(*_TOKEN_IDS, self.shape),
             "attention_mask": np.ones(self.shape, np.int64),
