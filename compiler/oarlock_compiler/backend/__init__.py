@@ -23,6 +23,7 @@ from oarlock_compiler.passes.base import Pass, run_upstream
 from oarlock_compiler.passes.constants import find_constants
 from oarlock_compiler.passes.kernels.attention_codes import RUN, padded_keys, slot_of_key
 from oarlock_compiler.passes.kernels.form_kernels import launched_kernels
+from oarlock_compiler.passes.kernels.lay_out_biases import LayOutBiases
 from oarlock_compiler.passes.kernels.lay_out_images import LayOutImages
 from oarlock_compiler.passes.kernels.loops import loop_name, rename, value_name
 from oarlock_compiler.passes.kernels.lower_to_linalg import BLOCKS, CONTRACTION, TF32
@@ -51,6 +52,7 @@ __all__ = [
     "DevicePass",
     "Kernel",
     "LaunchShape",
+    "LayOutBiases",
     "LayOutImages",
     "NativePass",
     "PackWeights",

@@ -9,6 +9,7 @@ from oarlock_compiler.backend import (
     Backend,
     Binary,
     Chip,
+    LayOutBiases,
     LayOutImages,
     PackWeights,
     Pass,
@@ -48,7 +49,7 @@ class CpuTarget(Backend):
 
     def layout_passes(self) -> Sequence[Pass]:
         panel_bytes = tiling.panel_bytes(find_processor(self.variant))
-        return [SplitSums(), LayOutImages(keeps_planes=1), PackWeights(panel_bytes)]
+        return [SplitSums(), LayOutBiases(), LayOutImages(keeps_planes=1), PackWeights(panel_bytes)]
 
     def stages(self) -> Mapping[str, Sequence[Pass]]:
         return {"vector": [Vectorize(self.variant)], "llvm": [ToLlvm()]}
