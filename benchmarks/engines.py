@@ -150,7 +150,9 @@ def prepare_iree(workload: Workload, reference: Reference, threads: int) -> Run:
         source.unlink()
 
     path = cached_export(workload, "iree-base-compiler", "model.vmfb", export, _processor())
-    iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    iree.runtime.flags.parse_flags(
+        f"--task_topology_group_count={threads}", "--task_worker_stack_size=2097152"
+    )
     model = iree.runtime.load_vm_flatbuffer_file(str(path), driver="local-task")
     inputs = workload.inputs().values()
 

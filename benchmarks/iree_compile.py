@@ -15,13 +15,18 @@ _FLAGS = [
     "--iree-opt-level=O3",
     "--iree-opt-data-tiling",
     # Its own layer norm exceeds the default.
-    "--iree-llvmcpu-stack-allocation-limit=131072",
+    "--iree-llvmcpu-stack-allocation-limit=1048576",
 ]
 
 
 def main(source: str, destination: str) -> None:
     importer = FxImporter()
-    importer.import_frozen_program(torch.export.load(source).run_decompositions())
+    # It has no lowering for the batch norm that PyTorch leaves.
+    aten = torch.ops.aten
+    batch_norms = [aten._native_batch_norm_legit_no_training, aten._native_batch_norm_legit]
+    table = torch.export.default_decompositions()
+    table.update(torch._decomp.get_decompositions(batch_norms))
+    importer.import_frozen_program(torch.export.load(source).run_decompositions(table))
     with tempfile.TemporaryDirectory() as folder:
         with open(imported := Path(folder, "model.mlirbc"), "wb") as file:
             importer.module_op.write_bytecode(file)
