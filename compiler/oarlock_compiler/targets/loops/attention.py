@@ -9,12 +9,12 @@ from mlir import ir
 
 from oarlock_compiler.backend import loop_name
 from oarlock_compiler.targets.loops import lanes, narrow_floats, vector_math
-from oarlock_compiler.targets.loops.generics import Access, Generic
+from oarlock_compiler.targets.loops.generics import Access, Generic, first_op
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.memory import held_as
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vectorize_body import run_body
-from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import BF16, F32, DType
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import attending
@@ -30,9 +30,7 @@ LOWEST_PEAK = -dtypes.largest_finite(F32)
 
 
 def flash_op(kernel: ir.Operation) -> ir.Operation | None:
-    return next(
-        (op for op in operations.ops_in(operations.body(kernel)) if op.name == "oar.flash"), None
-    )
+    return first_op(kernel, "oar.flash")
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,15 @@ from mlir import ir
 
 from oarlock_compiler.targets.loops import lanes, vector_math
 from oarlock_compiler.targets.loops.attention import DEPTH, WIDTH, TiledScores
+from oarlock_compiler.targets.loops.generics import first_op
 from oarlock_compiler.targets.loops.lanes import Lanes
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_dialects import operations
 from oarlock_dialects.dtypes import F32
 from oarlock_dialects.ranges import Ranges
 
 
 def flash_gradient_op(kernel: ir.Operation) -> ir.Operation | None:
-    body = operations.ops_in(operations.body(kernel))
-    return next((op for op in body if op.name == "oar.flash_gradient"), None)
+    return first_op(kernel, "oar.flash_gradient")
 
 
 class Row(NamedTuple):

@@ -156,6 +156,10 @@ def levels_of(generics: Sequence[Generic]) -> list[Level]:
     return levels
 
 
+def first_op(kernel: ir.Operation, *names: str) -> ir.Operation | None:
+    return next((op for op in operations.ops_in(operations.body(kernel)) if op.name in names), None)
+
+
 def generics_of(kernel: ir.Operation, ranges: Ranges) -> list[Generic]:
     """Each after those that it needs. The last gives the last result."""
     body = operations.ops_in(operations.body(kernel))

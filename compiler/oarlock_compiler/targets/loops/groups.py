@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from mlir import ir
 
 from oarlock_compiler.targets.loops import lanes
-from oarlock_compiler.targets.loops.generics import Access, LoopNest
+from oarlock_compiler.targets.loops.generics import Access, LoopNest, first_op
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, select
 from oarlock_compiler.targets.loops.narrow_floats import narrow
 from oarlock_compiler.targets.loops.position import Position
-from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import BOOL
 from oarlock_dialects.ops.experts import GROUPED
 from oarlock_dialects.ranges import Ranges
@@ -27,8 +27,7 @@ Takes = Callable[[Lanes], Lanes]
 
 
 def grouped_op(kernel: ir.Operation) -> ir.Operation | None:
-    body = operations.ops_in(operations.body(kernel))
-    return next((op for op in body if op.name == GROUPED), None)
+    return first_op(kernel, GROUPED)
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from mlir import ir
 from oarlock_compiler.backend import loop_name
 from oarlock_compiler.targets.loops import lanes
 from oarlock_compiler.targets.loops.frame import Frame
-from oarlock_compiler.targets.loops.generics import Access
+from oarlock_compiler.targets.loops.generics import Access, first_op
 from oarlock_compiler.targets.loops.lanes import Lanes, constant, select
 from oarlock_compiler.targets.loops.memory import Pointer
 from oarlock_compiler.targets.loops.narrow_floats import narrow, widen
 from oarlock_compiler.targets.loops.position import Position
 from oarlock_compiler.targets.loops.vector_math import EXPANSIONS
-from oarlock_dialects import dtypes, operations, sizes, tensors
+from oarlock_dialects import dtypes, sizes, tensors
 from oarlock_dialects.dtypes import BOOL, F32, F64, DType
 from oarlock_dialects.operations import attribute
 from oarlock_dialects.ops import reductions
@@ -188,5 +188,4 @@ SEQUENTIAL_KERNELS: Mapping[str, Callable[[Frame, ir.Operation], tuple[Size, Siz
 
 
 def sequential_op(kernel: ir.Operation) -> ir.Operation | None:
-    body = operations.ops_in(operations.body(kernel))
-    return next((op for op in body if op.name in (*SEQUENTIAL_KERNELS, "oar.scatter")), None)
+    return first_op(kernel, *SEQUENTIAL_KERNELS, "oar.scatter")
