@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 import transformers
 from workloads import MODELS, Workload
@@ -24,7 +22,6 @@ class Reference(torch.nn.Module):
         return tuple(self.model(**dict(zip(self.input_names, inputs, strict=True))).values())
 
 
-@functools.lru_cache(maxsize=1)
 def _load(name: str) -> torch.nn.Module:
     if name == "mobilenetv2":
         return _untrained_mobilenet()
