@@ -62,7 +62,7 @@ def legend(page):
 
 @pytest.mark.slow
 def test_a_pipeline_has_a_tab_for_its_schedule(open_page, tmp_path):
-    artifact = compiled_network(mesh={"pp": 2}, stage_starts=["blocks.3"])
+    artifact = oarlock.compile(exported_network(), mesh={"pp": 2}, stage_starts=["blocks.3"])
     artifact.save(tmp_path / "staged.oar")
     page = open_page(tmp_path / "staged.oar")
     page.click("#schedule-tab")
